@@ -1,0 +1,1 @@
+"""A long agent loop on one KV cache."""

@@ -1,0 +1,1 @@
+"""How a model writes: its tokens, its layout and its prompts."""

@@ -1,0 +1,182 @@
+"""What the model may do in one turn."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+from masking.errors import MaskingError
+
+Mode: TypeAlias = Literal["auto", "required", "specified", "none"]
+Narrow: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True, repr=False)
+class Choice:
+    """What the model may do now. Make one with `auto`, `required`, `specified` or `none`.
+
+    Patterns are tool names or case-sensitive `fnmatch` globs, and no pattern means every tool.
+
+    Keywords:
+        deny: patterns to take out again.
+        max_calls: the most calls that the turn may hold.
+        think: whether the turn may open with a think block, or the block's budget in tokens.
+        narrow: `{tool: {argument: schema}}`, which holds as well as the tool's own schema.
+
+    >>> Choice.specified("browser_*", deny="browser_close", max_calls=1)
+    Choice.specified('browser_*', deny=('browser_close',), max_calls=1)
+    """
+
+    mode: Mode
+    patterns: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    max_calls: int | None = None
+    # `True == 1` in Python, so "may think" and "for how long" can't share a compared field.
+    _thinks: bool = False
+    _budget: int | None = None
+    _narrow: str = "{}"  # As JSON, which is hashable and out of the caller's reach.
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(Mode):
+            raise MaskingError(f"{self.mode!r} is no mode. Use one of {', '.join(get_args(Mode))}.")
+        if self.max_calls is not None and (type(self.max_calls) is not int or self.max_calls < 1):
+            raise MaskingError(
+                f"max_calls must be 1 or more, not {self.max_calls!r}. "
+                "For a turn without calls, use Choice.none()."
+            )
+
+    @classmethod
+    def auto(
+        cls,
+        *patterns: str,
+        deny: str | Iterable[str] = (),
+        max_calls: int | None = None,
+        think: bool | int = False,
+        narrow: Narrow | None = None,
+    ) -> Choice:
+        """Text, calls, or text and then calls."""
+        return _make("auto", patterns, deny, max_calls, think, narrow)
+
+    @classmethod
+    def required(
+        cls,
+        *,
+        deny: str | Iterable[str] = (),
+        max_calls: int | None = None,
+        think: bool | int = False,
+        narrow: Narrow | None = None,
+    ) -> Choice:
+        """Calls only."""
+        return _make("required", (), deny, max_calls, think, narrow)
+
+    @classmethod
+    def specified(
+        cls,
+        *patterns: str,
+        deny: str | Iterable[str] = (),
+        max_calls: int | None = None,
+        think: bool | int = False,
+        narrow: Narrow | None = None,
+    ) -> Choice:
+        """Calls only, to the tools that match."""
+        return _make("specified", patterns, deny, max_calls, think, narrow)
+
+    @classmethod
+    def none(cls, *, think: bool | int = False) -> Choice:
+        """Text only."""
+        return _make("none", (), (), None, think, None)
+
+    @property
+    def think(self) -> bool | int:
+        """False, True, or the budget in tokens."""
+        return self._thinks if self._budget is None else self._budget
+
+    @property
+    def narrow(self) -> dict[str, dict[str, Any]]:
+        """A copy of the extra argument schemas, by tool."""
+        narrow: dict[str, dict[str, Any]] = json.loads(self._narrow)
+        return narrow
+
+    def __repr__(self) -> str:
+        keywords = {name: getattr(self, name) for name in ("deny", "max_calls", "think", "narrow")}
+        given = [f"{name}={value!r}" for name, value in keywords.items() if value]
+        return f"Choice.{self.mode}({', '.join([*map(repr, self.patterns), *given])})"
+
+
+ChoiceLike: TypeAlias = Choice | str | Mapping[str, Any]
+
+
+def as_choice(value: ChoiceLike) -> Choice:
+    """Read a `Choice`, or an OpenAI `tool_choice` in its Chat or Responses shape."""
+    match value:
+        case Choice():
+            return value
+        case "auto" | "required" | "none":
+            return Choice(value)
+        case {"type": "function"}:
+            return Choice.specified(_function_name(value))
+        case {"type": "allowed_tools"}:
+            match value.get("allowed_tools", value):
+                case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+                    names = [_function_name(tool) for tool in tools]
+                    if names:
+                        return (Choice.auto if mode == "auto" else Choice.specified)(*names)
+                    if mode == "auto":
+                        return Choice.none()
+                    raise MaskingError("allowed_tools requires a call but lists no tool. Add one.")
+    raise MaskingError(
+        f"{value!r} is not a choice. Pass a Choice, such as Choice.specified('browser_*'), or an "
+        "OpenAI tool_choice: 'auto', 'required', 'none', a named function or allowed_tools."
+    )
+
+
+def _function_name(value: object) -> str:
+    match value:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    raise MaskingError(
+        f"{value!r} names no function. Write {{'type': 'function', 'function': {{'name': ...}}}}."
+    )
+
+
+def _make(
+    mode: Mode,
+    patterns: Iterable[str],
+    deny: str | Iterable[str],
+    max_calls: int | None,
+    think: bool | int,
+    narrow: Narrow | None,
+) -> Choice:
+    if not isinstance(think, int) or think < 0:
+        raise MaskingError(f"think must be True, False or a number of tokens, not {think!r}.")
+    budget = None if isinstance(think, bool) else think or None
+    return Choice(
+        mode, _patterns(patterns), _patterns(deny), max_calls, bool(think), budget, _frozen(narrow)
+    )
+
+
+def _patterns(given: object) -> tuple[str, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = tuple(given) if several else (given,)  # type: ignore[arg-type]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise MaskingError(
+                f"A pattern is a tool name or a glob, not {pattern!r}. "
+                "To pass a list of names, unpack it: Choice.specified(*names)."
+            )
+    return patterns
+
+
+def _frozen(narrow: Narrow | None) -> str:
+    if narrow is None:
+        return "{}"
+    shape = "narrow must look like {tool: {argument: schema}}"
+    if not isinstance(narrow, Mapping) or not all(isinstance(v, Mapping) for v in narrow.values()):
+        raise MaskingError(f"{shape}, not {narrow!r}.")
+    try:
+        by_tool = {tool: dict(sorted(narrow[tool].items())) for tool in sorted(narrow)}
+        return json.dumps(by_tool, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MaskingError(f"{shape}, in plain JSON values: {error}.") from None

@@ -1,0 +1,16 @@
+"""The error that this package raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MaskingError(Exception):
+    """Something was asked that can't be done. The message gives the cause and the way out."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to `word`, however far they are."""
+    by_folded = {name.casefold(): name for name in known}
+    word = word.casefold()[:200]
+    near = get_close_matches(word, by_folded) or get_close_matches(word, by_folded, cutoff=0)
+    return f"Did you mean {', '.join(repr(by_folded[name]) for name in near)}?" if near else ""

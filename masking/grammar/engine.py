@@ -1,0 +1,62 @@
+"""The narrow protocol behind which an argument engine sits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from masking.tools.catalog import Gap, Tool
+
+Path: TypeAlias = tuple[str | int, ...]
+"""Where a value stands in the arguments: its keys and array indices from the top."""
+
+
+class Frame(NamedTuple):
+    """The fixed text around the arguments, which an engine matches too, as tokens straddle it.
+
+    A grammar's language is `before ARGUMENTS after [beyond]`.
+    """
+
+    before: str
+    after: str
+    beyond: str
+
+
+class Matcher(Protocol):
+    """A position in a grammar. It is used by one thread at a time."""
+
+    def consume(self, tokens: Sequence[int]) -> None:
+        """Move on by tokens that the grammar allows."""
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` tokens."""
+
+    def bitmask(self) -> bytes | None:
+        """The allowed tokens, one bit each from the lowest, or None if the engine gave up.
+
+        Tags count as text. The bits of control tokens mean nothing.
+        """
+
+
+class Grammar(Protocol):
+    """The arguments of one tool.
+
+    The two questions let the mask treat different texts as one state. False is always safe.
+    """
+
+    def matcher(self) -> Matcher:
+        """A new matcher at the start."""
+
+    def free_string(self, path: Path) -> bool:
+        """Whether every branch that takes a string at `path` takes any string there."""
+
+    def independent(self, path: Path) -> bool:
+        """Whether the same texts may follow the value at `path`, whichever value it is."""
+
+
+class Engine(Protocol):
+    """Turns a tool's schema into a grammar."""
+
+    def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
+        """The grammar for `tool`, where each argument in `narrow` also meets that schema."""
+
+    def gaps(self, tool: Tool) -> list[Gap]:
+        """What `compile` leaves to be validated afterwards."""

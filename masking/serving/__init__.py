@@ -1,0 +1,1 @@
+"""The same choices on an inference server."""

@@ -1,0 +1,105 @@
+"""What the model did in one turn, whole or as a stream of events."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Finish: TypeAlias = Literal["stop", "tool_calls", "length"]
+Reason: TypeAlias = Literal[
+    "unknown_tool", "forbidden_tool", "invalid_arguments", "unparsable", "cut_off", "substitution"
+]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A complete call to an allowed tool, valid for that tool's schema."""
+
+    id: str
+    name: str
+    original_name: str
+    """The name without the prefix that `load_tools` gave it."""
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RejectedCall:
+    """Something that the model wrote as a call and that must not be run."""
+
+    id: str
+    name: str | None
+    """The name that was written, if it can be read. For a substitution, the one that was wanted."""
+    reason: Reason
+    message: str
+    text: str
+    """What stood between the call's tags."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One assistant turn."""
+
+    text: str
+    reasoning: str
+    calls: list[ToolCall]
+    rejected: list[RejectedCall]
+    ids: list[int] = field(repr=False)
+    """The prefill and all after it, through the end-of-turn token if there is one."""
+    finish: Finish
+    masked_mass: float | None = field(default=None, compare=False)
+    """How much the mask overruled the model on a tool's name. None if no logits were seen."""
+
+    def to_message(self) -> dict[str, Any]:
+        """The turn as a chat message. Rejected calls are left out."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": deepcopy(call.arguments)},
+                }
+                for call in self.calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """The next piece of `Turn.text`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ReasoningDelta:
+    """The next piece of `Turn.reasoning`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """A call has begun. Only its `CallEnd` says whether it may be run."""
+
+    id: str
+    name: str | None
+
+
+@dataclass(frozen=True)
+class ArgumentsDelta:
+    """The next piece of the JSON text of a call's arguments."""
+
+    id: str
+    text: str
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    """A call is over: `call` is its entry in `Turn.calls` or in `Turn.rejected`."""
+
+    call: ToolCall | RejectedCall
+
+
+Event: TypeAlias = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | CallEnd | Turn

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import support
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("MASKING_EXAMPLES", "40")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # The test models are so small that threads only get in each other's way.
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return support.tokenizer("granite")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return support.tokenizer("smol")
+
+
+@pytest.fixture(scope="session", params=support.TOKENIZERS)
+def tokenizer(request):
+    """Each kind of tokenizer in turn."""
+    return support.tokenizer(request.param)
