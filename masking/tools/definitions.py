@@ -1,0 +1,145 @@
+"""Every usual way to define a tool, read into a `Tool`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from masking.errors import MaskingError
+from masking.tools.catalog import Tool
+
+MAX_NAME = 256
+
+# OpenAI, Anthropic and the MCP SDK's objects, and MCP on the wire.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+# Templates write a name between quotes as it is, and the mask must be able to spell it.
+_UNFIT_IN_NAME = re.compile(r'["\\<>\s\x00-\x1f\x7f-\x9f\ud800-\udfff]')
+_SHAPES = "an OpenAI, Anthropic or MCP definition, a typed function or a pydantic model"
+
+
+def as_tools(tools: Any, *, prefix: str = "", source: str | None = None) -> list[Tool]:
+    """Read one definition, several, or a `tools/list` result. Nothing is shared with `tools`.
+
+    Args:
+        prefix: goes before each name.
+        source: the file that the definitions came from, for errors.
+    """
+    read = []
+    for i, definition in enumerate(_unwrap(tools, source)):
+        where = f"{source}: tool {i + 1}" if source else f"Tool {i + 1}"
+        tool = definition if isinstance(definition, Tool) else _read(definition, where, source)
+        read.append(replace(tool, name=prefix + tool.name) if prefix else tool)
+        _check_name(read[-1].name, where)
+    return read
+
+
+def _unwrap(given: Any, source: str | None) -> list[Any]:
+    """The definitions in `given`, out of whatever holds them."""
+    subject = source or "tools"
+    match given:
+        case {"jsonrpc": _, "error": error}:
+            raise MaskingError(
+                f"{subject} holds a JSON-RPC error, not tools: {error!r:.200}. List them again."
+            )
+        case {"result": inner} | {"tools": inner} | {"functions": inner} if not _is_tool(given):
+            return _unwrap(inner, source)
+        case Mapping() | Tool():
+            return [given]
+        case _ if callable(given):
+            return [given]
+        case _ if hasattr(given, "model_dump"):
+            return _unwrap(getattr(given, "tools", None) or _dump(given), source)
+        case Iterable() if not isinstance(given, str | bytes):
+            return [tool for item in given for tool in _unwrap_item(item, source)]
+    hint = "" if source else " To read a file, use load_tools(path)."
+    raise MaskingError(f"{subject} holds {given!r:.60}, not a list of tools.{hint}")
+
+
+def _unwrap_item(item: Any, source: str | None) -> list[Any]:
+    """A list may hold whole catalogs, such as the pages of a `tools/list`."""
+    nested = isinstance(item, Mapping | list | tuple) or hasattr(item, "model_dump")
+    return _unwrap(item, source) if nested else [item]
+
+
+def _is_tool(given: Mapping[str, Any]) -> bool:
+    return any(key in given for key in _SCHEMA_KEYS)
+
+
+def _dump(model: Any) -> Any:
+    return model.model_dump(by_alias=True)
+
+
+def _read(definition: Any, where: str, source: str | None) -> Tool:
+    if callable(definition):
+        from masking.tools.signatures import describe  # pydantic is slow to import.
+
+        definition = describe(definition)
+    if not isinstance(definition, Mapping):
+        raise MaskingError(f"{where} is {definition!r:.60}. A tool is {_SHAPES}.")
+    fields = definition.get("function", definition)
+    if not isinstance(fields, Mapping) or not isinstance(name := fields.get("name"), str):
+        raise MaskingError(
+            f"{where} has no 'name' that is a string: {definition!r:.80}. A tool is {_SHAPES}."
+        )
+    if not name:
+        raise MaskingError(f"{where} has an empty name. Give it one.")
+    where = f"{source}: tool {name!r}" if source else f"Tool {name!r}"
+    description = fields.get("description")
+    if not isinstance(description, str | None):
+        raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
+    return Tool(name, name, description or "", _schema(fields, where), source)
+
+
+def _schema(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
+    key = next((key for key in _SCHEMA_KEYS if fields.get(key) is not None), None)
+    if key is None:
+        _refuse_misplaced_schema(fields, where)
+        return {"type": "object", "properties": {}}
+    if fields[key] is True:
+        return {}
+    if not isinstance(fields[key], Mapping):
+        raise MaskingError(
+            f"{where} has {fields[key]!r:.60} at /{key}. Write a JSON Schema of an object, "
+            'such as {"type": "object", "properties": {...}}.'
+        )
+    try:
+        schema: dict[str, Any] = json.loads(json.dumps(fields[key], default=_as_dict))
+    except RecursionError:
+        raise MaskingError(f"{where} nests too deeply under /{key}. Flatten the schema.") from None
+    except (TypeError, ValueError) as error:
+        raise MaskingError(
+            f"{where} has a schema under /{key} that isn't JSON: {error}. Use plain JSON values."
+        ) from None
+    return schema
+
+
+def _refuse_misplaced_schema(fields: Mapping[str, Any], where: str) -> None:
+    """A schema under a misspelled key would otherwise make a tool that takes no arguments."""
+    for key, value in fields.items():
+        holds_schema = isinstance(value, Mapping) and "properties" in value
+        if key == "properties" or (holds_schema and "output" not in str(key).lower()):
+            raise MaskingError(
+                f"{where} has a schema at /{key}, where it would be ignored. "
+                "Put it under 'parameters', 'input_schema' or 'inputSchema'."
+            )
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds {value!r:.60}")
+    return dict(value)
+
+
+def _check_name(name: str, where: str) -> None:
+    if unfit := _UNFIT_IN_NAME.search(name):
+        raise MaskingError(
+            f"{where} has {unfit[0]!r} in its name, {name!r:.80}. Rename it: a name can't hold "
+            "spaces, control characters, quotes, backslashes or angle brackets."
+        )
+    if len(name) > MAX_NAME:
+        raise MaskingError(
+            f"{where} has a name of {len(name):,} characters. Shorten it to {MAX_NAME} at most."
+        )
