@@ -1,1 +1,67 @@
-"""Constrained decoding of tool calls."""
+"""Constrained decoding of tool calls: mask tools instead of removing them.
+
+The names below are the whole public API. Those that need torch load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from masking.choice import Choice
+from masking.errors import MaskingError
+from masking.turn import (
+    ArgumentsDelta,
+    CallEnd,
+    CallStart,
+    ReasoningDelta,
+    RejectedCall,
+    TextDelta,
+    ToolCall,
+    Turn,
+)
+
+if TYPE_CHECKING:
+    from masking.agent.conversation import Conversation
+    from masking.agent.policy import Policy
+    from masking.agent.workspace import Workspace
+    from masking.mask import ToolMask
+    from masking.serving.server import Server
+    from masking.tools.files import load_tools
+
+__all__ = [
+    "ArgumentsDelta",
+    "CallEnd",
+    "CallStart",
+    "Choice",
+    "Conversation",
+    "MaskingError",
+    "Policy",
+    "ReasoningDelta",
+    "RejectedCall",
+    "Server",
+    "TextDelta",
+    "ToolCall",
+    "ToolMask",
+    "Turn",
+    "Workspace",
+    "load_tools",
+]
+
+_HOMES = {
+    "Conversation": "agent.conversation",
+    "Policy": "agent.policy",
+    "Server": "serving.server",
+    "ToolMask": "mask",
+    "Workspace": "agent.workspace",
+    "load_tools": "tools.files",
+}
+
+if not TYPE_CHECKING:  # A type checker would take it to mean that any name exists.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'masking' has no attribute {name!r}")
+        return getattr(import_module(f"masking.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -57,6 +57,7 @@ class Vocabulary:
         plain = {token.content: i for i, token in added.items() if i not in markup}
         self._added = {text: i for text, i in plain.items() if not _BYTE_TOKEN.fullmatch(text)}
         self._added |= self.tags
+        self._gaps = _gaps(backend)
         self._encoder = _verbatim_encoder(backend)
         self._encoder.add_tokens([AddedToken(text, normalized=False) for text in self._added])
         # Outside the model's own vocabulary, the encoder numbers added tokens in its own way.
@@ -81,6 +82,10 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> bytes:
         """The bytes that `ids` spell. An id outside the vocabulary spells nothing."""
         return b"".join([self.pieces[i] for i in ids if 0 <= i < self.size])
+
+    def as_tokenized(self, text: str) -> str:
+        """`text` as the model sees it. Some tokenizers put a space after every added token."""
+        return self._gaps.sub(r"\g<0> ", text) if self._gaps else text
 
     def encode(self, data: bytes) -> list[int]:
         """The tokenizer's own split of `data` in mid-sequence, with no control token.
@@ -167,6 +172,20 @@ def _spell_byte_level(token: str) -> bytes:
 def _spell_sentencepiece(token: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+
+
+def _gaps(backend: Tokenizer) -> re.Pattern[str] | None:
+    """Matches each added token after which the tokenizer slips in a space, if it does that."""
+    steps = _steps(backend.normalizer) + _steps(backend.pre_tokenizer)
+    if not any(
+        step["type"] == "Prepend"
+        or step.get("prepend_scheme") == "always"
+        or (step["type"] == "ByteLevel" and step["add_prefix_space"])
+        for step in steps
+    ):
+        return None
+    added = "|".join(re.escape(t.content) for t in backend.get_added_tokens_decoder().values())
+    return re.compile(f"(?:{added})(?! |{added}|\\Z)")
 
 
 def _verbatim_encoder(backend: Tokenizer) -> Tokenizer:
