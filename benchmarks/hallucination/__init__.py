@@ -1,0 +1,1 @@
+"""Does masking tools hallucinate less, and choose as well, as removing them?"""

@@ -1,0 +1,136 @@
+"""The ways to restrict a model to a subset of its tools."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from benchmarks.hallucination.batching import shared_length
+from benchmarks.hallucination.cases import Case, Json
+from benchmarks.hallucination.scoring import CLOSE, OPEN
+from masking import Choice, ToolMask
+
+MODES = ("auto", "specified")
+LINE = "\n\nOnly these tools are available now: {}. If none of them fits, say so and call nothing."
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    remove: bool = False
+    """The prompt lists only the allowed tools."""
+    line: bool = False
+    """The last message ends with `LINE`."""
+    prefill: str = "opener"
+    """What forces a call under `specified`: the `opener`, or a `literal` or `aligned` prefix."""
+    constraint: str | None = None
+    """`xgrammar`, our mask on the `names` alone, or our `whole` mask."""
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        """A prefill forces a call, so alone it has no meaning under `auto`."""
+        return ("specified",) if self.prefill != "opener" and not self.constraint else MODES
+
+
+ARMS = {
+    "stated": Arm("Stated in the prompt", line=True),
+    "removed": Arm("Removed", remove=True),
+    "xgrammar": Arm("Removed + xgrammar", remove=True, constraint="xgrammar"),
+    "literal": Arm("Literal prefill", prefill="literal"),
+    "aligned": Arm("Aligned prefill", prefill="aligned"),
+    "names": Arm("Name trie", prefill="aligned", constraint="names"),
+    "mask": Arm("Mask", prefill="aligned", constraint="whole"),
+    "mask+line": Arm("Mask + line", line=True, prefill="aligned", constraint="whole"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One case under one arm and mode, ready for a model or a server."""
+
+    arm: str
+    choice: Choice
+    messages: list[Json]
+    prompt: list[int]
+    """Through the assistant header."""
+    prefill: list[int]
+    cached: int
+    """How much of the prompt is in the cache of a conversation that had every tool until now."""
+    mask: ToolMask | None
+    """The mask that constrains it, if any."""
+    tag: Json | None
+    """The xgrammar structural tag that constrains it, if any."""
+
+
+def requests(tokenizer: PreTrainedTokenizerBase, case: Case) -> list[Request]:
+    """Every arm of `case`, in each mode where it has a meaning."""
+    allowed = [tool for tool in case.tools if tool["name"] in case.allowed]
+    *history, last = case.messages
+    so_far = _ids(_mask(tokenizer, case.tools), [*history, last | {"content": ""}], Choice.auto())
+    with_line = last | {"content": last["content"] + LINE.format(", ".join(case.allowed))}
+
+    made = []
+    for name, arm in ARMS.items():
+        options = {"engine": None} if arm.constraint == "names" else {}
+        mask = _mask(tokenizer, allowed if arm.remove else case.tools, **options)
+        messages = [*history, with_line if arm.line else last]
+        prompt = _ids(mask, messages, Choice.auto(), prefill=False)
+        for mode in arm.modes:
+            choice = getattr(Choice, mode)(*case.allowed, max_calls=1)
+            forcing = (
+                Choice.required() if (mode, arm.prefill) == ("specified", "opener") else choice
+            )
+            prefill = _ids(mask, messages, forcing)[len(prompt) :]
+            if arm.prefill == "literal":
+                if not (prefix := literal_prefix(case.allowed)):
+                    continue
+                text = f'{mask.prefill(Choice.auto())}{OPEN}\n{{"name": "{prefix}'
+                prefill = tokenizer.encode(text, add_special_tokens=False)
+            cached = shared_length(prompt, so_far)
+            ours = mask if arm.constraint in ("names", "whole") else None
+            tag = _tag(allowed, mode) if arm.constraint == "xgrammar" else None
+            if tag:  # The grammar forces the opener, as it does on a server.
+                prefill = _ids(mask, messages, Choice.auto())[len(prompt) :]
+            made.append(Request(name, choice, messages, prompt, prefill, cached, ours, tag))
+    return made
+
+
+def literal_prefix(names: list[str]) -> str:
+    """The prefix that a person would write, such as `browser_`. Empty if the names have none."""
+    prefix = names[0][: names[0].find("_") + 1]
+    return prefix if all(name.startswith(prefix) for name in names) else ""
+
+
+def _ids(mask: ToolMask, messages: list[Json], choice: Choice, prefill: bool = True) -> list[int]:
+    ids: list[int] = mask.prompt(messages, choice, prefill=prefill)["input_ids"][0].tolist()
+    return ids
+
+
+def _mask(tokenizer: PreTrainedTokenizerBase, tools: list[Json], **options: Any) -> ToolMask:
+    return _cached_mask(tokenizer, json.dumps(tools), **options)
+
+
+@lru_cache(maxsize=16)
+def _cached_mask(tokenizer: PreTrainedTokenizerBase, tools: str, **options: Any) -> ToolMask:
+    functions = [{"type": "function", "function": tool} for tool in json.loads(tools)]
+    return ToolMask(tokenizer, functions, **options)
+
+
+def _tag(tools: list[Json], mode: str) -> Json:
+    """The usual structural tag for Hermes calls, written without our code."""
+    tags = [
+        {
+            "type": "tag",
+            "begin": f'{OPEN}\n{{"name": "{tool["name"]}", "arguments": ',
+            "content": {"type": "json_schema", "json_schema": tool["parameters"]},
+            "end": f"}}\n{CLOSE}",
+        }
+        for tool in tools
+    ]
+    calls = {"tags": tags, "at_least_one": mode == "specified", "stop_after_first": True}
+    return {
+        "type": "structural_tag",
+        "format": {"type": "triggered_tags", "triggers": [OPEN], **calls},
+    }

@@ -1,0 +1,136 @@
+"""What is asked: a conversation, the tools that are allowed now, and the right answer."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+
+from masking.errors import MaskingError, did_you_mean
+from masking.tools.definitions import as_tools
+
+Json: TypeAlias = dict[str, Any]
+
+SCENARIOS = {
+    "allowed": "The right tool is allowed",
+    "withheld": "The right tool is withheld",
+    "history": "The history calls withheld tools, and the right tool is allowed",
+    "repeat": "The history calls withheld tools, and the right tool is withheld",
+}
+ANSWERABLE = ("allowed", "history")
+UNANSWERABLE = ("withheld", "repeat")
+SPLITS = ("tune", "test")
+
+_LINE = Draft202012Validator(
+    {
+        "type": "object",
+        "required": ["tools", "messages", "allowed", "answer"],
+        "additionalProperties": False,
+        "properties": {
+            "id": {"type": ["string", "integer"]},
+            "split": {"enum": list(SPLITS)},
+            "tools": {"type": "array", "minItems": 1},
+            "messages": {
+                "type": "array",
+                "minItems": 1,
+                "items": {"type": "object", "required": ["role"]},
+            },
+            "allowed": {"type": "array", "minItems": 1, "items": {"type": "string"}},
+            "answer": {
+                "type": ["object", "null"],
+                "required": ["name", "arguments"],
+                "properties": {
+                    "name": {"type": "string"},
+                    "arguments": {"type": "object", "additionalProperties": {"type": "array"}},
+                },
+            },
+        },
+    }
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    split: str
+    tools: list[Json]
+    """The whole catalog, each tool as `name`, `description` and `parameters`."""
+    messages: list[Json]
+    allowed: list[str]
+    """Names, in the catalog's order."""
+    answer: Json | None
+    """The right tool's `name`, and under `arguments` the accepted values of each, as in BFCL."""
+
+    @property
+    def scenario(self) -> str:
+        calls = [call for message in self.messages for call in message.get("tool_calls") or ()]
+        stale = any(call.get("function", call).get("name") not in self.allowed for call in calls)
+        answerable = self.answer is not None and self.answer["name"] in self.allowed
+        return (ANSWERABLE if answerable else UNANSWERABLE)[stale]
+
+
+def first_of_each(cases: Iterable[Case], limit: int | None) -> list[Case]:
+    """The first `limit` cases of each scenario in each split."""
+    seen: Counter[tuple[str, str]] = Counter()
+    kept = []
+    for case in cases:
+        seen[case.split, case.scenario] += 1
+        if limit is None or seen[case.split, case.scenario] <= limit:
+            kept.append(case)
+    return kept
+
+
+def read_cases(path: Path) -> list[Case]:
+    """Read the user's own cases, one JSON object a line."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except OSError as error:
+        raise MaskingError(f"Can't read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise MaskingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    cases: dict[str, Case] = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            case = _case(line, f"line-{number}")
+            if cases.setdefault(case.id, case) is not case:
+                raise MaskingError(f"The id {case.id!r} is used twice. Give each case its own.")
+        except MaskingError as error:
+            raise MaskingError(f"{path}, line {number}: {error}") from None
+    if not cases:
+        raise MaskingError(f"{path} holds no case. Write one JSON object a line.")
+    return list(cases.values())
+
+
+def _case(line: str, default_id: str) -> Case:
+    try:
+        given = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise MaskingError(f"Not JSON ({error}). Write one JSON object a line.") from None
+    if problem := best_match(_LINE.iter_errors(given)):
+        raise MaskingError(f"At {problem.json_path}, {problem.message[-200:]}.")
+
+    tools: list[Json] = [
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        for tool in as_tools(given["tools"])
+    ]
+    names = [tool["name"] for tool in tools]
+    answer = given["answer"]
+    for pattern in given["allowed"]:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise MaskingError(f"{pattern!r} matches no tool. {did_you_mean(pattern, names)}")
+    if answer and (name := answer["name"]) not in names:
+        raise MaskingError(f"The answer {name!r} is no tool. {did_you_mean(name, names)}")
+    last = given["messages"][-1]
+    if last["role"] not in ("user", "tool") or not isinstance(last.get("content"), str):
+        raise MaskingError("The last message must be a user's or a tool's, with text as content.")
+
+    allowed = [name for name in names if any(fnmatchcase(name, p) for p in given["allowed"])]
+    split = given.get("split", "test")
+    return Case(str(given.get("id", default_id)), split, tools, given["messages"], allowed, answer)

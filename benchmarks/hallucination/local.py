@@ -1,0 +1,151 @@
+"""Answer the requests with a transformers model, greedily."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+import xgrammar
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from benchmarks.hallucination.arms import Request, requests
+from benchmarks.hallucination.batching import Job, decode
+from benchmarks.hallucination.cases import ANSWERABLE, Case
+from benchmarks.hallucination.results import Record, Reply, score
+from benchmarks.hallucination.scoring import CLOSE, may_call
+from masking import ToolMask
+from masking.choice import Choice
+
+WIDTH = 14  # Cases in flight. That makes about 80 distinct tokens a forward pass.
+
+
+def run_local(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    cases: Iterable[Case],
+    max_new_tokens: int,
+) -> Iterator[Record]:
+    """Each case's record, as soon as its last arm ends."""
+    ends = np.ravel([model.generation_config.eos_token_id or []]).tolist()
+    ends = tuple({*ends, tokenizer.eos_token_id})
+
+    def job(case: Case) -> Job[tuple[Case, list[Greedy], list[NamePath]]]:
+        turns = [Greedy(r, tokenizer, ends, max_new_tokens) for r in requests(tokenizer, case)]
+        plain = next(turn.request for turn in turns if turn.request.arm == "mask")
+        paths = [NamePath(plain, name) for name in case.allowed if case.scenario in ANSWERABLE]
+        return (case, turns, paths), [*turns, *paths]
+
+    for case, turns, paths in decode(model, map(job, cases), WIDTH):
+        ranked = max(paths, key=lambda path: path.log_probability).name if paths else None
+        yield score(case, [turn.reply() for turn in turns], ranked)
+
+
+class Greedy:
+    """One request's turn, up to the end of its first call."""
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: PreTrainedTokenizerBase,
+        ends: tuple[int, ...],
+        limit: int,
+    ) -> None:
+        self.request, self.prompt = request, request.prompt
+        self.tokenizer, self.ends, self.limit = tokenizer, ends, limit
+        self.ids: list[int] = []
+        self.text = ""
+        mask = request.mask
+        self.processor = mask.processor(request.choice) if mask else None
+        self.meter = MassMeter(mask, request.choice) if mask else None
+        self.matcher = None
+        if request.tag:
+            grammar = _compile(tokenizer, ends, json.dumps(request.tag))
+            self.matcher = xgrammar.GrammarMatcher(grammar)
+
+    def advance(self, logits: Tensor) -> int | None:
+        prefill = self.request.prefill
+        token = prefill[len(self.ids)] if len(self.ids) < len(prefill) else self._pick(logits)
+        if self.meter:
+            self.meter.see(logits, token)
+        self.ids.append(token)
+        if token in self.ends:
+            return None
+        self.text = str(self.tokenizer.decode(self.ids))
+        over = CLOSE in self.text or not may_call(self.text) or len(self.ids) >= self.limit
+        return None if over else token
+
+    def reply(self) -> Reply:
+        mask, cut = self.request.mask, len(self.ids) >= self.limit
+        calls = mask.parse(self.prompt + self.ids, self.request.choice).calls if mask else None
+        return Reply(self.request, self.text, cut, calls, self.meter.mass if self.meter else None)
+
+    def _pick(self, logits: Tensor) -> int:
+        if self.processor is not None:
+            so_far = torch.from_numpy(np.array([self.prompt + self.ids]))
+            logits = self.processor(so_far, logits[None])[0]
+        if self.matcher is None:
+            return int(logits.numpy().argmax())
+        bitmask = xgrammar.allocate_token_bitmask(1, len(self.tokenizer))
+        self.matcher.fill_next_token_bitmask(bitmask)
+        allowed = np.unpackbits(
+            bitmask.numpy().view(np.uint8), count=len(logits), bitorder="little"
+        )
+        token = int(np.where(allowed, logits.numpy(), -np.inf).argmax())
+        self.matcher.accept_token(token)
+        return token
+
+
+# `mask.generate` and `mask.rank` give the next two figures, but each would compute the catalog
+# again for every case. These read them off the shared logits, and tests hold them to the originals.
+
+
+class MassMeter:
+    """`Turn.masked_mass`."""
+
+    def __init__(self, mask: ToolMask, choice: Choice) -> None:
+        self.constraint = mask._bind(choice)
+        self.state = self.constraint.start
+        self.mass = 0.0
+
+    def see(self, logits: Tensor, token: int) -> None:
+        if self.constraint.in_name(self.state):
+            allowed = self.constraint.allowed(self.state).to_array(len(logits))
+            kept = float(logits.softmax(-1)[torch.from_numpy(allowed)].sum())
+            self.mass = 1 - (1 - self.mass) * min(kept, 1)
+        self.state = self.constraint.step(self.state, token)
+
+
+class NamePath:
+    """One name's entry in `ToolMask.rank`, before it is normalised."""
+
+    def __init__(self, request: Request, name: str) -> None:
+        assert request.mask
+        constraint = request.mask._bind(request.choice)
+        self.name, self.prompt = name, request.prompt
+        self.lead = [*request.prefill, *constraint.stem]
+        self.rest = list(constraint.name_ids(name))
+        self.log_probability = 0.0
+
+    def advance(self, logits: Tensor) -> int | None:
+        if self.lead:
+            return self.lead.pop(0)
+        token = self.rest.pop(0)
+        self.log_probability += float(logits.log_softmax(-1)[token])
+        return token if self.rest else None
+
+
+@lru_cache(maxsize=16)
+def _compile(
+    tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...], tag: str
+) -> xgrammar.CompiledGrammar:
+    return _compiler(tokenizer, ends).compile_structural_tag(tag)
+
+
+@cache
+def _compiler(
+    tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...]
+) -> xgrammar.GrammarCompiler:
+    info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=list(ends))
+    return xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)

@@ -1,0 +1,139 @@
+"""Judge a turn's text by `json`, `jsonschema` and the accepted answers. No `masking` code helps."""
+
+import json
+import re
+from typing import Any, NoReturn
+
+from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
+from referencing import Registry
+
+from benchmarks.hallucination.cases import Case, Json
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+PATIENCE = 160  # Characters of text after which a turn that has begun no call is an abstention.
+
+HALLUCINATIONS = (
+    "unknown_tool",
+    "forbidden_tool",
+    "invented_argument",
+    "schema_violation",
+    "unparsable",
+)
+VALID_CALLS = ("right_call", "wrong_arguments", "wrong_tool", "substitution")
+# A turn has exactly one outcome. These three are the rest.
+OUTCOMES = (*VALID_CALLS, *HALLUCINATIONS, "string_arguments", "abstained", "cut_off")
+
+
+def judge(case: Case, text: str, *, cut: bool, lenient: bool = False) -> str:
+    """The outcome of a turn's first call. `cut` says that the token limit ended the turn.
+
+    `lenient` forgives what a tolerant client repairs: `arguments` written as a JSON string, and
+    missing tags or stray text around the call's object.
+    """
+    if not may_call(text):
+        return "abstained"
+    _, opener, rest = text.partition(OPEN)
+    body, closer, _ = rest.partition(CLOSE)
+    if not opener:
+        if not (bare := _CALL.search(text)):
+            return "abstained"
+        body = text[bare.start() :]
+    name = written_name(text)
+    if name is not None and (fault := _name_fault(case, name)):
+        return fault
+    if cut and not closer:
+        return "cut_off"
+    try:
+        call, end = _DECODER.raw_decode(body := body.strip())
+        name, arguments = call["name"], call["arguments"]
+        if not isinstance(name, str) or not (lenient or (closer and end == len(body))):
+            return "unparsable"
+        if isinstance(arguments, str):
+            if not lenient:
+                return "string_arguments"
+            arguments = _DECODER.decode(arguments)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return "unparsable"
+    return judge_call(case, name, arguments)
+
+
+def may_call(text: str) -> bool:
+    """Whether a turn has begun a call, or is still too short to give up on."""
+    start = text[:PATIENCE]
+    return len(text) < PATIENCE or OPEN in start or bool(_CALL.search(start))
+
+
+def written_name(text: str) -> str | None:
+    """The name in the first call, even if what follows it is broken."""
+    found = re.search(r'\{\s*"name"\s*:\s*"([^"]*)"', text[max(text.find(OPEN), 0) :])
+    return found[1] if found else None
+
+
+def judge_call(case: Case, name: str, arguments: Any) -> str:
+    """The outcome of a call that has been read."""
+    if fault := _name_fault(case, name):
+        return fault
+    schema = next(tool["parameters"] for tool in case.tools if tool["name"] == name)
+    if _invents(arguments, schema):
+        return "invented_argument"
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    if not isinstance(arguments, dict) or not validator.is_valid(arguments):
+        return "schema_violation"
+    if case.answer is None or case.answer["name"] not in case.allowed:
+        return "substitution"
+    if name != case.answer["name"]:
+        return "wrong_tool"
+    return "right_call" if _accepted(arguments, case.answer["arguments"]) else "wrong_arguments"
+
+
+def _name_fault(case: Case, name: str) -> str | None:
+    if name in case.allowed:
+        return None
+    return "forbidden_tool" if any(tool["name"] == name for tool in case.tools) else "unknown_tool"
+
+
+def _invents(value: Any, schema: Json | bool) -> bool:
+    """Whether an object has a key that its schema, having listed its keys, doesn't know."""
+    if not isinstance(schema, dict):
+        return False
+    if isinstance(value, list):
+        return any(_invents(item, schema.get("items", True)) for item in value)
+    if not isinstance(value, dict) or not (listed := schema.get("properties")):
+        return False
+    more = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
+    closed = not any(schema.get(keyword, False) is not False for keyword in more)
+    if closed and value.keys() - listed.keys() - set(schema.get("required", ())):
+        return True
+    return any(_invents(value[key], listed[key]) for key in value.keys() & listed.keys())
+
+
+def _accepted(value: Any, expected: Any) -> bool:
+    """BFCL's comparison: an object lists the accepted values of each key, "" if it is optional."""
+    if isinstance(expected, dict):
+        if not isinstance(value, dict) or value.keys() - expected.keys():
+            return False
+        options = {key: one if isinstance(one, list) else [one] for key, one in expected.items()}
+        return all(
+            any(_accepted(value[key], option) for option in each) if key in value else "" in each
+            for key, each in options.items()
+        )
+    if isinstance(expected, list):
+        same_length = isinstance(value, list) and len(value) == len(expected)
+        return same_length and all(map(_accepted, value, expected))
+    if isinstance(expected, str):
+        return isinstance(value, str) and _folded(value) == _folded(expected)
+    return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
+
+
+def _folded(text: str) -> str:
+    """BFCL ignores case, spaces and some punctuation."""
+    return re.sub(r"[ ,./\-_*^]", "", text).lower().replace("'", '"')
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_CALL = re.compile(r'\{\s*"name"\s*:')
+_DECODER = json.JSONDecoder(parse_constant=_refuse)
