@@ -161,7 +161,7 @@ class ToolMask:
         return stream(model, self._tokenizer, prompt, self._bind(choice), **options)
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
-        """Booleans (tokens of the last turn, vocabulary): row `i` is the mask that token `i` met."""
+        """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
         return tensors.allowed(tensors.one_sequence(ids), self._bind(choice))
 
     def trace(self, model: PreTrainedModel, ids: AnyIds, choice: ChoiceLike) -> Trace:

@@ -122,3 +122,26 @@ def tiny_model(tokenizer, seed=0, extra_logits=0, **config):
         "pad_token_id": tokenizer.pad_token_id,
     }
     return LlamaForCausalLM(LlamaConfig(**settings | config)).eval()
+
+
+# Hermes calls in a ChatML frame, with an empty think block when thinking is off.
+TEMPLATE_WITH_EMPTY_THINK = """\
+<|im_start|>system
+{% for tool in tools or [] %}
+{{ tool | tojson }}
+{% endfor %}
+<|im_end|>
+{% for m in messages %}
+<|im_start|>{{ "user" if m.role == "tool" else m.role }}
+{% if m.role == "tool" %}
+<tool_response>
+{{ m.content }}
+</tool_response>{% else %}{{ m.content }}{% endif %}
+{% for c in m.tool_calls or [] %}{{ "\\n" if m.content or not loop.first }}<tool_call>
+{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
+</tool_call>{% endfor %}
+<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{{ "<think>\\n\\n</think>\\n\\n" if enable_thinking is false }}{% endif %}"""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from masking.grammar.tokens import TokenSet
+from masking.grammar.tokens import Ids, TokenSet
 
 _LOWEST = float(np.finfo(np.float32).min)  # Some processors ban with this instead of -inf.
 
@@ -23,7 +23,8 @@ def apply_masks(scores: torch.Tensor, allowed: Sequence[TokenSet]) -> torch.Tens
         for row, tokens in enumerate(allowed):
             _mask_row(source[row], tokens, masked[row])
         return torch.from_numpy(masked)
-    return _mask_on_device(scores, allowed)
+    packed = torch.from_numpy(pack_masks(allowed, scores.shape[-1]))
+    return apply_packed(scores, packed.to(scores.device, non_blocking=True))
 
 
 def _mask_row(scores: NDArray[np.float32], tokens: TokenSet, out: NDArray[np.float32]) -> None:
@@ -41,13 +42,17 @@ def _mask_row(scores: NDArray[np.float32], tokens: TokenSet, out: NDArray[np.flo
         out[tokens.to_array(len(out))] = 0
 
 
-def _mask_on_device(scores: torch.Tensor, allowed: Sequence[TokenSet]) -> torch.Tensor:
-    """The same for any device and type, with one transfer and nothing that waits for it."""
-    rows, width = scores.shape
-    ends = np.array([tokens.size if tokens.inverted else 0 for tokens in allowed])
+def pack_masks(allowed: Sequence[TokenSet], width: int) -> Ids:
+    """Masks as one array: how many tokens each row starts out with, then flat indices to flip."""
+    counts = np.array([tokens.size if tokens.inverted else 0 for tokens in allowed], np.intp)
     flips = [tokens.ids[tokens.ids < width] + row * width for row, tokens in enumerate(allowed)]
-    sent = torch.from_numpy(np.concatenate([ends, *flips])).to(scores.device, non_blocking=True)
-    keep = torch.arange(width, device=scores.device) < sent[:rows, None]  # (rows, width)
-    keep.view(-1)[sent[rows:]] ^= True
+    return np.concatenate([counts, *flips])
+
+
+def apply_packed(scores: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    """`apply_masks` for any device and type, with nothing that waits for the device."""
+    rows, width = scores.shape
+    keep = torch.arange(width, device=scores.device) < packed[:rows, None]  # (rows, width)
+    keep.view(-1)[packed[rows:]] ^= True
     usable = keep & (scores > torch.finfo(scores.dtype).min) & (scores < inf)
     return scores.masked_fill(~usable.any(-1, keepdim=True), 0).masked_fill_(~keep, -inf)

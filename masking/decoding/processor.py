@@ -25,7 +25,7 @@ class _Row(NamedTuple):
     constraint: Constraint
     span: Span
     tail: bytes
-    """Its ids from the header on. Comparing them is all that a step costs, however long the prompt."""
+    """Its ids from the header on. A step compares these, and never reads the prompt."""
     trail: _Trail
 
 

@@ -5,6 +5,7 @@ The engine is asked once for each state. After that, a step is a dictionary look
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from threading import Lock
 
 from masking.chat.vocabulary import Vocabulary
@@ -19,26 +20,21 @@ _MAX_MATCHERS = 32
 _NEAR = 48  # Moving a matcher by this many tokens costs about as much as one mask.
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class ArgumentNode:
     """One state. `parent` and `token` record the first way to it, which the engine replays."""
 
-    __slots__ = ("allowed", "cursor", "depth", "edges", "final", "free", "graph", "parent", "scan", "token")  # fmt: skip
-
-    def __init__(
-        self,
-        graph: ArgumentGraph,
-        parent: ArgumentNode | None,
-        token: int,
-        cursor: Cursor,
-        at: Scan,
-    ) -> None:
-        self.graph, self.parent, self.token = graph, parent or self, token
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.cursor, self.scan = cursor, at
-        self.free = False
-        self.edges: dict[int, ArgumentNode | bytes] = {}
-        self.allowed: TokenSet | None = None
-        self.final: TokenSet | None = None
+    graph: ArgumentGraph
+    parent: ArgumentNode | None
+    token: int
+    depth: int
+    cursor: Cursor
+    scan: Scan
+    free: bool
+    """Whether this is the inside of a string that may hold anything."""
+    edges: dict[int, ArgumentNode | bytes] = field(default_factory=dict)
+    allowed: TokenSet | None = None
+    allowed_in_last_call: TokenSet | None = None
 
 
 class ArgumentGraph:
@@ -49,7 +45,7 @@ class ArgumentGraph:
         self._pieces = vocabulary.pieces
         self._lexicon = Lexicon.of(vocabulary)
         self._plain = self._lexicon.plain_in_string
-        self._root = ArgumentNode(self, None, -1, Cursor(), Scan(Region.CALL))
+        self._root = ArgumentNode(self, None, -1, 0, Cursor(), Scan(Region.CALL), False)
         self._nodes: dict[tuple[Cursor, int], ArgumentNode] = {}
         self._matchers: list[tuple[Matcher, ArgumentNode]] = []  # The last used comes last.
         self._lock = Lock()
@@ -74,11 +70,12 @@ class ArgumentGraph:
 
     def allowed_in_last_call(self, node: ArgumentNode) -> TokenSet:
         """The same, less the tokens that run past the closing tag into another call."""
-        if node.final is None:
+        if node.allowed_in_last_call is None:
             allowed = self.allowed(node)
             closing = [] if node.free else allowed.among(self._lexicon.closing)
-            node.final = allowed.without([t for t in closing if self._scan(node, t)[1]])
-        return node.final
+            overrunning = [token for token in closing if self._scan(node, token)[1]]
+            node.allowed_in_last_call = allowed.without(overrunning)
+        return node.allowed_in_last_call
 
     def step(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes | None:
         """The next state, or the bytes past the closing tag, or None for a banned token."""
@@ -99,8 +96,7 @@ class ArgumentGraph:
         key = (cursor, -1 if free else token)
         child = self._nodes.get(key)
         if child is None:
-            child = ArgumentNode(self, node, token, cursor, at)
-            child.free = free
+            child = ArgumentNode(self, node, token, node.depth + 1, cursor, at, free)
             self._nodes[key] = child
         return child
 
@@ -155,9 +151,9 @@ def _route(here: ArgumentNode, there: ArgumentNode, limit: int) -> tuple[int, li
     while here is not there:
         if back + len(ahead) == limit:
             return None
-        if here.depth >= there.depth:
+        if here.parent and here.depth >= there.depth:
             here, back = here.parent, back + 1
-        else:
+        elif there.parent:
             ahead.append(there.token)
             there = there.parent
     return back, ahead[::-1]
