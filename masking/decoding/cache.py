@@ -1,0 +1,217 @@
+"""A model with its KV cache, and a record of which ids that cache holds."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+
+from masking.errors import MaskingError
+
+Ints: TypeAlias = npt.NDArray[np.int64]
+
+
+class KVCache:
+    """Feeds ids to a model, one list for each row, and takes them back again.
+
+    Only full-attention layers can drop their last tokens. A sliding window or a recurrent state
+    has to go back to a copy, which `checkpoint` makes.
+
+    Attributes:
+        ids: what each row holds.
+        croppable: whether any number of tokens can be taken back.
+        ragged: whether rows can move at their own pace, with masked gaps between their tokens.
+    """
+
+    def __init__(self, model: Any) -> None:
+        core = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        if core.config.is_encoder_decoder or not core._supports_default_dynamic_cache():
+            raise MaskingError(
+                f"{type(core).__name__} doesn't use transformers' decoder cache. "
+                "Use model.generate(..., logits_processor=[mask.processor(choice)]) with it."
+            )
+        self.model = model
+        self.past: Any = DynamicCache(config=core.config)
+        self.ids: list[list[int]] = [[]]
+        self._takes = _parameters(type(core))
+        self.croppable = all(map(_is_plain, self.past.layers))
+        self.ragged = (
+            self.croppable and "position_ids" in self._takes and core.is_backend_compatible()
+        )
+        self._held = np.ones((1, 0), dtype=bool)  # [row, column]: False in padding and gaps.
+        self._checkpoints: dict[int, dict[int, Any]] = {}
+        self._torn = False  # A pass was interrupted, so the layers may disagree.
+        self.checkpoint()
+
+    def feed(
+        self, chunks: Sequence[Sequence[int]], keep: int, cargo: Sequence[Ints] = ()
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """One forward pass, with the chunks padded on the left.
+
+        Returns the logits of the last `keep` columns, and `cargo` on the logits' device: it
+        travels with the inputs, so that a step makes one transfer.
+        """
+        shape = (len(chunks), max(map(len, chunks)))
+        ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        real = np.zeros(shape, dtype=bool)
+        for row, (chunk, before) in enumerate(zip(chunks, self.ids, strict=True)):
+            columns = slice(shape[1] - len(chunk), None)
+            ids[row, columns], real[row, columns] = chunk, True
+            positions[row, columns] = np.arange(len(before), len(before) + len(chunk))
+        held = np.concatenate([self._held, real], axis=1)
+        inputs = {"input_ids": ids, "position_ids": positions}
+        if not held.all():
+            inputs["attention_mask"] = held.astype(np.int64)
+        sent = _upload([*inputs.values(), *cargo], self.model.device)
+        self._torn = True
+        logits = self.forward(dict(zip(inputs, sent, strict=False)), keep)
+        self._held = held
+        for before, chunk in zip(self.ids, chunks, strict=True):
+            before.extend(chunk)
+        self._torn = False
+        return logits, [tensor.to(logits.device) for tensor in sent[len(inputs) :]]
+
+    def score(self, ids: Sequence[int], keep: int = 1) -> torch.Tensor:
+        """Feed the only row, and give the logits after its last `keep` ids: [keep, vocabulary]."""
+        return self.feed([ids], keep)[0][0].float()
+
+    @torch.no_grad()
+    def forward(self, inputs: dict[str, torch.Tensor], keep: int) -> torch.Tensor:
+        """Call the model, and leave the record of what the cache holds to the caller."""
+        keywords: dict[str, Any] = {**inputs, "logits_to_keep": keep}
+        for name in {"position_ids", "logits_to_keep"} - self._takes:
+            del keywords[name]
+        logits: torch.Tensor = self.model(**keywords, cache=self.past, use_cache=True).logits
+        return logits[:, -keep:]
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keep these rows, in this order. A row may be named more than once."""
+        if self._held.size:
+            self.past.reorder_cache(torch.tensor(rows))
+        self.ids = [list(self.ids[row]) for row in rows]
+        self._held = self._held[list(rows)]
+
+    def take_back(self, lengths: Sequence[int]) -> None:
+        """Shorten each row of a croppable cache to at most its length."""
+        if all(len(ids) <= length for ids, length in zip(self.ids, lengths, strict=True)):
+            return
+        for held, ids, length in zip(self._held, self.ids, lengths, strict=True):
+            del ids[length:]
+            held[np.flatnonzero(held)[length:]] = False
+        self._crop(int(np.flatnonzero(self._held.any(axis=0))[-1]) + 1)
+
+    def rewind(self, length: int) -> None:
+        """Shorten the only row to `length`, or to the last checkpoint before it if it must be.
+
+        This also mends what an interrupted pass left behind.
+        """
+        length = min(length, len(self.ids[0]))
+        if not self.croppable and (self._torn or length < len(self.ids[0])):
+            self._torn = True
+            self._checkpoints = {at: kept for at, kept in self._checkpoints.items() if at <= length}
+            length = max(self._checkpoints)
+            for index, layer in self._checkpoints[length].items():
+                self.past.layers[index] = _copy_layer(layer)
+        del self.ids[0][length:]
+        self._held = np.ones((1, length), dtype=bool)
+        self._crop(length)
+        self._torn = False
+
+    def checkpoint(self) -> None:
+        """Make sure that `rewind` can come back to here."""
+        layers = enumerate(self.past.layers)
+        kept = {index: _copy_layer(layer) for index, layer in layers if not _is_plain(layer)}
+        self._checkpoints[len(self.ids[0])] = kept
+
+    def keep_checkpoints(self, lengths: set[int]) -> None:
+        """Free all other checkpoints."""
+        wanted = lengths | {0}
+        self._checkpoints = {at: kept for at, kept in self._checkpoints.items() if at in wanted}
+
+    def branch(self, length: int, row: int = 0) -> KVCache:
+        """An independent cache with as much of this row's first `length` ids as can be had."""
+        alone = len(self.ids) == 1 and self._held.all()
+        if not alone and not self.croppable:
+            return KVCache(self.model)
+        twin = copy.copy(self)
+        twin.past = copy_past(self.past)
+        twin.ids = [self.ids[row][:]]
+        twin._checkpoints = dict(self._checkpoints)
+        if not alone:
+            columns = torch.from_numpy(np.flatnonzero(self._held[row]))
+            for layer in _filled(twin.past):
+                layer.keys = layer.keys[row : row + 1, :, columns]
+                layer.values = layer.values[row : row + 1, :, columns]
+        twin.rewind(length)
+        return twin
+
+    def adopt(self, past: Any, ids: list[list[int]], held: npt.NDArray[np.bool_]) -> None:
+        """Take over a cache that `model.generate` has filled with `ids`, in the `held` columns."""
+        self._torn = True
+        self.past = past
+        self.ids, self._held = ids, held
+        self._torn = False
+
+    def _crop(self, columns: int) -> None:
+        # Not `layer.crop`, which counts from the end: after an interrupt, the layers' ends differ.
+        self._held = self._held[:, :columns]
+        for layer in filter(_is_plain, self.past.layers):
+            if not columns:
+                layer.reset()
+            elif layer.is_initialized:
+                layer.keys = layer.keys[..., :columns, :]
+                layer.values = layer.values[..., :columns, :]
+
+
+def copy_past(past: Any) -> Any:
+    """A transformers cache that can be fed without changing `past`."""
+    twin = copy.copy(past)
+    twin.layers = [_copy_layer(layer) for layer in past.layers]
+    return twin
+
+
+def is_plain(past: Any) -> bool:
+    """Whether a transformers cache is nothing but every token's keys and values."""
+    return type(past) is DynamicCache and not past.offloading and all(map(_is_plain, past.layers))
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many ids two sequences start with in common."""
+    length = min(len(a), len(b))
+    a, b = (a, b[:length]) if len(a) == length else (a[:length], b)
+    if a == b:
+        return length
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), length)
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is DynamicLayer
+
+
+def _filled(past: Any) -> list[Any]:
+    return [layer for layer in past.layers if layer.is_initialized]
+
+
+def _copy_layer(layer: Any) -> Any:
+    if _is_plain(layer):
+        return copy.copy(layer)  # It replaces its tensors and never writes to them.
+    return copy.deepcopy(layer)
+
+
+@cache
+def _parameters(model_class: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(model_class.forward).parameters)
+
+
+def _upload(arrays: Sequence[Ints], device: torch.device) -> list[torch.Tensor]:
+    joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(device)
+    parts = joined.split([array.size for array in arrays])
+    return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]

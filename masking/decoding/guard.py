@@ -1,0 +1,111 @@
+"""How far the mask overruled the model on a tool's name, and which name the model wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from masking.chat.layout import CALL_OPEN
+from masking.decoding.apply import apply_masks
+
+if TYPE_CHECKING:
+    from masking.decoding.cache import KVCache
+    from masking.grammar.automaton import Constraint
+    from masking.grammar.tokens import TokenSet
+
+_LONGEST_NAME = 48  # In tokens. A model that has not closed the quote by then isn't naming a tool.
+
+
+class Pressure(NamedTuple):
+    """What the model would have done at one position without the mask."""
+
+    mass: float
+    """The raw probability of all banned tokens."""
+    token: int
+    """The likeliest of them."""
+    first: bool
+    """Whether it is likelier than every allowed token too."""
+
+
+def pressure_table(logits: torch.Tensor, masked: torch.Tensor) -> torch.Tensor:
+    """Each row's `Pressure`, still on the device: [rows, 3]. `read_pressure` takes a row of it."""
+    raw = logits.softmax(-1)
+    banned = raw * masked.isneginf()
+    top, token = banned.max(-1)
+    # fp32 holds every token id exactly, so all three can come back in one tensor.
+    return torch.stack([banned.sum(-1), token.float(), (top >= raw.amax(-1)).float()], dim=1)
+
+
+def read_pressure(row: Sequence[float]) -> Pressure:
+    """A row of `pressure_table`."""
+    return Pressure(min(1.0, row[0]), int(row[1]), bool(row[2]))
+
+
+def measure(logits: torch.Tensor, allowed: Sequence[TokenSet]) -> list[Pressure]:
+    """The pressure at each position, from its raw logits."""
+    table = pressure_table(logits, apply_masks(logits, allowed))
+    return [read_pressure(row) for row in table.tolist()]
+
+
+class Name:
+    """One call's name while it is written, from the token that opens its quote.
+
+    Attributes:
+        mass: 1 - prod(1 - m) over its positions so far, where m is the banned tokens' probability.
+    """
+
+    def __init__(self, constraint: Constraint) -> None:
+        self._vocabulary = constraint.automaton.vocabulary
+        before = (CALL_OPEN + constraint.automaton.layout.before_name).encode()
+        self._lead = len(before) - len(self._vocabulary.decode(constraint.stem))
+        self._ids: list[int] = []
+        self._detours: list[tuple[float, int, int]] = []  # (priority, position, token)
+        self.mass = 0.0
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def add(self, token: int, pressure: Pressure) -> None:
+        """Note the next token, and the pressure at its position."""
+        self._ids.append(token)
+        if not self._spell(self._ids):
+            return  # Only the quote so far. A model that wants another one hasn't chosen a tool.
+        share = (1 - self.mass) * pressure.mass
+        self.mass += share
+        # Greedy decoding would leave at the first position where a banned token is on top.
+        # If there is none, the model's second thought is where most of the mass was lost.
+        position = len(self._ids) - 1
+        self._detours.append((2.0 if pressure.first else share, position, pressure.token))
+
+    @property
+    def written(self) -> str:
+        """The name that the mask led to."""
+        return self._text(self._ids)
+
+    @property
+    def detour(self) -> tuple[int, int]:
+        """The position in the name at which the model was overruled, and the token it wanted."""
+        _, position, token = max(self._detours, key=lambda detour: detour[0])
+        return position, token
+
+    def wanted(self, cache: KVCache, before: Sequence[int]) -> str | None:
+        """The whole name that the model writes from the detour on, unmasked and greedy.
+
+        `before` is the context up to the name, and `cache` holds a part of it, or more up to the
+        detour. None if what the model writes is no name.
+        """
+        position, token = self.detour
+        ids = [*self._ids[:position], token]
+        while ids[-1] not in self._vocabulary.control and len(ids) < position + _LONGEST_NAME:
+            if any(end in self._spell(ids) for end in (b'"', b"\n")):
+                break
+            ids.append(int(cache.score([*before, *ids][len(cache.ids[0]) :]).argmax()))
+        return self._text([i for i in ids if i not in self._vocabulary.control]) or None
+
+    def _spell(self, ids: Sequence[int]) -> bytes:
+        return self._vocabulary.decode(ids)[self._lead :]
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self._spell(ids).partition(b'"')[0].partition(b"\n")[0].decode(errors="replace")

@@ -1,0 +1,112 @@
+"""Every allowed tool's probability, from one prefill and the trie of names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+
+from masking.decoding.cache import KVCache, shared_length
+from masking.errors import MaskingError
+
+if TYPE_CHECKING:
+    from masking.grammar.automaton import Constraint
+
+Node: TypeAlias = tuple[int, ...]
+"""The first tokens of a name. The logits after them score every token that can follow."""
+
+_NODES_PER_PASS = 256  # Bounds the logits in memory: 256 rows of 150,000 are 150 MB.
+_TAKES_ANY_MASK = ("sdpa", "eager")
+
+
+def rank(model: Any, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
+    """The allowed names, best first, with the normalised probability of their whole token paths."""
+    paths = {name: constraint.name_ids(name) for name in constraint.names}
+    if not paths:
+        raise MaskingError(
+            f"{constraint.choice!r} allows no tool, so there is nothing to rank. "
+            "Use Choice.required() to rank them all."
+        )
+    if len(paths) == 1:
+        return [(constraint.names[0], 1.0)]
+    # What all names start with cancels out, so it goes in with the prompt.
+    first, last = min(paths.values()), max(paths.values())
+    shared = shared_length(first, last)
+    paths = {name: path[shared:] for name, path in paths.items()}
+    vocabulary, layout = constraint.automaton.vocabulary, constraint.automaton.layout
+    no_thought = vocabulary.encode(vocabulary.as_tokenized(layout.empty_think).encode())
+    context = [*prompt, *no_thought, *constraint.stem, *first[:shared]]
+    scores = _path_scores(KVCache(model), context, paths.values())
+    totals = torch.tensor([scores[path] for path in paths.values()], dtype=torch.float64)
+    ranked = zip(paths, totals.softmax(0).tolist(), strict=True)
+    return sorted(ranked, key=lambda pair: -pair[1])
+
+
+def _path_scores(
+    cache: KVCache, context: Sequence[int], paths: Iterable[Node]
+) -> dict[Node, float]:
+    """The log-probability of every path after `context`, and of each of its prefixes."""
+    children: dict[Node, set[int]] = {}
+    for path in paths:
+        for depth, token in enumerate(path):
+            children.setdefault(path[:depth], set()).add(token)
+    scores: dict[Node, float] = {(): 0.0}
+    # In sorted order, every node comes after its parent and next to its relatives.
+    for nodes, logits in _walk(cache, context, sorted(children)):
+        edges = [(row, token) for row, node in enumerate(nodes) for token in children[node]]
+        rows, tokens = zip(*edges, strict=True)
+        logprobs = logits.float().log_softmax(-1)[list(rows), list(tokens)].tolist()
+        for (row, token), logprob in zip(edges, logprobs, strict=True):
+            scores[(*nodes[row], token)] = scores[nodes[row]] + logprob
+    return scores
+
+
+def _walk(
+    cache: KVCache, context: Sequence[int], nodes: Sequence[Node]
+) -> Iterable[tuple[Sequence[Node], torch.Tensor]]:
+    """Groups of nodes with the logits after each. The first node is the root."""
+    yield nodes[:1], cache.score(context)
+    attention = cache.model.config.get_text_config()._attn_implementation
+    if cache.ragged and attention in _TAKES_ANY_MASK:
+        for start in range(1, len(nodes), _NODES_PER_PASS):
+            group = nodes[start : start + _NODES_PER_PASS]
+            yield group, _score_tree(cache, group)
+    else:
+        cache.checkpoint()
+        for chain in _chains(nodes[1:]):
+            cache.rewind(len(context))
+            yield chain, cache.score(chain[-1], len(chain))
+
+
+def _score_tree(cache: KVCache, group: Sequence[Node]) -> torch.Tensor:
+    """One pass in which each node's last token attends to the context and its own ancestors."""
+    nodes = [*(group[0][:depth] for depth in range(1, len(group[0]))), *group]
+    column = {node: i for i, node in enumerate(nodes)}
+    length = len(cache.ids[0])
+    hidden = np.ones((len(nodes), length + len(nodes)), dtype=bool)
+    hidden[:, :length] = False
+    for row, node in enumerate(nodes):
+        hidden[row, [length + column[node[: depth + 1]] for depth in range(len(node))]] = False
+    model = cache.model
+    inputs = {
+        "input_ids": torch.tensor([[node[-1] for node in nodes]]),
+        "position_ids": torch.tensor([[length + len(node) - 1 for node in nodes]]),
+        "attention_mask": torch.from_numpy(hidden)[None, None].to(model.dtype)
+        * torch.finfo(model.dtype).min,
+    }
+    logits = cache.forward({name: t.to(model.device) for name, t in inputs.items()}, len(group))
+    cache.rewind(length)
+    return logits[0]
+
+
+def _chains(nodes: Iterable[Node]) -> list[list[Node]]:
+    """Sorted nodes, in runs where each is the child of the one before."""
+    chains: list[list[Node]] = []
+    for node in nodes:
+        if chains and chains[-1][-1] == node[:-1]:
+            chains[-1].append(node)
+        else:
+            chains.append([node])
+    return chains

@@ -1,0 +1,62 @@
+"""Choosing the tokens of many positions at once, as transformers would one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import (
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from masking.decoding.guard import Pressure, pressure_table, read_pressure
+from masking.errors import MaskingError
+
+if TYPE_CHECKING:
+    from masking.decoding.options import Options
+
+
+class Sampler:
+    """The repetition penalty, temperature, top-k and top-p, by transformers' own processors."""
+
+    def __init__(self, options: Options) -> None:
+        settings = options.settings
+        self._samples = bool(settings["do_sample"])
+        steps: list[tuple[Any, str, float]] = [
+            (RepetitionPenaltyLogitsProcessor, "repetition_penalty", 1)
+        ]
+        if self._samples:
+            steps += [
+                (TemperatureLogitsWarper, "temperature", 1),
+                (TopKLogitsWarper, "top_k", 0),
+                (TopPLogitsWarper, "top_p", 1),
+            ]
+        self.penalises = settings["repetition_penalty"] not in (None, 1)
+        try:
+            self._processors = [
+                make(settings[name] if name == "top_k" else float(settings[name]))
+                for make, name, off in steps
+                if settings[name] not in (None, off)
+            ]
+        except (TypeError, ValueError) as error:
+            raise MaskingError(f"A sampling option is out of range: {error}") from None
+
+    def choose(
+        self, logits: torch.Tensor, masked: torch.Tensor, seen: torch.Tensor, names: Sequence[int]
+    ) -> tuple[list[int], list[Pressure]]:
+        """A token for each row of `masked`, and the pressure at the rows that are in `names`.
+
+        `seen` holds the ids that each row's penalty applies to. All comes back in one transfer.
+        """
+        scores = masked
+        for processor in self._processors:
+            scores = processor(seen, scores)
+        tokens = scores.softmax(-1).multinomial(1) if self._samples else scores.argmax(-1)
+        tables = [pressure_table(logits[i : i + 1], masked[i : i + 1]) for i in names]
+        values = torch.cat([part.flatten().float() for part in (tokens, *tables)]).tolist()
+        rows = range(len(tokens), len(values), len(Pressure._fields))
+        return [int(v) for v in values[: len(tokens)]], [read_pressure(values[i:]) for i in rows]
