@@ -72,7 +72,7 @@ def _text(content: object, where: str) -> str:
 
 def _part_text(part: object) -> str | None:
     match part:
-        case {"text": str(text)} if part.get("type", "text") in _TEXT_PARTS:
+        case {"text": str(text), **rest} if rest.get("type", "text") in _TEXT_PARTS:
             return text
     return None
 

@@ -32,10 +32,6 @@ ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT: Message = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
 
-_USE_OURS = (
-    f"Use a model that was trained on that format, or pass template={HERMES!r} to impose it."
-)
-
 
 def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Template, Layout]:
     """The template to use for a model whose own is `own`, and its layout.
@@ -72,11 +68,12 @@ def _read_calls(template: Template) -> dict[str, str] | None:
     )
     call = re.search(shape, written)
     if call is None:
-        sample = written.partition(RESULT["content"])[0].strip()
+        sample = next((p for p in written.split("\n\n") if NAME in p), written).strip()
         raise MaskingError(
-            f"This chat template writes tool calls in another format ({sample!r:.240}). Only the "
-            f'Hermes format is supported: {CALL_OPEN}{{"name": ..., "arguments": ...}}{CALL_CLOSE}. '
-            + _USE_OURS
+            f"This chat template writes tool calls in another format, such as {sample!r:.120}. "
+            "Only the Hermes format is supported: JSON with a name and arguments, between "
+            f"{CALL_OPEN} tags. Use a model that was trained on it, or pass template={HERMES!r} "
+            "to impose it."
         )
     parts = call.groupdict()
     with suppress(TemplateFailure):  # Some templates refuse a second call.

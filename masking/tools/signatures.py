@@ -28,7 +28,7 @@ def describe(source: Callable[..., Any]) -> dict[str, Any]:
         raise MaskingError(f"The tool {source!r:.80} has no name. Define it with `def`.")
     name = inner.__name__
     try:
-        typed = source if inspect.isclass(source) else _by_keyword(source, inner)
+        typed: Any = source if inspect.isclass(source) else _by_keyword(source, inner)
         schema = TypeAdapter(typed).json_schema(schema_generator=_Untitled)
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).split("\n")[0].split(". ")[0].rstrip(".")
