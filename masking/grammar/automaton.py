@@ -17,7 +17,7 @@ from masking.chat.vocabulary import Vocabulary
 from masking.choice import Choice
 from masking.grammar.arguments import ArgumentGraph, ArgumentNode
 from masking.grammar.engine import Engine, Path
-from masking.grammar.envelope import Envelope, Spot
+from masking.grammar.envelope import Envelope, Prose, Spot
 from masking.grammar.glue import Glue
 from masking.grammar.header import Header
 from masking.grammar.lexicon import Lexicon
@@ -155,9 +155,9 @@ class Constraint:
                 return State(start, calls, 0, node.tool)
             return State(node, calls) if node else OVER
         spot = place and place.step(token)
-        if self._budget and place and place.thinking and spot and spot.thinking:
-            spent = thought + 1 == self._budget
-            return State(self._envelope.out_of_thought if spent else spot, 0, thought + 1)
+        if self._budget and isinstance(spot, Prose) and spot.thinking:
+            # `thought` counts the token that opened the block too.
+            return State(spot.cut_short() if thought == self._budget else spot, 0, thought + 1)
         return state if spot is place else self._enter(spot, calls)
 
     def walk(self, ids: Iterable[int], state: State | None = None) -> State:

@@ -26,8 +26,6 @@ from masking.grammar.tokens import TokenSet
 class Spot:
     """A place in the envelope. A subclass says where bytes lead; tokens follow from that."""
 
-    thinking = False
-
     def __init__(self, envelope: Envelope) -> None:
         self._envelope = envelope
 
@@ -94,6 +92,11 @@ class Prose(Spot):
         settled = at.region is not Region.START and not at.held
         self._plain = envelope.lexicon.plain_in_prose if settled else b""
 
+    def cut_short(self) -> Spot:
+        """Where only the rest of the closing think tag may follow."""
+        begun = self._at.held if THINK_CLOSE.startswith(self._at.held) else b""
+        return self._envelope.fixed((THINK_CLOSE[len(begun) :], self._envelope.answer))
+
     def read(self, data: bytes) -> Spot | None:
         stretch = scan(self._at, data)
         if not stretch.marker:
@@ -130,6 +133,7 @@ class Envelope:
 
     Attributes:
         start: right after the assistant header.
+        answer: after a think block.
         name: where a name begins. It takes nothing itself: the trie does.
         last: after the last call that may be made.
         between: after any other call.
@@ -157,18 +161,17 @@ class Envelope:
 
         call = (stem, self.name)
         self._in_call = self.fixed((stem.removeprefix(CALL_OPEN), self.name)) if calls else None
-        self._answer = self.prose(Scan(Region.TEXT))
+        self.answer = self.prose(Scan(Region.TEXT))
         if not text:
-            self._answer = self.fixed(call)
+            self.answer = self.fixed(call)
             for blank in reversed(_spelled_after(vocabulary, THINK_CLOSE, b"\n\n")):
-                self._answer = self.fixed(call, (bytes([blank]), self._answer))
-        self.out_of_thought = self.fixed((THINK_CLOSE, self._answer))
+                self.answer = self.fixed(call, (bytes([blank]), self.answer))
 
         self._in_think = self.prose(Scan(Region.THINK)) if think else None
         if empty_think and not think:
             inside = empty_think.strip().encode().removeprefix(THINK_OPEN)
             self._in_think = self.fixed(
-                (_spelled_after(vocabulary, THINK_OPEN, inside), self._answer)
+                (_spelled_after(vocabulary, THINK_OPEN, inside), self.answer)
             )
         thought = [(THINK_OPEN, self._in_think)] if self._in_think else []
         self.start = self.prose(Scan()) if text else self.fixed(call, *thought)
@@ -183,7 +186,7 @@ class Envelope:
         """Where a marker in prose leads, or None if this kind of turn has no place for it."""
         if marker == CALL_OPEN:
             return None if region is Region.THINK else self._in_call
-        return self._in_think if marker == THINK_OPEN else self._answer
+        return self._in_think if marker == THINK_OPEN else self.answer
 
     def _spot(self, key: object, make: Callable[[], Spot]) -> Spot:
         return self._spots.get(key) or self._spots.setdefault(key, make())
