@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -21,6 +21,9 @@ from masking.grammar.automaton import Automaton, Constraint
 from masking.grammar.engines import make_engine
 from masking.grammar.glue import Glue
 from masking.grammar.reader import parse
+from masking.serving.hosted import tool_choice
+from masking.serving.server import Server
+from masking.serving.tags import Tags
 from masking.session import Session
 from masking.tools.catalog import Catalog, Gap
 from masking.tools.definitions import as_tools
@@ -30,7 +33,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from masking.decoding.trace import Trace
-    from masking.serving.server import Server
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Choices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
@@ -77,8 +79,13 @@ class ToolMask:
             engine, vocabulary, glue.frame, key_order=key_order, extra_keys=extra_keys
         )
         self._automaton = Automaton(self._catalog, vocabulary, layout, glue, self._engine, ends)
-        self._schema_options = {"engine": engine, "key_order": key_order, "extra_keys": extra_keys}
-        self._options = {**self._schema_options, "template": template, "eos_token_id": ends}
+        self._options: dict[str, Any] = {
+            "template": template,
+            "key_order": key_order,
+            "extra_keys": extra_keys,
+            "engine": engine,
+            "eos_token_id": ends,
+        }
         if strict and (gaps := self.check()):
             more = f" (and {len(gaps) - 1} more)" if gaps[1:] else ""
             raise MaskingError(
@@ -142,7 +149,11 @@ class ToolMask:
         from masking.decoding.generate import generate
 
         prompts, constraints = self._encode(messages, choice, template_kwargs)
-        turns = generate(model, self._tokenizer, prompts, constraints, **options)
+        if isinstance(model, Server):
+            session = model._session(self._chat, self._tags, None)
+            turns = session.generate(prompts, constraints, **options)
+        else:
+            turns = generate(model, self._tokenizer, prompts, constraints, **options)
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
 
     def stream(
@@ -158,6 +169,10 @@ class ToolMask:
         from masking.decoding.generate import stream
 
         prompt = self._encode_one(messages, template_kwargs)
+        if isinstance(model, Server):
+            return self._session(model, None).stream(
+                prompt, self._bind(choice), live=True, **options
+            )
         return stream(model, self._tokenizer, prompt, self._bind(choice), **options)
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
@@ -189,14 +204,10 @@ class ToolMask:
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
-        from masking.serving.tags import structural_tag
-
-        return structural_tag(self._bind(choice), **self._schema_options)
+        return self._tags.of(self._bind(choice))
 
     def tool_choice(self, choice: ChoiceLike) -> str | dict[str, Any]:
         """The choice as OpenAI's `tool_choice`, with its globs resolved."""
-        from masking.serving.tags import tool_choice
-
         return tool_choice(self._bind(choice))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -210,12 +221,18 @@ class ToolMask:
         pad: int | None = self._tokenizer.pad_token_id
         return self._automaton.end if pad is None else pad
 
+    @cached_property
+    def _tags(self) -> Tags:
+        return Tags(self._automaton, names_only=self._options["engine"] is None)
+
     def _bind(self, choice: Any) -> Constraint:
         return self._automaton.bind(as_choice(choice))
 
     def _session(self, model: PreTrainedModel | Server, key: str | None) -> Session:
         from masking.decoding.session import LocalSession
 
+        if isinstance(model, Server):
+            return model._session(self._chat, self._tags, key)
         return LocalSession(model, self._tokenizer)
 
     def _encode(

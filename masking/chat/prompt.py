@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from masking.chat import probe
 from masking.chat.encoder import Encoder
+from masking.chat.layout import TAGS
 from masking.chat.listing import Listing
 from masking.chat.messages import Message, normalise
 from masking.chat.shield import Shield
@@ -52,6 +53,13 @@ class _Dialect:
         prompt = self.template.render([probe.USER, lead, *messages], [probe.TOOL], **extra)
         rest = self.before_header(prompt).partition(probe.USER["content"])[2]
         return rest.partition(last_word)[2].partition(self.layout.end)[2].lstrip()
+
+    @cached_property
+    def fingerprint(self) -> tuple[str, list[int]]:
+        # Fine-tunes of one model differ in their markers, and other models in everything.
+        wanted = self.layout.header + self.layout.end + "".join(TAGS)
+        text = f'{wanted}Open "https://example.com/?q=1024" in {{tabs: [3, 45]}}; naïve 東京.'
+        return text, self.encoder.encode(text, at_start=True)
 
     @cached_property
     def gaps(self) -> dict[str, str]:
@@ -99,6 +107,11 @@ class Chat:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chat, self._arguments
+
+    @property
+    def fingerprint(self) -> tuple[str, list[int]]:
+        """A short text and its ids, by which to tell this tokenizer from another."""
+        return self._dialect.fingerprint
 
     def encode(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""

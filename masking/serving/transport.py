@@ -1,0 +1,198 @@
+"""HTTP with bounded retries. This is the only place that sees the API key."""
+
+from __future__ import annotations
+
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+from masking.errors import MaskingError
+
+if TYPE_CHECKING:
+    import httpx
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_CONNECT_TIMEOUT = 10.0
+_JITTER = random.SystemRandom()  # The global generator is the caller's to seed.
+_HINTS = {
+    401: "Pass the right api_key, or set MASKING_API_KEY.",
+    403: "Pass the right api_key, or set MASKING_API_KEY.",
+    404: "Check the URL and the model's name.",
+}
+
+
+class Fault(Exception):
+    """A failure that another try may not meet."""
+
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+class NoSuchRoute(MaskingError):
+    """The server doesn't offer this path."""
+
+
+class Transport:
+    """A pool of connections to one server, for any number of threads.
+
+    Attributes:
+        url: the server's root, without any credentials.
+    """
+
+    def __init__(self, base_url: str, api_key: str | None, timeout: float, retries: int) -> None:
+        try:
+            import httpx
+        except ImportError:
+            raise MaskingError("Server needs httpx. Install 'tool-masking[server]'.") from None
+        self.url, login = _split(base_url)
+        key = (api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise MaskingError(
+                "The API key has a character that no HTTP header can hold. Check it."
+            )
+        self._secrets = [secret for secret in (key, login and (login[1] or login[0])) if secret]
+        self._timeout, self._retries = timeout, retries
+        self._client = httpx.Client(
+            auth=None if key else login,
+            headers={"content-type": "application/json"}
+            | ({"authorization": f"Bearer {key}"} if key else {}),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
+            # The server batches requests and has its own queue. One here would only add waiting.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Iterator[Any]:
+        """One try: the JSON of each server-sent event, or of the one plain reply."""
+        with self._request(path, body, headers) as response:
+            if "event-stream" not in response.headers.get("content-type", ""):
+                yield self._decode(response.read())
+                return
+            # httpx's own `iter_lines` also splits at U+2028, which JSON needn't escape.
+            rest = b""
+            for data in response.iter_bytes():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    field, _, value = line.partition(b":")
+                    if field == b"data" and value.strip() not in (b"", b"[DONE]"):
+                        yield self._decode(value)
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """The result of the first try that meets no `Fault`."""
+        for tried in count(1):
+            try:
+                return attempt()
+            except Fault as fault:
+                self.pause(fault, tried)
+        raise AssertionError
+
+    def pause(self, fault: Fault, tried: int) -> None:
+        """Wait for the next try, or give up."""
+        if tried > self._retries:
+            raise MaskingError(
+                f"The server at {self.url} failed {tried} time(s), the last with: {fault}. "
+                "Check that it is up and not overloaded, or raise timeout or retries."
+            ) from None
+        backoff = _FIRST_PAUSE * 2 ** min(tried - 1, 10) * _JITTER.uniform(1, 1.5)
+        time.sleep(min(max(backoff, fault.retry_after), _LONGEST_PAUSE))
+
+    def quote(self, said: object) -> str:
+        """What a server said, fit for an error: on one line, short, and without the key."""
+        text = str(said)
+        for secret in self._secrets:
+            for form in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
+                text = text.replace(form, "***")
+        return repr(" ".join(text.split())[:300])
+
+    @contextmanager
+    def _request(
+        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
+    ) -> Iterator[httpx.Response]:
+        import httpx
+
+        if self._client.is_closed:
+            raise MaskingError(f"The Server for {self.url} was closed. Make a new one.")
+        content = json.dumps(body, separators=(",", ":"))
+        try:
+            with self._client.stream(
+                "POST", self.url + path, content=content, headers=headers
+            ) as r:
+                if not r.is_success:
+                    wait = r.headers.get("retry-after", "")
+                    seconds = float(wait) if wait.replace(".", "", 1).isdecimal() else 0.0
+                    raise self._refusal(r.status_code, _complaint(r.read()), seconds)
+                yield r
+            return
+        except httpx.TimeoutException:
+            cause = f"a timeout, with no answer in {self._timeout:g} s"
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = f"a failed or dropped connection, {self.quote(error)}"
+        raise Fault(cause)  # Out here it isn't chained to httpx's error, which holds the headers.
+
+    def _decode(self, data: bytes) -> Any:
+        try:
+            message = json.loads(data)
+        except (ValueError, RecursionError):
+            message = None
+        match message:
+            case {"error": {"code": int(status)}} | {"object": "error", "code": int(status)}:
+                raise self._refusal(status, _complaint(data))
+            case {"error": error} if error:
+                raise self._refusal(500, _complaint(data))
+            case dict():
+                return message
+        raise Fault(f"a reply that is no JSON object, {self.quote(data.decode(errors='replace'))}")
+
+    def _refusal(self, status: int, complaint: str, retry_after: float = 0.0) -> Exception:
+        cause = f"HTTP {status}, {self.quote(complaint)}"
+        if status in (408, 429) or (status >= 500 and status != 501):
+            return Fault(cause, retry_after)
+        hint = _HINTS.get(status, "Change what it objects to.")
+        kind = NoSuchRoute if status in (404, 405, 501) else MaskingError
+        return kind(f"The server at {self.url} refused the request with {cause}. {hint}")
+
+
+def _complaint(body: bytes) -> str:
+    """The message in an error's body, wherever this server puts it."""
+    try:
+        match json.loads(body):
+            case (
+                {"error": {"message": text}}
+                | {"error": text}
+                | {"message": text}
+                | {"detail": text}
+            ):
+                return str(text)
+    except (ValueError, RecursionError):
+        pass
+    return body.decode(errors="replace")
+
+
+def _split(base_url: str) -> tuple[str, tuple[str, str] | None]:
+    """The root of the server, and the user and password that the URL held."""
+    try:
+        parts = urlsplit(str(base_url).strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.query or parts.fragment:
+        # The URL isn't shown, since a malformed one may hold a key anywhere.
+        raise MaskingError(
+            "The server's URL must look like 'http://localhost:8000' or 'https://host/v1', with "
+            "no query. Pass a key as api_key."
+        )
+    path = parts.path.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
+    login = (unquote(parts.username or ""), unquote(parts.password or ""))
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", login if any(
+        login
+    ) else None
