@@ -1,0 +1,1 @@
+"""What masking saves in a long run, against removing tools and against a timestamp."""

@@ -1,0 +1,132 @@
+"""How results, failures and the plan are worded for the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import StrictUndefined, Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from masking.agent.context import Entry
+from masking.agent.results import find_url, render, well_formed
+from masking.agent.workspace import Workspace
+from masking.errors import MaskingError
+from masking.turn import RejectedCall, ToolCall
+
+# Sandboxed, because a saved conversation brings its templates along.
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+_VARIATIONS = ("variation_1", "variation_2", "variation_3", "variation_4")
+
+
+class Variation:
+    """Templates that take turns, in an order that the seed reshuffles for each round."""
+
+    def __init__(self, seed: int | None, sources: Sequence[str] | None) -> None:
+        if seed is not None and type(seed) is not int:
+            raise MaskingError(f"variation is a seed, such as 0, or None for off, not {seed!r}.")
+        if sources is not None and (seed is None or isinstance(sources, str) or not sources):
+            raise MaskingError(
+                "variation_templates takes a list of Jinja sources, and a seed in variation=."
+            )
+        self.seed = seed
+        self.sources = None if sources is None else list(sources)
+        self._templates = [*map(_compile, sources)] if sources else [*map(_shipped, _VARIATIONS)]
+
+    def apply(self, position: int, name: str, result: str) -> str:
+        """`result` in the wording whose turn it is."""
+        if self.seed is None:
+            return result
+        lap, place = divmod(position, len(self._templates))
+        # Not `random.shuffle`, whose order Python doesn't promise to keep between versions.
+        order = sorted(
+            range(len(self._templates)),
+            key=lambda n: sha256(f"{self.seed} {lap} {n}".encode()).digest(),
+        )
+        return self._templates[order[place]].render(name=name, result=result)
+
+
+def observation(
+    call: ToolCall,
+    result: object,
+    source: str | None,
+    workspace: Workspace | None,
+    variation: Variation,
+    position: int,
+) -> Entry:
+    """A call's result as it goes into the context."""
+    keep = partial(workspace._store, suffix=".bin") if workspace else None
+    text, failed, stated = render(result, keep)
+    source = source or find_url(call.arguments) or stated
+    file = None
+    if workspace and len(text) > workspace.limit:
+        file = workspace._store(text.encode())
+        text = _shipped("observation_stored").render(
+            start=text[: workspace.preview], size=len(text), path=file, source=source
+        )
+    if failed:
+        return _failure(call, text)
+    worded = variation.apply(position, call.name, text)
+    original = text if worded != text and not file else None
+    return Entry(_message(call, worded), True, source, file, original)
+
+
+def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:
+    """What went wrong with a call that must not be run."""
+    return _failure(call, _shipped("observation_rejected").render(call=call, available=available))
+
+
+def recital(workspace: Workspace | None, turns: int) -> Entry | None:
+    """The text of `todo.md`, if it is due after so many turns and there is any."""
+    if not (workspace and workspace.recite_every and turns) or turns % workspace.recite_every:
+        return None
+    if not (todo := workspace._todo()):
+        return None
+    return Entry({"role": "user", "content": _shipped("recital").render(todo=todo)}, True)
+
+
+def whole_text(entry: Entry) -> str:
+    """What a file has to hold for this entry to be restored."""
+    return entry.message["content"] if entry.original is None else entry.original
+
+
+def reference(entry: Entry, file: str) -> Entry:
+    """What stands for an entry whose text is in `file`."""
+    text = _shipped("observation_reference").render(path=file, source=entry.source)
+    message = {**entry.message, "content": text}
+    return replace(entry, message=message, swappable=False, file=file, original=None)
+
+
+def _failure(call: ToolCall | RejectedCall, text: str) -> Entry:
+    return Entry({**_message(call, f"Error: {text}"), "is_error": True})
+
+
+def _message(call: ToolCall | RejectedCall, text: str) -> dict[str, Any]:
+    named = {"name": well_formed(call.name)} if call.name else {}
+    return {"role": "tool", "tool_call_id": call.id, **named, "content": well_formed(text)}
+
+
+@cache
+def _shipped(name: str) -> Template:
+    return _JINJA.from_string((files("masking.templates") / f"{name}.jinja").read_text("utf-8"))
+
+
+def _compile(source: str) -> Template:
+    probe = "the probe's result"
+    try:
+        template = _JINJA.from_string(source)
+        shown = template.render(name="tool", result=probe)
+    except (TemplateError, TypeError) as error:
+        cause = str(error)
+    else:
+        if probe in shown:
+            return template
+        cause = "it leaves out the result"
+    raise MaskingError(
+        f"The variation template {source!r:.60} can't be used: {cause}. "
+        "Write Jinja that shows {{ result }}, and {{ name }} if you like."
+    )

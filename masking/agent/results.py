@@ -1,0 +1,178 @@
+"""Whatever a tool returned, as text. Equal values give equal text, in every process."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, MappingView, Set
+from datetime import date, time
+from enum import Enum
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from masking.errors import MaskingError
+
+Keep = Callable[[bytes], str]
+"""Puts binary data in a file, and returns the file's path."""
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;])")
+_URL = re.compile(r"https?://\S{1,2000}", re.IGNORECASE)
+_URL_KEYS = ("url", "uri", "source", "source_url", "link", "href")
+_MCP_KEYS = {"content", "structuredContent", "structured_content", "isError", "is_error"}
+_MCP_KEYS |= {"_meta", "meta", "resultType", "result_type"}
+
+
+class Rendered(NamedTuple):
+    text: str
+    failed: bool
+    source: str | None
+
+
+def render(result: object, keep: Keep | None = None) -> Rendered:
+    """A result's text, whether it reports a failure, and the URL that it says it came from."""
+    if isinstance(result, BaseException):
+        return Rendered(well_formed(_describe(result)), True, None)
+    try:
+        value = _plain(result, keep)
+        if _is_mcp_result(value):
+            failed = bool(value.get("isError") or value.get("is_error"))
+            structured = value.get("structuredContent", value.get("structured_content"))
+            text = _text(value["content"] or ("" if structured is None else structured))
+            source = find_url(structured) or find_url(value["content"])
+            return Rendered(well_formed(text), failed, source)
+        return Rendered(well_formed(_text(value)), False, find_url(value))
+    except (RecursionError, ValueError) as error:
+        raise MaskingError(
+            f"This {type(result).__name__} can't be written as JSON ({error}). Pass it as text."
+        ) from None
+
+
+def find_url(value: object) -> str | None:
+    """The web address that a result or a call's arguments give for their subject."""
+    match value:
+        case {"resource": resource} if isinstance(resource, dict):
+            return find_url(resource)
+        case dict():
+            candidates = (value.get(key) for key in _URL_KEYS)
+            return next((c for c in candidates if isinstance(c, str) and _URL.fullmatch(c)), None)
+        case [*blocks] if _are_blocks(blocks):
+            return next(filter(None, map(find_url, blocks)), None)
+    return None
+
+
+def well_formed(text: str) -> str:
+    """Spell out lone surrogates, which no tokenizer or UTF-8 file takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _describe(error: BaseException) -> str:
+    # No traceback: its paths and line numbers differ between machines and tell a model little.
+    text = _ADDRESS.sub("", f"{type(error).__name__}: {error}").removesuffix(": ")
+    if isinstance(error, MaskingError):
+        text = str(error)
+    group = getattr(error, "exceptions", ())
+    inner = [_describe(e) for e in group if isinstance(e, BaseException)] if group else []
+    return "\n".join([text, *inner])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    blocks = value if isinstance(value, list) else [value]
+    if _are_blocks(blocks):
+        return "\n".join(_block_text(block) or "" for block in blocks)
+    return _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _plain(value: Any, keep: Keep | None) -> Any:
+    """`value` in JSON's types, with placeholders for what isn't text."""
+    match value:
+        case Enum():
+            return _plain(value.value, keep)
+        case None | str() | int() | float():
+            return value
+        case bytes() | bytearray() | memoryview():
+            return _bytes_text(bytes(value), keep)
+        case BaseModel():
+            return _plain(value.model_dump(by_alias=True), keep)
+        case Mapping():
+            return _without_media(
+                {_text(_plain(k, keep)): _plain(v, keep) for k, v in value.items()}
+            )
+        case list() | tuple() | range() | Iterator() | MappingView():
+            return [_plain(item, keep) for item in value]  # type: ignore[union-attr]
+        case Set():
+            return sorted((_plain(item, keep) for item in value), key=_json)
+        case date() | time():
+            return value.isoformat()
+        case BaseException():
+            return _describe(value)
+    return _plain_object(value, keep)
+
+
+def _plain_object(value: Any, keep: Keep | None) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: _plain(getattr(value, f.name), keep) for f in dataclasses.fields(value)}
+    if type(value).__module__.startswith("PIL."):
+        return "[image]"
+    if callable(getattr(value, "tolist", None)):  # NumPy and torch.
+        return _plain(value.tolist(), keep)
+    text = str(value)
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"}
+    if public and text == object.__repr__(value):
+        return _plain(public, keep)
+    return _ADDRESS.sub("", text)
+
+
+def _bytes_text(data: bytes, keep: Keep | None) -> str:
+    try:
+        if b"\0" not in data:
+            return data.decode()
+    except UnicodeDecodeError:
+        pass
+    return f"[binary data, {len(data)} bytes{f', in {keep(data)}' if keep else ''}]"
+
+
+def _without_media(value: dict[str, Any]) -> dict[str, Any]:
+    """Turn a content block of MCP, OpenAI or Anthropic that holds media into a text block."""
+    match value:
+        case {"type": "image" | "audio" as kind, "data": str()}:
+            media = value
+        case {"type": "image" as kind, "source": {"type": "base64"} as media}:
+            pass
+        case {"type": "image_url" | "input_image", "image_url": _}:
+            kind, media = "image", {}
+        case {"type": "resource", "resource": {"blob": str()} as media}:
+            kind = "resource"
+        case _:
+            return value
+    details = [media[k] for k in ("uri", "mimeType", "mime_type", "media_type") if media.get(k)]
+    label = f"{kind}: {', '.join(map(str, details))}" if details else kind
+    return {"type": "text", "text": f"[{label}]"}
+
+
+def _is_mcp_result(value: Any) -> bool:
+    if not isinstance(value, dict) or not value.keys() <= _MCP_KEYS:
+        return False
+    content = value.get("content")
+    return isinstance(content, list) and (_are_blocks(content) if content else len(value) > 1)
+
+
+def _are_blocks(values: list[Any]) -> bool:
+    return bool(values) and all(_block_text(value) is not None for value in values)
+
+
+def _block_text(block: object) -> str | None:
+    """The text of a content block, or None for data that only looks a little like one."""
+    match block:
+        case {"type": "text", "text": str(text), **rest}:
+            return text if rest.keys() <= {"annotations", "_meta", "meta"} else None
+        case {"type": "resource", "resource": {"uri": uri, "text": str(text)}}:
+            return f"[resource: {uri}]\n{text}"
+        case {"type": "resource_link", "uri": uri, "name": name}:
+            return f"[resource: {name}, {uri}]"
+    return None

@@ -1,0 +1,87 @@
+"""Keeping a context within what the model can attend to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from masking.errors import MaskingError
+
+if TYPE_CHECKING:
+    from masking.mask import ToolMask
+
+_DEFAULT_LIMIT = 1024  # New tokens in a turn, as in `ToolMask.generate`.
+_SHORTEST_TURN = 16  # Room for a header and a few words.
+
+
+@dataclass(frozen=True)
+class Window:
+    """The model's window, or a smaller one that the user asked for."""
+
+    asked: int | None
+    compacts: bool
+    """Whether `compact` is a way out."""
+    most: int | None = None
+    """The model's own size, once it is known. A server has to be asked."""
+
+    def __post_init__(self) -> None:
+        if self.asked is not None and (type(self.asked) is not int or self.asked < 1):
+            raise MaskingError(f"window is a number of tokens, 1 or more, not {self.asked!r}.")
+
+    @property
+    def size(self) -> int | None:
+        return min(filter(None, (self.asked, self.most)), default=None)
+
+    def is_nearly_full(self, used: int) -> bool:
+        """Whether it is time to compact."""
+        return self.size is not None and used > self.size * 0.8
+
+    def is_cramped(self, used: int) -> bool:
+        """Whether a turn of ordinary length might not fit."""
+        return self.size is not None and self.size - used < min(self.size // 10, _DEFAULT_LIMIT)
+
+    def is_worth_compacting(self, before: int, after: int) -> bool:
+        """Each compaction costs the cache, so one that frees little waits until it must be."""
+        return self.is_cramped(before) or before - after >= (self.size or 0) // 10
+
+    def admit(self, used: int, more: int) -> None:
+        """Refuse a message after which no step could be taken: it could never be taken back."""
+        if self.size is not None and used + more + _SHORTEST_TURN > self.size:
+            raise self._too_long(used, f"{more:,} tokens")
+
+    def admit_text(self, used: int, text: str, mask: ToolMask) -> None:
+        """Refuse, without the time that encoding takes, a text that can't fit however it splits."""
+        size, pieces = self.size, mask._automaton.vocabulary.pieces
+        if size is not None and len(text) > size and len(text) > size * max(map(len, pieces)):
+            raise self._too_long(used, f"{len(text):,} characters")
+
+    def limit(self, used: int, model: object, options: dict[str, Any]) -> dict[str, Any]:
+        """`options` itself, or a copy with a lower token limit if the window requires one."""
+        if self.size is None:
+            return options
+        room = self.size - used - 1  # A turn that is cut off still gets its end.
+        if room < 1:
+            raise self.full(used)
+        config = options.get("generation_config", getattr(model, "generation_config", None))
+        limit = options.get("max_new_tokens", getattr(config, "max_new_tokens", None))
+        limit = _DEFAULT_LIMIT if limit is None else limit
+        too_high = isinstance(limit, int) and limit > room
+        return {**options, "max_new_tokens": room} if too_high else options
+
+    def full(self, used: int) -> MaskingError:
+        return MaskingError(
+            f"The context window is full: {used:,} of its {self.size:,} tokens are used, which "
+            f"leaves no room for this turn. {self._way_out}."
+        )
+
+    def _too_long(self, used: int, amount: str) -> MaskingError:
+        return MaskingError(
+            f"The context window is too full for {amount} more: {used:,} of its {self.size:,} "
+            f"tokens are used. {self._way_out}, or pass less text."
+        )
+
+    @property
+    def _way_out(self) -> str:
+        if self.compacts:
+            return "Call compact(), or fork from an earlier breakpoint"
+        return "Fork from an earlier breakpoint, or start with a workspace and use compact()"

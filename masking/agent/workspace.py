@@ -1,0 +1,242 @@
+"""A folder that serves as the model's memory, and the tools that reach into it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from inspect import signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from masking.agent.atomic import write_atomically
+from masking.errors import MaskingError
+
+if TYPE_CHECKING:
+    from masking.tools.catalog import Catalog
+
+RESULTS = "results"
+TODO = "todo.md"
+_NOTE_ROOM = 60  # For the line that says that more follows.
+_EXCERPT = 60  # Characters shown on each side of a match.
+
+
+class Workspace:
+    """A folder for large results, the model's notes and its `todo.md`. It is made if absent.
+
+    Args:
+        limit: the most characters of a result that go into the context. A longer one is written
+            to a file, and the context gets its first `preview` characters and the file's path.
+        recite_every: the steps between two recitals of `todo.md`. None turns them off.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        limit: int = 4000,
+        preview: int | None = None,
+        recite_every: int | None = 4,
+    ) -> None:
+        if not isinstance(root, str | os.PathLike) or not os.fspath(root):
+            raise MaskingError(f"A workspace is a Workspace or a folder's path, not {root!r}.")
+        if type(limit) is not int or limit < 100:
+            raise MaskingError(f"limit must be 100 characters or more, not {limit!r}.")
+        if preview is not None and (type(preview) is not int or not 0 <= preview <= limit):
+            raise MaskingError(f"preview must be from 0 to limit ({limit}), not {preview!r}.")
+        if recite_every is not None and (type(recite_every) is not int or recite_every < 1):
+            raise MaskingError(f"recite_every must be None, or 1 or more, not {recite_every!r}.")
+        self.root = Path(os.path.realpath(os.path.expanduser(root)))
+        self.limit = limit
+        self.preview = limit // 8 if preview is None else preview
+        self.recite_every = recite_every
+        with _explained("make the workspace", os.fspath(root)):
+            self.root.mkdir(parents=True, exist_ok=True)
+
+    def __repr__(self) -> str:
+        return f"Workspace({str(self.root)!r})"
+
+    @property
+    def tools(self) -> list[Callable[..., str]]:
+        """The four `file_` methods, for the mask's catalog."""
+        return [self.file_read, self.file_search, self.file_list, self.file_write]
+
+    def files(self) -> list[str]:
+        """The paths of all files, sorted: an `enum` for `Choice(narrow=...)`."""
+        return [name for name, _ in self._walk(".")]
+
+    # These docstrings are the tools' descriptions. They are part of every prompt, so a
+    # conversation that was saved before a change to them won't load after it.
+
+    def file_read(
+        self,
+        path: str,
+        start: Annotated[int, Field(ge=0)] = 0,
+        length: Annotated[int, Field(ge=1)] = 1_000_000,
+    ) -> str:
+        """Read a file in the workspace, or a range of it.
+
+        Args:
+            path: The file's path.
+            start: How many characters to skip.
+            length: The most characters to read.
+        """
+        if start < 0 or length < 1:
+            raise MaskingError("start must be 0 or more, and length 1 or more.")
+        text = self._text(path)
+        if start > len(text):
+            raise MaskingError(f"{path!r} has only {len(text)} characters. Use a lower start.")
+        wanted = text[start : start + length]
+        if len(wanted) <= self.limit:
+            return wanted
+        shown = wanted[: self.limit - _NOTE_ROOM]
+        return f"{shown}\n[More follows: read on with start={start + len(shown)}.]"
+
+    def file_search(self, text: str, path: str = ".") -> str:
+        """Find text in the workspace's files. Each match comes with its file and its start.
+
+        Args:
+            text: The exact text, in upper or lower case.
+            path: The file or folder to search.
+        """
+        if not text:
+            raise MaskingError("There is no text to search for. Give a word or a phrase.")
+        return self._fit(self._matches(text, path), "text or path") or "No matches."
+
+    def file_list(self, path: str = ".") -> str:
+        """List the workspace's files and their sizes.
+
+        Args:
+            path: The folder to list.
+        """
+        with _explained("list", path):
+            lines = (f"{name} ({file.stat().st_size} bytes)" for name, file in self._walk(path))
+            return self._fit(lines, "path") or "No files."
+
+    def file_write(self, path: str, content: str) -> str:
+        """Write a file in the workspace. Keep your plan in todo.md, and update it as you go.
+
+        Args:
+            path: The file's path.
+            content: All of its new text.
+        """
+        if self._locate(path).relative_to(self.root).as_posix().split("/")[0].lower() == RESULTS:
+            raise MaskingError(f"{RESULTS}/ holds past results and is read-only. Use another path.")
+        with _explained("write", path):
+            self._write(path, content.encode())
+        return f"Wrote {len(content)} characters to {path}."
+
+    def _check(self, catalog: Catalog) -> None:
+        """Raise unless the model can reach the files that its context will refer to."""
+        for tool in self.tools:
+            at = catalog.index.get(tool.__name__)
+            listed = None if at is None else catalog.tools[at].parameters.get("properties", {})
+            if listed is None or listed.keys() != signature(tool).parameters.keys():
+                raise MaskingError(
+                    f"The mask lacks the workspace's {tool.__name__}. Put workspace.tools in the "
+                    "catalog from the start: ToolMask(tokenizer, [*tools, *workspace.tools])."
+                )
+
+    def _store(self, data: bytes, suffix: str = ".txt") -> str:
+        """Keep a result, and give its path."""
+        path = result_path(data, suffix)
+        with _explained("write", path):
+            self._write(path, data)
+        return path
+
+    def _take_over(self, other: Workspace) -> None:
+        """Copy what a context that grew up with `other` can refer to."""
+        for name, file in other._walk("."):
+            if name.startswith(f"{RESULTS}/"):
+                with _explained("copy", name):
+                    self._write(name, file.read_bytes())
+
+    def _todo(self) -> str:
+        """The start of `todo.md`, or nothing if there is none that the model could read."""
+        try:
+            return self.file_read(TODO).removeprefix("\ufeff").replace("\r\n", "\n").strip()
+        except MaskingError:
+            return ""
+
+    def _locate(self, path: str) -> Path:
+        with _explained("find", path):
+            real = os.path.realpath(self.root / path)
+            # At a loop of links, realpath gives up and returns the rest of the path unresolved.
+            settled = os.path.realpath(real) == real
+        if not settled or not Path(real).is_relative_to(self.root):
+            raise MaskingError(f"{path!r} is outside the workspace. Use a path from file_list.")
+        return Path(real)
+
+    def _text(self, path: str) -> str:
+        file = self._locate(path)
+        with _explained("read", path):
+            if not file.is_file():
+                raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
+            return file.read_bytes().decode()
+
+    def _write(self, path: str, data: bytes) -> None:
+        file = self._locate(path)
+        if file.is_dir():
+            raise MaskingError(f"{path!r} is a folder. Give the path of a file.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, data)
+
+    def _walk(self, path: str) -> list[tuple[str, Path]]:
+        """The regular files at or under `path`, by name. Links on the way down are skipped."""
+        top = self._locate(path)
+        if not os.path.exists(top):
+            raise MaskingError(f"There is no file or folder {path!r}. Use '.' for all files.")
+        found = [top, *(Path(folder, name) for folder, _, names in os.walk(top) for name in names)]
+        regular = (file for file in found if os.path.isfile(file) and not file.is_symlink())
+        return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
+
+    def _matches(self, needle: str, path: str) -> Iterator[str]:
+        pattern = re.compile(re.escape(needle), re.IGNORECASE)
+        for name, file in self._walk(path):
+            try:
+                text = self._text(name)
+            except MaskingError:
+                if file == self._locate(path):
+                    raise
+                continue  # One picture in a folder shouldn't stop the search.
+            for match in pattern.finditer(text):
+                before = text[max(0, match.start() - _EXCERPT) : match.start()].split("\n")[-1]
+                after = text[match.end() : match.end() + _EXCERPT].split("\n")[0]
+                excerpt = f"{before}{match[0]}{after}".rstrip()
+                yield f"{name}, start={match.start() - len(before)}: {excerpt}"
+
+    def _fit(self, lines: Iterable[str], narrower: str) -> str:
+        """Join as many lines as the context takes, so that they aren't sent to a file again."""
+        text, room = "", self.limit - _NOTE_ROOM
+        for line in lines:
+            text += f"\n{line}" if text else line
+            if len(text) > room:
+                whole_lines = text[:room].rsplit("\n", 1)[0]
+                return f"{whole_lines}\n[There is more: use a narrower {narrower}.]"
+        return text
+
+
+def as_workspace(value: Workspace | str | os.PathLike[str]) -> Workspace:
+    """Read a path as the workspace there."""
+    return value if isinstance(value, Workspace) else Workspace(value)
+
+
+def result_path(data: bytes, suffix: str = ".txt") -> str:
+    """Where a result is kept. That depends on its content alone, so forks and reruns agree."""
+    return f"{RESULTS}/{sha256(data).hexdigest()[:12]}{suffix}"
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    """Word a failure without the workspace's location, which would end up in the context."""
+    try:
+        yield
+    except UnicodeError:
+        raise MaskingError(f"Can't {verb} {path!r}: only UTF-8 text is supported.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise MaskingError(f"Can't {verb} {path!r}: {cause}. Use another path.") from None
