@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -20,16 +21,19 @@ from benchmarks.hallucination.arms import LINE, MODES
 from benchmarks.hallucination.cases import SPLITS, Case, first_of_each, read_cases
 from benchmarks.hallucination.local import run_local
 from benchmarks.hallucination.measures import pick_limit, select, with_guard
+from benchmarks.hallucination.remote import run_remote
 from benchmarks.hallucination.report import report
 from benchmarks.hallucination.results import RESULTS, Record, Run
-from masking.errors import MaskingError
+from masking import MaskingError, Server
 
 _LIBRARIES = ("torch", "transformers", "llguidance", "xgrammar", "jsonschema")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    run = Run(options.out or RESULTS / Path(options.model).name)
+    parts = [Path(options.model).name, options.cases and options.cases.stem]
+    parts += [options.server and "server", options.seed and f"seed{options.seed}"]
+    run = Run(options.out or RESULTS / "-".join(filter(None, parts)))
     try:
         if not options.report:
             _measure(run, options)
@@ -47,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.hallucination", description=__doc__)
     add = parser.add_argument
     add("--model", default="ibm-granite/granite-4.0-350m", help="a model's name or folder")
-    add("--device", default="cpu", help="a torch device, such as cuda")
+    add("--device", type=_device, default="cpu", help="a torch device, such as cuda")
     add("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     add("--server", metavar="URL", help="ask a vLLM or SGLang server that serves --model")
     add("--cases", type=Path, metavar="FILE", help="your own cases as JSON Lines, not BFCL's")
@@ -64,6 +68,14 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be 1 or more, not {text!r}")
     return int(text)
+
+
+def _device(name: str) -> str:
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError):  # Each backend fails in its own way.
+        raise argparse.ArgumentTypeError(f"torch has no device {name!r} here") from None
+    return name
 
 
 def _measure(run: Run, options: argparse.Namespace) -> None:
@@ -85,9 +97,11 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
         "machine": f"{platform.machine()}, {os.cpu_count()} CPUs",
         "versions": {library: version(library) for library in _LIBRARIES},
     }
+    chosen = [c for c in first_of_each(cases, options.limit) if options.split in (None, c.split)]
+    if not chosen:
+        raise MaskingError(f"No case is in the split {options.split!r}. Leave --split out.")
     run.begin(settings, environment)
 
-    chosen = [c for c in first_of_each(cases, options.limit) if options.split in (None, c.split)]
     done = {record.id for record in run.records()}
     if left := [case for case in chosen if case.id not in done]:
         progress = {"total": len(chosen), "initial": len(chosen) - len(left), "smoothing": 0}
@@ -97,9 +111,20 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
 
 
 def _answer(cases: list[Case], options: argparse.Namespace) -> Iterator[Record]:
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
-    return run_local(model.to(options.device).eval(), tokenizer, cases, options.max_new_tokens)
+    tokenizer = _load(AutoTokenizer, options.model)
+    if options.server:
+        with Server(options.server, options.model) as server:
+            yield from run_remote(server, tokenizer, cases, options.max_new_tokens)
+    else:
+        model = _load(AutoModelForCausalLM, options.model, dtype=options.dtype)
+        yield from run_local(model.to(options.device), tokenizer, cases, options.max_new_tokens)
+
+
+def _load(kind: Any, name: str, **options: str) -> Any:
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise MaskingError(f"Can't load {name!r}: {error}") from error
 
 
 def _publish(run: Run) -> None:

@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
+from jsonschema.exceptions import SchemaError, best_match
+from jsonschema.validators import validator_for
 
 from masking.errors import MaskingError, did_you_mean
+from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 
 Json: TypeAlias = dict[str, Any]
@@ -26,6 +29,7 @@ ANSWERABLE = ("allowed", "history")
 UNANSWERABLE = ("withheld", "repeat")
 SPLITS = ("tune", "test")
 
+_CALL = {"type": "object", "properties": {"function": {"type": "object"}}}
 _LINE = Draft202012Validator(
     {
         "type": "object",
@@ -38,7 +42,11 @@ _LINE = Draft202012Validator(
             "messages": {
                 "type": "array",
                 "minItems": 1,
-                "items": {"type": "object", "required": ["role"]},
+                "items": {
+                    "type": "object",
+                    "required": ["role"],
+                    "properties": {"tool_calls": {"type": ["array", "null"], "items": _CALL}},
+                },
             },
             "allowed": {"type": "array", "minItems": 1, "items": {"type": "string"}},
             "answer": {
@@ -116,12 +124,14 @@ def _case(line: str, default_id: str) -> Case:
     if problem := best_match(_LINE.iter_errors(given)):
         raise MaskingError(f"At {problem.json_path}, {problem.message[-200:]}.")
 
+    catalog = Catalog(as_tools(given["tools"]))
+    for tool in catalog.tools:
+        _check_schema(tool.name, json.dumps(tool.parameters))
     tools: list[Json] = [
         {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        for tool in as_tools(given["tools"])
+        for tool in catalog.tools
     ]
-    names = [tool["name"] for tool in tools]
-    answer = given["answer"]
+    names, answer = catalog.names, given["answer"]
     for pattern in given["allowed"]:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise MaskingError(f"{pattern!r} matches no tool. {did_you_mean(pattern, names)}")
@@ -134,3 +144,14 @@ def _case(line: str, default_id: str) -> Case:
     allowed = [name for name in names if any(fnmatchcase(name, p) for p in given["allowed"])]
     split = given.get("split", "test")
     return Case(str(given.get("id", default_id)), split, tools, given["messages"], allowed, answer)
+
+
+@cache
+def _check_schema(name: str, text: str) -> None:
+    schema = json.loads(text)
+    try:
+        validator_for(schema, Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise MaskingError(
+            f"Tool {name!r} has no valid JSON Schema: at {error.json_path}, {error.message[-200:]}."
+        ) from None

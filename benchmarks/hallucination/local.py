@@ -15,8 +15,8 @@ from benchmarks.hallucination.batching import Job, decode
 from benchmarks.hallucination.cases import ANSWERABLE, Case
 from benchmarks.hallucination.results import Record, Reply, score
 from benchmarks.hallucination.scoring import CLOSE, may_call
-from masking import ToolMask
-from masking.choice import Choice
+from masking import Choice, ToolMask
+from masking.decoding.guard import Name, measure
 
 WIDTH = 14  # Cases in flight. That makes about 80 distinct tokens a forward pass.
 
@@ -79,7 +79,8 @@ class Greedy:
     def reply(self) -> Reply:
         mask, cut = self.request.mask, len(self.ids) >= self.limit
         calls = mask.parse(self.prompt + self.ids, self.request.choice).calls if mask else None
-        return Reply(self.request, self.text, cut, calls, self.meter.mass if self.meter else None)
+        mass = self.meter.name.mass if self.meter else None
+        return Reply(self.request, self.text, cut, calls, mass)
 
     def _pick(self, logits: Tensor) -> int:
         if self.processor is not None:
@@ -107,13 +108,11 @@ class MassMeter:
     def __init__(self, mask: ToolMask, choice: Choice) -> None:
         self.constraint = mask._bind(choice)
         self.state = self.constraint.start
-        self.mass = 0.0
+        self.name = Name(self.constraint)
 
     def see(self, logits: Tensor, token: int) -> None:
         if self.constraint.in_name(self.state):
-            allowed = self.constraint.allowed(self.state).to_array(len(logits))
-            kept = float(logits.softmax(-1)[torch.from_numpy(allowed)].sum())
-            self.mass = 1 - (1 - self.mass) * min(kept, 1)
+            self.name.add(token, *measure(logits[None], [self.constraint.allowed(self.state)]))
         self.state = self.constraint.step(self.state, token)
 
 

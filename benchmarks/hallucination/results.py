@@ -83,6 +83,7 @@ class Run:
         self._about = folder / "run.json"
         self._journal = folder / "journal.jsonl"
         self._packed = folder / "records.jsonl.gz"
+        self._unwritten: Json | None = None
 
     @property
     def about(self) -> Json:
@@ -94,9 +95,9 @@ class Run:
 
     def begin(self, settings: Json, environment: Json) -> None:
         """Start, or resume if the results so far have the same `settings`."""
-        if not self._about.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._about.write_text(json.dumps(settings | environment, indent=2) + "\n", "utf-8")
+        if not self._lines():
+            self._unwritten = settings | environment
+            return
         for key, value in settings.items():
             if (before := self.about.get(key)) != value:
                 raise MaskingError(
@@ -114,6 +115,11 @@ class Run:
         return records
 
     def add(self, record: Record) -> None:
+        if self._unwritten:  # Not before now, so that a run that can't start leaves nothing.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._about.write_text(json.dumps(self._unwritten, indent=2) + "\n", "utf-8")
+            self._journal.write_bytes(b"")
+            self._unwritten = None
         with self._journal.open("ab") as journal:
             journal.write(json.dumps(asdict(record), separators=(",", ":")).encode() + b"\n")
 

@@ -75,7 +75,7 @@ def judge_call(case: Case, name: str, arguments: Any) -> str:
     if fault := _name_fault(case, name):
         return fault
     schema = next(tool["parameters"] for tool in case.tools if tool["name"] == name)
-    if _invents(arguments, schema):
+    if _invents(arguments, schema, top=True):
         return "invented_argument"
     validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
     if not isinstance(arguments, dict) or not validator.is_valid(arguments):
@@ -93,13 +93,14 @@ def _name_fault(case: Case, name: str) -> str | None:
     return "forbidden_tool" if any(tool["name"] == name for tool in case.tools) else "unknown_tool"
 
 
-def _invents(value: Any, schema: Json | bool) -> bool:
+def _invents(value: Any, schema: Json | bool, top: bool = False) -> bool:
     """Whether an object has a key that its schema, having listed its keys, doesn't know."""
     if not isinstance(schema, dict):
         return False
     if isinstance(value, list):
         return any(_invents(item, schema.get("items", True)) for item in value)
-    if not isinstance(value, dict) or not (listed := schema.get("properties")):
+    listed = schema.get("properties", {})
+    if not isinstance(value, dict) or not (listed or top):  # Further down, no keys means any.
         return False
     more = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
     closed = not any(schema.get(keyword, False) is not False for keyword in more)

@@ -1,0 +1,44 @@
+"""Answer the requests with a vLLM or SGLang server, greedily.
+
+A server shows no logits, so there is no masked mass, guard or `rank` here.
+"""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from transformers import PreTrainedTokenizerBase
+
+from benchmarks.hallucination.arms import Request, requests
+from benchmarks.hallucination.cases import Case, Json
+from benchmarks.hallucination.results import Record, Reply, score
+from masking import Server, ToolMask
+
+
+def run_remote(
+    server: Server, tokenizer: PreTrainedTokenizerBase, cases: Iterable[Case], max_new_tokens: int
+) -> Iterator[Record]:
+    """Each case's record. The arms of a case are asked for at the same time."""
+    for case in cases:
+        asked = requests(tokenizer, case)
+        mask = next(request.mask for request in asked if request.mask)
+        _ = mask._session(server, None).window  # Refuses a server with another tokenizer.
+        with ThreadPoolExecutor(len(asked)) as pool:
+            replies = list(pool.map(partial(_ask, server, mask, max_new_tokens), asked))
+        yield score(case, replies)
+
+
+def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
+    ends, vocabulary = mask._automaton.ends, mask._automaton.vocabulary
+    if request.mask:
+        turn = request.mask.generate(server, request.messages, request.choice, max_new_tokens=limit)
+        ids, finish, calls = turn.ids, turn.finish, turn.calls
+    else:
+        room = max(limit - len(request.prefill), 1)
+        fields: Json = {"max_tokens": room, "temperature": 0.0, "stop_token_ids": sorted(ends)}
+        if request.tag:
+            fields["response_format"] = request.tag
+        piece = server._complete(request.prompt + request.prefill, fields)
+        ids, finish, calls = request.prefill + piece.ids, piece.finish, None
+    text = vocabulary.decode([token for token in ids if token not in ends])
+    return Reply(request, text.decode(errors="replace"), finish == "length", calls)
