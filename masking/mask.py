@@ -183,7 +183,7 @@ class ToolMask:
         """For each token of the last turn, what the model wanted against what was allowed."""
         from masking.decoding.trace import trace
 
-        return trace(model, tensors.one_sequence(ids).tolist(), self._bind(choice))
+        return trace(model, tensors.one_sequence(ids).tolist(), self._bind(choice), self._pad)
 
     def rank(
         self,

@@ -47,7 +47,8 @@ def random_walk(mask, choice, seed, limit=2000):
             ends = [token for token in automaton.ends if token in allowed]
             few = tokens if len(tokens) < 2000 else allowed.among(lexicon.quoting | lexicon.closing)
             closing = [t for t in few if pieces[t].lstrip()[:1] in b"]}" and b"," not in pieces[t]]
-            tokens = ends or closing or allowed.among(lexicon.quoting) or tokens
+            hasty = [closing, allowed.among(lexicon.quoting)]
+            tokens = ends or hasty.pop(rng.random() < 0.15) or hasty.pop() or tokens
         ids.append(int(tokens[rng.randrange(len(tokens))]))
         if ids[-1] in automaton.ends:
             break

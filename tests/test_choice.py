@@ -68,7 +68,7 @@ def test_openai_tool_choice_values(value, choice):
         (lambda: Choice.auto("shell_"), r"write 'shell_\*'"),
         (lambda: Choice.auto(deny="file_*"), "matches no tool"),
         (lambda: Choice.specified("shell_*", deny="s*"), "leaves no tool"),
-        (lambda: [], "list of choices is empty"),
+        (list, "list of choices is empty"),
     ],
 )
 def test_a_bad_choice_names_its_cause(make, says):

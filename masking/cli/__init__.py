@@ -1,1 +1,88 @@
-"""The `masking` command."""
+"""The `masking` command. Nothing heavy is imported until a subcommand runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from masking.errors import MaskingError
+
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        import_module(f"masking.cli.{args.command}").run(args)
+    except MaskingError as error:
+        print("masking:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="masking", description="Constrained decoding of tool calls: mask, don't remove."
+    )
+    parser.add_argument("--version", action="version", version=version("tool-masking"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="show each mode on a real model")
+    _add_model(demo, runs=True)
+
+    call = commands.add_parser("call", help="answer one request under a mask")
+    call.add_argument("request", help="the user's message")
+    call.add_argument("--tools", action="append", required=True, **_FILES)
+    call.add_argument(
+        "--allow", action="append", default=[], **_patterns("to allow (default: all)")
+    )
+    call.add_argument("--deny", action="append", default=[], **_patterns("to take out again"))
+    call.add_argument(
+        "--mode",
+        choices=["auto", "required", "specified", "none"],
+        help="default: specified with --allow, and required without",
+    )
+    call.add_argument("--max-calls", type=int, metavar="N", help="the most calls in the turn")
+    call.add_argument("--think", type=int, default=0, metavar="N", help="a budget for thinking")
+    call.add_argument("--max-new-tokens", type=int, default=1024, metavar="N")
+    call.add_argument("--system", metavar="TEXT", help="a system prompt")
+    _add_model(call, runs=True)
+    call.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
+    _add_mask(call)
+
+    check = commands.add_parser("check", help="list what the mask can't enforce in a catalog")
+    check.add_argument("tools", nargs="+", **_FILES)
+    _add_model(check, runs=False)
+    _add_mask(check)
+    return parser
+
+
+_FILES: dict[str, Any] = {
+    "metavar": "[PREFIX=]FILE",
+    "help": "a JSON file of tools, and a prefix for their names",
+}
+
+
+def _patterns(purpose: str) -> dict[str, Any]:
+    return {"metavar": "PATTERN", "help": f"a tool name or glob {purpose}; may be repeated"}
+
+
+def _add_model(parser: argparse.ArgumentParser, *, runs: bool) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
+    )
+    if runs:
+        parser.add_argument("--device", help="default: the accelerator if there is one, else cpu")
+
+
+def _add_mask(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--template", metavar="FILE", help="a chat template, or 'hermes'")
+    parser.add_argument(
+        "--engine", choices=["llguidance", "outlines", "none"], default="llguidance"
+    )
+    parser.add_argument("--extra-keys", action="store_true", help="allow keys that aren't listed")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")

@@ -1,0 +1,3 @@
+from masking.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,43 @@
+"""`masking call`: one request under one choice."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from masking.choice import Choice
+from masking.cli.setup import describe, load_mask, load_model, progress
+from masking.errors import MaskingError
+
+
+def run(args: argparse.Namespace) -> None:
+    choice = _choice(args)
+    mask = load_mask(args)
+    mask.check()  # Whatever is wrong with the input is said before the model loads.
+    messages = [{"role": "user", "content": args.request}]
+    if args.system is not None:
+        messages.insert(0, {"role": "system", "content": args.system})
+    length = mask.prompt(messages, choice)["input_ids"].shape[1]
+    if args.server:
+        from masking.serving.server import Server
+
+        model: object = Server(args.server, args.model)
+    else:
+        model = load_model(args.model, args.device)
+    progress(f"Reading a prompt of {length:,} tokens")
+    turn = mask.generate(model, messages, choice, max_new_tokens=args.max_new_tokens)  # type: ignore[arg-type]
+    print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
+
+
+def _choice(args: argparse.Namespace) -> Choice:
+    if args.max_new_tokens < 1:
+        raise MaskingError(f"--max-new-tokens must be 1 or more, not {args.max_new_tokens}.")
+    keywords = {"deny": args.deny, "max_calls": args.max_calls, "think": args.think}
+    if args.mode == "auto":
+        return Choice.auto(*args.allow, **keywords)
+    if args.mode == "none":
+        if args.allow:
+            raise MaskingError("--mode none allows no tool. Drop --allow, or use --mode auto.")
+        return Choice.none(think=args.think)
+    if args.allow or args.mode == "specified":
+        return Choice.specified(*args.allow, **keywords)
+    return Choice.required(**keywords)

@@ -1,0 +1,89 @@
+"""What the subcommands share: loading a mask and a model, and printing a turn."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from masking.errors import MaskingError
+from masking.tools.catalog import Tool
+from masking.tools.files import load_tools
+from masking.turn import Turn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from masking.mask import ToolMask
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def read_tools(specs: list[str]) -> list[Tool]:
+    """The tools of each `FILE` or `PREFIX=FILE`."""
+    tools = []
+    for spec in specs:
+        prefix, path = ("", spec) if "=" not in spec or os.path.exists(spec) else spec.split("=", 1)
+        tools += load_tools(path, prefix=prefix)
+    return tools
+
+
+def load_mask(args: argparse.Namespace) -> ToolMask:
+    tools = read_tools(args.tools)  # Before the slow import, so that a bad file fails at once.
+    from masking.mask import ToolMask
+
+    engine = None if args.engine == "none" else args.engine
+    return ToolMask.from_pretrained(
+        args.model, tools, template=args.template, engine=engine, extra_keys=args.extra_keys
+    )
+
+
+def load_model(name: str, device: str | None) -> PreTrainedModel:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    try:
+        target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.empty(0, device=target)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = _first_line(error)
+        raise MaskingError(f"Can't use the device {device!r}: {cause} Try --device cpu.") from None
+    progress(f"Loading {name} on {target}")
+    try:
+        # Most CPUs have no half-precision arithmetic, and emulate it slowly.
+        dtype = torch.float32 if target.type == "cpu" else "auto"
+        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    except (OSError, ValueError) as error:
+        raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
+    return model.to(target)  # type: ignore[arg-type]
+
+
+def progress(message: str) -> None:
+    print(f"{message} ...", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """`text` with whatever could steer a terminal written as an escape."""
+    return _TERMINAL_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def describe(turn: Turn) -> list[str]:
+    """A turn as labelled lines."""
+    lines = [("thought", turn.reasoning), ("text", turn.text)]
+    for call in turn.calls:
+        lines.append(("call", f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}"))
+    for rejected in turn.rejected:
+        lines.append(("rejected", f"{rejected.text}\n{rejected.reason}: {rejected.message}"))
+    lines.append(("finish", turn.finish))
+    return [labelled(label, text) for label, text in lines if text]
+
+
+def labelled(label: str, text: str) -> str:
+    return f"{label:<9}" + printable(text).replace("\n", "\n" + " " * 9)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."

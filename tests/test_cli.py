@@ -1,0 +1,93 @@
+"""The `masking call` and `masking demo` commands."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from masking.cli import main
+from masking.cli.setup import printable
+from tests import support
+from tests.support import TOOLS
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("model"), support.tokenizer("bytes")
+    support.tiny_model(tokenizer).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def masking(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    (tmp_path / "empty.json").write_text("[]")
+    invalid = support.tool("bad", {"a": {"type": "strung"}})
+    (tmp_path / "invalid.json").write_text(json.dumps([*TOOLS, invalid]))
+
+    def run(command, *args):
+        return main([command, "--model", model, *args]), *capsys.readouterr()
+
+    return run
+
+
+def test_call_prints_the_turn(masking):
+    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
+    code, out, _ = masking("call", *args)
+    assert (code, out) == (0, "call     browser_close {}\nfinish   tool_calls\n")
+
+
+def test_call_prints_json_and_takes_files_under_prefixes(masking):
+    files = ("--tools", "a_=tools.json", "--tools", "b_=tools.json")
+    _, out, _ = masking("call", *files, "--allow", "b_*_scroll", "--max-calls", "1", "--json", "Hi")
+    (made,) = json.loads(out)["calls"]
+    assert (made["name"], made["original_name"]) == ("b_browser_scroll", "browser_scroll")
+
+
+def test_call_says_when_it_was_cut_off(masking):
+    _, out, _ = masking("call", "--tools", "tools.json", "--max-new-tokens", "3", "Hi")
+    assert "cut_off" in out and out.endswith("finish   length\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "says"),
+    [
+        (["--tools", "tools.json", "--allow", "browsr_*"], "Did you mean 'browser_"),
+        (["--tools", "tools.json", "--deny", "*"], "leaves no tool"),
+        (["--tools", "tools.json", "--allow", "*", "--mode", "none"], "Drop --allow"),
+        (["--tools", "tools.json", "--tools", "tools.json"], "browser_open"),
+        (["--tools", "empty.json"], "empty"),
+        (["--tools", "missing.json"], "missing.json"),
+        (["--tools", "invalid.json", "--allow", "shell_*"], "invalid.json"),
+        (["--tools", "tools.json", "--device", "abacus"], "--device cpu"),
+        (["--tools", "tools.json", "--model", "./no/such/folder"], "./no/such/folder"),
+        (["--tools", "tools.json", "--max-new-tokens", "0"], "1 or more"),
+    ],
+)
+def test_an_error_is_one_line(masking, args, says):
+    code, out, err = masking("call", *args, "Hi")
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("masking: ") and says in err
+
+
+def test_the_demo_shows_every_mode(masking):
+    code, out, _ = masking("demo")
+    assert code == 0
+    for part in ("No mask", ".auto()", ".required()", ".specified('shell_*')", ".none()", "a step"):
+        assert part in out
+    assert """prefill  '<tool_call>\\n{"name": "shell_'""" in out
+    assert "'shell' of 1" in out
+
+
+def test_model_text_cannot_steer_the_terminal():
+    assert printable("é\x1b[2J\r\n\x9b") == "é\\x1b[2J\\r\n\\x9b"
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "masking", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "demo" in done.stdout
+    assert not {"torch", "transformers", "numpy"} & set(done.stderr.split())
