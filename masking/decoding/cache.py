@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,16 +31,12 @@ class KVCache:
     """
 
     def __init__(self, model: Any) -> None:
-        core = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-        if core.config.is_encoder_decoder or not core._supports_default_dynamic_cache():
-            raise MaskingError(
-                f"{type(core).__name__} doesn't use transformers' decoder cache. "
-                "Use model.generate(..., logits_processor=[mask.processor(choice)]) with it."
-            )
+        core = _core(model)
         self.model = model
         self.past: Any = DynamicCache(config=core.config)
         self.ids: list[list[int]] = [[]]
-        self._takes = _parameters(type(core))
+        self._takes = set(inspect.signature(core.forward).parameters)
+        self._width = core.config.get_text_config().vocab_size
         self.croppable = all(map(_is_plain, self.past.layers))
         self.ragged = (
             self.croppable and "position_ids" in self._takes and core.is_backend_compatible()
@@ -51,12 +46,20 @@ class KVCache:
         self._torn = False  # A pass was interrupted, so the layers may disagree.
         self.checkpoint()
 
+    def check_width(self, width: int) -> None:
+        """Refuse a mask whose tokens go up to `width`, if the model's don't."""
+        if self._width < width:
+            raise MaskingError(
+                f"The model has {self._width} tokens, but the mask's tokenizer has {width}. "
+                "Give the mask the model's own tokenizer."
+            )
+
     def feed(
         self, chunks: Sequence[Sequence[int]], keep: int, cargo: Sequence[Ints] = ()
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """One forward pass, with the chunks padded on the left.
 
-        Returns the logits of the last `keep` columns, and `cargo` on the logits' device: it
+        Returns the logits of the last `keep` columns, and `cargo` on the model's device: it
         travels with the inputs, so that a step makes one transfer.
         """
         shape = (len(chunks), max(map(len, chunks)))
@@ -77,7 +80,7 @@ class KVCache:
         for before, chunk in zip(self.ids, chunks, strict=True):
             before.extend(chunk)
         self._torn = False
-        return logits, [tensor.to(logits.device) for tensor in sent[len(inputs) :]]
+        return logits, sent[len(inputs) :]
 
     def score(self, ids: Sequence[int], keep: int = 1) -> torch.Tensor:
         """Feed the only row, and give the logits after its last `keep` ids: [keep, vocabulary]."""
@@ -90,12 +93,13 @@ class KVCache:
         for name in {"position_ids", "logits_to_keep"} - self._takes:
             del keywords[name]
         logits: torch.Tensor = self.model(**keywords, cache=self.past, use_cache=True).logits
-        return logits[:, -keep:]
+        # A model that is spread over devices may answer from another one than it is fed on.
+        return logits[:, -keep:].to(self.model.device)
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order. A row may be named more than once."""
         if self._held.size:
-            self.past.reorder_cache(torch.tensor(rows))
+            self.past.reorder_cache(torch.tensor(rows, device=self.model.device))
         self.ids = [list(self.ids[row]) for row in rows]
         self._held = self._held[list(rows)]
 
@@ -147,7 +151,7 @@ class KVCache:
         twin._checkpoints = dict(self._checkpoints)
         if not alone:
             columns = torch.from_numpy(np.flatnonzero(self._held[row]))
-            for layer in _filled(twin.past):
+            for layer in (layer for layer in twin.past.layers if layer.is_initialized):
                 layer.keys = layer.keys[row : row + 1, :, columns]
                 layer.values = layer.values[row : row + 1, :, columns]
         twin.rewind(length)
@@ -192,23 +196,33 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), length)
 
 
+def _core(model: Any) -> Any:
+    """The transformers model itself, inside a wrapper such as PEFT's or `torch.compile`'s."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    core: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if core is None or not core.can_generate():
+        raise MaskingError(
+            f"This needs a local language model, not a {type(model).__name__}. "
+            "Load one with transformers.AutoModelForCausalLM.from_pretrained(name)."
+        )
+    if core.config.is_encoder_decoder or not core._supports_default_dynamic_cache():
+        raise MaskingError(
+            f"{type(core).__name__} doesn't use transformers' decoder cache. "
+            "Use model.generate(..., logits_processor=[mask.processor(choice)]) with it."
+        )
+    return core
+
+
 def _is_plain(layer: Any) -> bool:
     return type(layer) is DynamicLayer
 
 
-def _filled(past: Any) -> list[Any]:
-    return [layer for layer in past.layers if layer.is_initialized]
-
-
 def _copy_layer(layer: Any) -> Any:
+    """Layers replace their keys and values, so those are shared. Other states change in place."""
     if _is_plain(layer):
-        return copy.copy(layer)  # It replaces its tensors and never writes to them.
-    return copy.deepcopy(layer)
-
-
-@cache
-def _parameters(model_class: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
+        return copy.copy(layer)
+    shared = [getattr(layer, name, None) for name in ("keys", "values")]
+    return copy.deepcopy(layer, {id(tensor): tensor for tensor in shared})
 
 
 def _upload(arrays: Sequence[Ints], device: torch.device) -> list[torch.Tensor]:

@@ -34,7 +34,7 @@ def delegate(
 ) -> Iterator[tuple[int, Event]]:
     """Like `decode`, but the events come once `model.generate` has returned."""
     _check_assistant(cache.model, options)
-    if len(writers) == 1 and not any(map(options.uses, _OWN_CACHE)):
+    if len(writers) == 1 and can_resume(options):
         yield from ((0, event) for event in _resume(cache, tokenizer, writers[0], options))
         return
     output, held = _generate(cache.model, tokenizer, writers, options)
@@ -44,6 +44,11 @@ def delegate(
         own = prompts.branch(len(writer.prompt), index) if prompts else KVCache(cache.model)
         for event in _replay(writer, ids, own, {}):
             yield index, event
+
+
+def can_resume(options: Options) -> bool:
+    """Whether a turn with these options can start from a filled cache."""
+    return not any(map(options.uses, _OWN_CACHE))
 
 
 def _resume(cache: KVCache, tokenizer: Any, writer: Writer, options: Options) -> Iterator[Event]:
@@ -77,7 +82,9 @@ def _generate(
     width = max(map(len, starts))
     # The repetition penalty sees padding, so it is a token that the mask bans anyway.
     automaton = first.constraint.automaton
-    pad = min(automaton.vocabulary.control - first.ends, default=automaton.end)
+    pad = min(
+        automaton.vocabulary.control - first.ends - {automaton.header.anchor}, default=automaton.end
+    )
     ids = torch.tensor([[pad] * (width - len(start)) + start for start in starts])
     held = np.arange(width) >= np.array([[width - len(start)] for start in starts])
     mask = MaskProcessor([writer.constraint for writer in distinct])
@@ -92,7 +99,7 @@ def _generate(
         "max_new_tokens": first.most - len(first.prefill),
         "max_length": None,
         "eos_token_id": sorted(first.ends),
-        "pad_token_id": automaton.end if pad in first.ends else pad,
+        "pad_token_id": pad,
         "return_dict_in_generate": True,
     }
     return model.generate(**keywords), held.repeat(options.copies, axis=0)
@@ -143,9 +150,9 @@ def _replay(
 ) -> Iterator[Event]:
     """Hand a finished turn to its writer. `cache` holds a start of the prompt and that turn."""
     names = _name_masks(writer, ids)
-    if names.keys() - known.keys():
-        cache = cache.branch(len(writer.prompt) + min(names) - 1)
-        known = _score(cache, [*writer.prompt, *ids], len(writer.prompt), list(names))
+    if missing := [position for position in names if position not in known]:
+        cache = cache.branch(len(writer.prompt) + missing[0] - 1)
+        known |= _score(cache, [*writer.prompt, *ids], len(writer.prompt), missing)
     pressures: dict[int, Pressure] = {}
     if names:
         logits = torch.stack([known[position] for position in names])

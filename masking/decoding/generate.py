@@ -22,14 +22,15 @@ def generate(
     tokenizer: Any,
     prompts: Sequence[Sequence[int]],
     constraints: Sequence[Constraint],
+    /,
     *,
     prefill: bool = True,
     **keywords: Any,
 ) -> list[Turn]:
     """`num_return_sequences` turns for each prompt, in the order of the prompts."""
-    options = Options.read(model, keywords)
+    cache, options = KVCache(model), Options.read(model, keywords)
     writers = _writers(prompts, constraints, prefill, options)
-    events = run(KVCache(model), tokenizer, writers, options, Allowance())
+    events = run(cache, tokenizer, writers, options, Allowance())
     turns = {index: event for index, event in events if isinstance(event, Turn)}
     return [turns[index] for index in range(len(writers))]
 
@@ -39,14 +40,15 @@ def stream(
     tokenizer: Any,
     prompt: Sequence[int],
     constraint: Constraint,
+    /,
     *,
     prefill: bool = True,
     **keywords: Any,
 ) -> Iterator[Event]:
     """The events of one turn. The last is the `Turn`."""
-    options = Options.read(model, keywords)
+    cache, options = KVCache(model), Options.read(model, keywords)
     writer = one_writer(prompt, constraint, prefill, options)
-    return (event for _, event in run(KVCache(model), tokenizer, [writer], options, Allowance()))
+    return (event for _, event in run(cache, tokenizer, [writer], options, Allowance()))
 
 
 def one_writer(
@@ -69,6 +71,7 @@ def run(
     allowance: Allowance,
 ) -> Iterator[tuple[int, Event]]:
     """The events of all turns, each with the index of its writer."""
+    cache.check_width(writers[0].constraint.automaton.width)
     if options.fast:
         return decode(cache, writers, options, allowance)
     return delegate(cache, tokenizer, writers, options)

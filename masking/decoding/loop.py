@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from masking.decoding.apply import apply_masks
+from masking.decoding.apply import apply_packed, pack_masks
 from masking.decoding.cache import Ints, KVCache, shared_length
 from masking.decoding.draft import Drafter
 from masking.decoding.plan import Step, plan, step_at
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from masking.decoding.options import Options
     from masking.decoding.writer import Writer
     from masking.turn import Event
+
+# One more token in a pass costs about an eighth of what getting it right saves. A batch already
+# spreads the fixed cost of a pass over its rows, so there a guess has to be likelier to pay.
+_WORTHWHILE, _WORTHWHILE_IN_BATCH = 0.12, 0.6
 
 
 @dataclass
@@ -65,11 +69,12 @@ def decode(
     """
     sampler = Sampler(options)
     drafts = cache.croppable and (cache.ragged or len(writers) == 1)
+    worthwhile = min(_WORTHWHILE * len(writers), _WORTHWHILE_IN_BATCH)
     rows = [
         _Row(
             index,
             writer,
-            Drafter(writer.prompt, writer.constraint) if drafts else None,
+            Drafter(writer.prompt, writer.constraint, worthwhile) if drafts else None,
             set(writer.prompt) if sampler.penalises else set(),
         )
         for index, writer in enumerate(writers)
@@ -142,7 +147,7 @@ def _run_pass(
 def _ask_model(
     rows: Sequence[_Row], cache: KVCache, sampler: Sampler
 ) -> tuple[dict[tuple[int, int], int], dict[tuple[int, int], Pressure]]:
-    """The token chosen at each (row, step) that needs logits, and the pressure at those in names."""
+    """The token chosen at each (row, step) that needs logits, and the pressure in names."""
     asked = [
         (at, offset)
         for at, row in enumerate(rows)
@@ -151,10 +156,16 @@ def _ask_model(
     ]
     steps = [rows[at].steps[offset] for at, offset in asked]
     columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
-    cargo = [_seen(rows, asked) if sampler.penalises else np.zeros(0, np.int64)]
-    output, (seen,) = cache.feed([row.chunk for row in rows], -min(columns), cargo)
+    # No mask reaches past `width`, so the masks can be packed before the logits' width is known.
+    width = rows[0].writer.constraint.automaton.width
+    cargo = [
+        pack_masks([step.allowed for step in steps], width),
+        _seen(rows, asked) if sampler.penalises else np.zeros(0, np.int64),
+    ]
+    output, (masks, seen) = cache.feed([row.chunk for row in rows], -min(columns), cargo)
     logits = torch.stack([output[at, c] for (at, _), c in zip(asked, columns, strict=True)]).float()
-    masked = apply_masks(logits, [step.allowed for step in steps])
+    masked = torch.full_like(logits, -math.inf)
+    masked[:, :width] = apply_packed(logits[:, :width], masks)
     names = [i for i, step in enumerate(steps) if step.in_name]
     tokens, pressures = sampler.choose(logits, masked, seen, names)
     in_names = [asked[i] for i in names]

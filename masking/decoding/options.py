@@ -1,14 +1,15 @@
 """Generation options, read as transformers reads them, and which loop can honour them."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
-from masking.errors import MaskingError
+from masking.errors import MaskingError, did_you_mean
 
 DEFAULT_LIMIT = 1024
 
@@ -38,6 +39,10 @@ _OFF: dict[str, Any] = {
 }
 # A config may carry entries of its publisher's own, which transformers doesn't read either.
 _KNOWN = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
+_FOR_GENERATE = (
+    *inspect.signature(GenerationMixin.generate).parameters,
+    *("cache", "past_key_values", "tokenizer", "assistant_tokenizer", "trust_remote_code"),
+)
 _INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
@@ -46,7 +51,7 @@ class Options:
     """The keywords of one call, over the model's generation config.
 
     Attributes:
-        given: the keywords that are meant for transformers, as they were passed.
+        given: the keywords that are meant for transformers, with a passed config spelled out.
         settings: the value of every option that is set anywhere.
     """
 
@@ -57,18 +62,13 @@ class Options:
     @classmethod
     def read(cls, model: Any, keywords: Mapping[str, Any]) -> "Options":
         """Merge and check the keywords of `generate` or `stream`."""
-        if not hasattr(model, "generation_config"):
-            raise MaskingError(
-                f"A {type(model).__name__} can't generate. Pass a model from "
-                "transformers.AutoModelForCausalLM.from_pretrained(name), or a Server."
-            )
         given = dict(keywords)
         guard = given.pop("max_masked_mass", None)
-        settings = _FAST | _set_in(model.generation_config)
-        settings |= _set_in(given.get("generation_config")) | given
-        settings.pop("generation_config", None)
+        given = _set_in(given.pop("generation_config", None)) | given
+        settings = _FAST | _set_in(model.generation_config) | given
         options = cls(given, settings, guard)
         options._check()
+        _check_names(model, given)
         return options
 
     @property
@@ -128,6 +128,14 @@ class Options:
                 f"The prompt is made from the messages, so {name} can't be passed. For your own "
                 "inputs, use model.generate(..., logits_processor=[mask.processor(choice)])."
             )
+
+
+def _check_names(model: Any, names: Iterable[str]) -> None:
+    """transformers would refuse a misspelt option too, but only after the prompt is computed."""
+    known = {*_KNOWN, *_FOR_GENERATE, *vars(model.generation_config)}
+    for name in names:
+        if name not in known and name not in inspect.signature(model.forward).parameters:
+            raise MaskingError(f"{name!r} is no generation option. {did_you_mean(name, _KNOWN)}")
 
 
 def _set_in(config: Any) -> dict[str, Any]:

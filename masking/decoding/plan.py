@@ -43,22 +43,21 @@ def plan(writer: Writer, drafter: Drafter | None, risk: float) -> list[Step]:
     All tokens but the last step's are fed. At most `risk` of them come at or after a guess.
     """
     steps: list[Step] = []
-    state, ahead = writer.state, []
-    guessed = 0
-    draft = drafter.start(writer.ids) if drafter and risk >= 1 else None
+    state, guessed = writer.state, 0
+    if drafter:
+        drafter.start(writer.ids)
     while True:
-        step = step_at(writer, state, len(writer.ids) + len(ahead))
-        if draft and not step.certain:
-            step = step._replace(token=draft.guess(state, step.allowed))
+        step = step_at(writer, state, len(writer.ids) + len(steps))
+        if drafter and not step.certain:
+            step = step._replace(token=drafter.guess(state, step.allowed))
         steps.append(step)
         guessed += bool(guessed or not step.certain)
         if step.token is None or guessed > risk or len(steps) == _LONGEST:
             break
-        ahead.append(step.token)
-        if writer.ends_with(step.token, len(writer.ids) + len(ahead)):
+        if writer.ends_with(step.token, len(writer.ids) + len(steps)):
             break
-        if draft:
-            draft.add(step.token)
+        if drafter:
+            drafter.add(step.token)
         state = writer.constraint.step(state, step.token)
     while not steps[-1].needs_logits:
         steps.pop()

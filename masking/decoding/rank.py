@@ -23,6 +23,8 @@ _TAKES_ANY_MASK = ("sdpa", "eager")
 
 def rank(model: Any, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
     """The allowed names, best first, with the normalised probability of their whole token paths."""
+    cache = KVCache(model)
+    cache.check_width(constraint.automaton.width)
     paths = {name: constraint.name_ids(name) for name in constraint.names}
     if not paths:
         raise MaskingError(
@@ -38,7 +40,7 @@ def rank(model: Any, prompt: Sequence[int], constraint: Constraint) -> list[tupl
     vocabulary, layout = constraint.automaton.vocabulary, constraint.automaton.layout
     no_thought = vocabulary.encode(vocabulary.as_tokenized(layout.empty_think).encode())
     context = [*prompt, *no_thought, *constraint.stem, *first[:shared]]
-    scores = _path_scores(KVCache(model), context, paths.values())
+    scores = _path_scores(cache, context, paths.values())
     totals = torch.tensor([scores[path] for path in paths.values()], dtype=torch.float64)
     ranked = zip(paths, totals.softmax(0).tolist(), strict=True)
     return sorted(ranked, key=lambda pair: -pair[1])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from masking.decoding.cache import KVCache, shared_length
+from masking.decoding.delegate import can_resume
 from masking.decoding.generate import one_writer, run
 from masking.decoding.loop import Allowance
 from masking.decoding.options import Options
@@ -36,14 +37,15 @@ class LocalSession:
     """The `Session` of a transformers model."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        Options.read(model, {})
         self._model = model
         self._tokenizer = tokenizer
         self._cache = KVCache(model)
         self._marks: list[list[int]] = []
         self._trunks: list[_Trunk] = []
-        self._allowance = Allowance(0)
+        self._spare = 0.0
         self._usage = Usage(0, 0)
+        # What a failed turn computed stays cached, and is billed to the turn that uses it.
+        self._billed = 0
 
     @property
     def window(self) -> int | None:
@@ -76,6 +78,7 @@ class LocalSession:
         """An independent session that starts with what is cached of `ids`. Nothing is computed."""
         fork = LocalSession(self._model, self._tokenizer)
         fork._cache = self._cache.branch(shared_length(self._cache.ids[0], ids))
+        fork._billed = len(fork._cache.ids[0])
         fork._marks = [mark for mark in self._marks if _starts(ids, mark)]
         fork._trunks = [trunk for trunk in self._trunks if _starts(ids, trunk.ids)]
         known = [len(fork._cache.ids[0]), *(len(trunk.ids) for trunk in fork._trunks)]
@@ -86,23 +89,27 @@ class LocalSession:
         return fork
 
     def _stream(self, writer: Writer, options: Options) -> Iterator[Event]:
-        computed = self._catch_up(writer.prompt)
-        self._allowance.tokens += _GUESSES * computed
-        for _, event in run(self._cache, self._tokenizer, [writer], options, self._allowance):
+        self._cache.check_width(writer.constraint.automaton.width)
+        reused = self._catch_up(writer.prompt) if can_resume(options) else 0
+        computed = len(writer.prompt) - reused
+        allowance = Allowance(self._spare + _GUESSES * computed)
+        for _, event in run(self._cache, self._tokenizer, [writer], options, allowance):
             if isinstance(event, Turn):
-                self._allowance.tokens += _GUESSES * len(event.ids)
-                self._usage = Usage(computed, len(writer.prompt) - computed)
+                self._spare = allowance.tokens + _GUESSES * len(event.ids)
+                self._billed = len(self._cache.ids[0])
+                self._usage = Usage(computed, reused)
             yield event
 
     def _catch_up(self, prompt: Sequence[int]) -> int:
-        """Bring the cache to a start of `prompt`, and say how much of `prompt` it didn't hold."""
+        """Bring the cache to a start of `prompt`, and say how much of that was there already."""
         # A cache holds no logits, so even on a full match the last token is fed again.
         self._cache.rewind(min(shared_length(self._cache.ids[0], prompt), len(prompt) - 1))
+        self._billed = min(self._billed, len(self._cache.ids[0]))
         trunks = [t for t in self._trunks if len(t.ids) < len(prompt) and _starts(prompt, t.ids)]
         for trunk in trunks:
             if trunk.cache and len(trunk.ids) > len(self._cache.ids[0]):
                 self._cache = trunk.cache.branch(len(trunk.ids))
-        reused = len(self._cache.ids[0])
+                self._billed = len(trunk.ids)
         # If this turn fails, the cache comes back to here.
         self._cache.keep_checkpoints({len(mark) for mark in self._marks})
         self._cache.checkpoint()
@@ -112,7 +119,7 @@ class LocalSession:
             trunk.cache = trunk.cache or self._cache.branch(len(trunk.ids))
         self._trunks = []
         self._pass_marks(prompt, len(prompt) - 1)
-        return len(prompt) - reused
+        return self._billed
 
     def _pass_marks(self, prompt: Sequence[int], end: int) -> None:
         for mark in self._marks:

@@ -68,7 +68,8 @@ class Trace(tuple[Position, ...]):
 
 def trace(model: Any, ids: Sequence[int], constraint: Constraint, pad: int | None = None) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
-    automaton = constraint.automaton
+    automaton, cache = constraint.automaton, KVCache(model)
+    cache.check_width(automaton.width)
     ids = list(dropwhile(lambda token: token == pad, ids))
     span = automaton.header.locate(np.array(ids, dtype=np.intp))
     state, masks = constraint.start_after(span.spill), []
@@ -79,7 +80,7 @@ def trace(model: Any, ids: Sequence[int], constraint: Constraint, pad: int | Non
         state = constraint.step(state, token)
         if token in automaton.ends:
             break
-    cache, positions = KVCache(model), list[Position]()
+    positions: list[Position] = []
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
         allowed = masks[start : start + _POSITIONS_PER_PASS]
         end = span.turn + start + len(allowed)

@@ -1,0 +1,1 @@
+"""Forward passes and decoding time of `mask.generate`, against the plain processor."""

@@ -1,0 +1,98 @@
+"""The masked mass, and the guard against substitutions."""
+
+import pytest
+
+from masking import CallEnd, Choice, ToolMask
+from tests.decoding.models import (
+    KINDS,
+    MASK,
+    TOKENIZER,
+    build,
+    fed,
+    header,
+    reference_mass,
+    scripted,
+    watching,
+)
+from tests.support import ASK, TOOLS, call
+
+RUN = call("shell_run", {"command": "ls"})
+CLOSE = call("browser_close", {})
+ONLY_CLOSE = Choice.specified("browser_close", max_calls=1)
+LOOPS = [{}, {"no_repeat_ngram_size": 99}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}]
+
+
+@pytest.mark.parametrize("options", [*LOOPS, {"prefill": False}], ids=str)
+@pytest.mark.parametrize(
+    "choice",
+    [Choice.specified("browser_close"), Choice.specified("browser_*"), Choice.auto("browser_*")],
+    ids=repr,
+)
+def test_the_mass_is_what_its_definition_says(choice, options):
+    model = scripted(f"{CLOSE}\n{CLOSE}", ASK, strength=11.0)
+    turn = MASK.generate(model, ASK, choice, max_new_tokens=60, **options)
+    expected = reference_mass(model, header(ASK), turn.ids, choice)
+    assert turn.calls and 0.01 < expected < 0.99
+    assert turn.masked_mass == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_mass_starts_at_the_names_first_character_for_each_tokenizer(tokenizer):
+    mask = ToolMask(tokenizer, TOOLS)
+    model = scripted(CLOSE, ASK, strength=15.0, mask=mask, tok=tokenizer)
+    turn = mask.generate(model, ASK, ONLY_CLOSE)
+    expected = reference_mass(model, header(ASK, mask), turn.ids, ONLY_CLOSE, mask, tokenizer)
+    assert turn.masked_mass == pytest.approx(expected, rel=1e-2)
+
+
+def test_a_turn_without_calls_has_no_mass_and_a_parsed_one_has_none():
+    turn = MASK.generate(scripted("Hello", ASK), ASK, "auto", max_masked_mass=0)
+    assert turn.masked_mass == 0 and turn.text == "Hello"
+    assert MASK.parse(header(ASK) + turn.ids).masked_mass is None
+
+
+@pytest.mark.parametrize("options", LOOPS[:3], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_substitution_is_rejected_with_the_whole_name_that_was_wanted(kind, options):
+    model = scripted(RUN, ASK, kind=kind)
+    unguarded = MASK.generate(model, ASK, ONLY_CLOSE, **options)
+    assert unguarded.calls[0].name == "browser_close" and unguarded.masked_mass > 0.99
+    turn = MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5, **options)
+    (rejected,) = turn.rejected
+    assert (rejected.reason, rejected.name, turn.calls) == ("substitution", "shell_run", [])
+    assert "'shell_run'" in rejected.message and "'browser_close'" in rejected.message
+    assert turn.ids == unguarded.ids
+
+
+@pytest.mark.parametrize("wanted", ["browser_scroll", "browser_closeall", "teleport_café"])
+def test_the_wanted_name_may_share_a_prefix_or_be_invented(wanted):
+    turn = MASK.generate(scripted(call(wanted, {}), ASK), ASK, ONLY_CLOSE, max_masked_mass=0.5)
+    assert turn.rejected[0].name == wanted
+
+
+def test_the_wanted_name_is_what_the_model_writes_unmasked():
+    model = build()
+    prompts = [ASK, ASK * 2]
+    turns = MASK.generate(model, prompts, ONLY_CLOSE, max_masked_mass=0.5)
+    for messages, turn in zip(prompts, turns, strict=True):
+        inputs = MASK.prompt(messages, Choice.specified("browser_close", "shell_run"))
+        free = model.generate(**inputs, max_new_tokens=48)[0, inputs["input_ids"].shape[1] :]
+        text = TOKENIZER.decode(free, skip_special_tokens=True)
+        assert turn.rejected[0].name == text.partition('"')[0].partition("\n")[0] != ""
+
+
+def test_only_the_call_over_the_limit_is_rejected():
+    model = scripted(f"{CLOSE}\n{RUN}", ASK)
+    choice = Choice.specified("browser_close", max_calls=2)
+    with watching(model) as passes:
+        *events, turn = MASK.stream(model, ASK, choice, max_masked_mass=0.5)
+    assert [one.name for one in turn.calls] == ["browser_close"]
+    assert [one.name for one in turn.rejected] == ["shell_run"]
+    assert [e.call for e in events if isinstance(e, CallEnd)] == turn.calls + turn.rejected
+    assert fed(passes) < 1.1 * len(header(ASK))  # Finding the name reuses the cache.
+
+
+def test_the_limit_itself_is_allowed():
+    model = scripted(CLOSE, ASK, strength=11.0)
+    mass = MASK.generate(model, ASK, ONLY_CLOSE).masked_mass
+    assert MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=mass).calls
+    assert not MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=mass * 0.99).calls

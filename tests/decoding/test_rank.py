@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from masking import Choice, MaskingError, ToolMask
+from masking.decoding import rank
+from tests.decoding.models import KINDS, MASK, TOKENIZER, build, header, probabilities, watching
+from tests.support import ASK, DEVICES, tool
+
+NAMES = ["a", "ab", "a_b_c", "browser_open", "browser_open_tab", "browser_close", "café", "shell"]
+
+
+def brute_force(model, mask, tok, names):
+    """One cold pass for each name, as the tokenizer writes it in a call."""
+    prompt, scores = header(ASK, mask), []
+    for name in names:
+        start = f'<tool_call>\n{{"name": "{name}"'
+        ids = mask._automaton.vocabulary.encode(f'{start}, "arguments": {{}}}}'.encode())
+        while tok.decode(ids[:-1]).startswith(start):
+            ids.pop()
+        rows = probabilities(model, prompt, ids)
+        scores.append(rows[range(len(ids)), ids].log().sum())
+    return dict(zip(names, torch.stack(scores).softmax(0).tolist(), strict=True))
+
+
+def check(model, mask, tok, choice, names):
+    with watching(model) as passes:
+        ranked = mask.rank(model, ASK, choice)
+    assert dict(ranked) == pytest.approx(brute_force(model, mask, tok, names), rel=2e-3)
+    assert [p for _, p in ranked] == sorted(dict(ranked).values(), reverse=True)
+    assert sum(width > 200 for _, width in passes) == 1
+    return len(passes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_rank_equals_brute_force_from_one_prefill(kind, device):
+    mask = ToolMask(TOKENIZER, [tool(name) for name in NAMES])
+    passes = check(build(kind).to(device), mask, TOKENIZER, "required", NAMES)
+    assert passes == 2 if kind == "full" else passes <= 1 + len(NAMES)
+
+
+def test_rank_equals_brute_force_for_each_kind_of_tokenizer(tokenizer):
+    mask = ToolMask(tokenizer, [tool(name) for name in NAMES[3:]])
+    check(build(tok=tokenizer), mask, tokenizer, Choice.auto("browser_*"), NAMES[3:6])
+
+
+def test_a_large_trie_is_scored_in_several_passes(monkeypatch):
+    monkeypatch.setattr(rank, "_NODES_PER_PASS", 3)
+    mask = ToolMask(TOKENIZER, [tool(name) for name in NAMES])
+    model = build()
+    model.set_attn_implementation("eager")
+    assert check(model, mask, TOKENIZER, "required", NAMES) > 4
+
+
+def test_one_tool_is_certain_and_none_is_an_error():
+    assert MASK.rank(build(), ASK, Choice.specified("shell_run")) == [("shell_run", 1.0)]
+    with pytest.raises(MaskingError, match="allows no tool"):
+        MASK.rank(build(), ASK, "none")
