@@ -1,0 +1,1 @@
+"""What a mask costs, beside xgrammar, llguidance and outlines."""

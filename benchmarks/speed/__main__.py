@@ -1,0 +1,63 @@
+"""Run the speed benchmark: `python -m benchmarks.speed`. It needs Linux."""
+
+import argparse
+import json
+import os
+import re
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+
+from benchmarks.speed import measure, report, scaling
+from benchmarks.speed.contenders import CONTENDERS
+from benchmarks.speed.isolation import isolated
+from benchmarks.speed.workload import Json
+
+_PACKAGES = ("xgrammar", "llguidance", "outlines-core", "torch", "transformers", "numpy")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10, 100, 800, 10_000])
+    parser.add_argument("--engines", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for one measurement")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--resume", action="store_true", help="keep what --out already holds")
+    args = parser.parse_args()
+    os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # One core for all.
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / "speed.json"
+    results = json.loads(path.read_bytes()) if args.resume else {"setup": _setup(), "engines": {}}
+
+    def save() -> None:
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+    for size in sorted(args.sizes):
+        for engine in args.engines:
+            by_size = results["engines"].setdefault(engine, {})
+            if str(size) not in by_size:
+                print(f"{engine}, {size} tools", flush=True)
+                hopeless = any("first_mask" not in smaller for smaller in by_size.values())
+                result: Json = {"stopped": "timed out on fewer tools"}
+                if not hopeless:
+                    result = isolated(args.timeout, measure.times, engine, size)
+                if "first_mask" in result:
+                    result |= isolated(2 * args.timeout, measure.memory, engine, size, malloc=True)
+                by_size[str(size)] = result
+                save()
+    if "scaling" not in results:
+        results["scaling"] = isolated(10 * args.timeout, scaling.times)
+        results["scaling"] |= isolated(10 * args.timeout, scaling.memory, malloc=True)
+        save()
+    report.plot(results, args.out / "speed.png")
+    print(report.tables(results))
+
+
+def _setup() -> Json:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {name: version(name) for name in _PACKAGES}
+    return {"cpu": cpu[0] if cpu else "unknown", "python": python_version(), **versions}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Running a measurement in its own process, which has its own memory and can be timed out."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from benchmarks.speed.workload import Json
+
+
+def isolated(
+    timeout: float, job: Callable[..., Iterator[Json]], *args: Any, malloc: bool = False
+) -> Json:
+    """What `job` yields in a new process, until one result takes longer than `timeout`."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_work, args=(theirs, job, *args), daemon=True)
+    os.environ["PYTHONMALLOC"] = "malloc" if malloc else "default"
+    process.start()
+    theirs.close()
+    try:
+        results: Json = ours.recv()  # Its set-up is over, and the clock starts.
+        while ours.poll(timeout):
+            if (result := ours.recv()) is None:
+                return results
+            results |= result
+        return results | {"stopped": "timed out"}
+    finally:
+        process.kill()
+        process.join()
+
+
+def _work(pipe: Connection, job: Callable[..., Iterator[Json]], *args: Any) -> None:
+    for result in job(*args):
+        pipe.send(result)
+    pipe.send(None)

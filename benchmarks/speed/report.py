@@ -1,0 +1,80 @@
+"""The results as Markdown tables and a plot."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.speed.workload import Json
+
+OURS = "tool-masking"
+_Read = Callable[[Json], float]
+_MEASURES: dict[str, tuple[str, _Read]] = {
+    "First mask": ("ms", lambda r: r["first_mask"] * 1e3),
+    "Switch to half of the tools": ("ms", lambda r: r["switch"] * 1e3),
+    "Mean step, batch 1": ("µs", lambda r: r["step_1"]["mean"] * 1e6),
+    "Mean step, batch 32": ("µs", lambda r: r["step_32"]["mean"] * 1e6),
+    "Mean step, first calls": ("µs", lambda r: r["cold_step"] * 1e6),
+    "Peak memory added": ("MiB", lambda r: r["memory"] / 2**20),
+}
+
+
+def tables(results: Json) -> str:
+    engines = results["engines"]
+    sizes = list(next(iter(engines.values())))
+    lines = [_row("", "tools", *engines, "best peer ÷ ours"), "|---|" + "--:|" * (len(engines) + 2)]
+    for title, (unit, read) in _MEASURES.items():
+        for size in sizes:
+            values = {engine: _value(read, by_size[size]) for engine, by_size in engines.items()}
+            cells = ["timed out" if v is None else _number(v) for v in values.values()]
+            ours = values.pop(OURS, None)
+            peers = [value for value in values.values() if value is not None]
+            ratio = f"{_number(min(peers) / ours)}×" if ours and peers else ""
+            label = f"{title}, {unit}" if size == sizes[0] else ""
+            lines.append(_row(label, f"{int(size):,}", *cells, ratio))
+    lines += ["", _row("Median / 99th percentile, µs", "tools", *engines)]
+    lines.append("|---|" + "--:|" * (len(engines) + 1))
+    for batch in (1, 32):
+        for size in sizes:
+            steps = [by_size[size].get(f"step_{batch}") for by_size in engines.values()]
+            cells = [
+                f"{_number(s['median'] * 1e6)} / {_number(s['p99'] * 1e6)}" if s else "timed out"
+                for s in steps
+            ]
+            lines.append(
+                _row(f"Batch {batch}" if size == sizes[0] else "", f"{int(size):,}", *cells)
+            )
+    return "\n".join(
+        [*lines, "", *(f"{key}: {value}" for key, value in results["scaling"].items())]
+    )
+
+
+def plot(results: Json, path: Path) -> None:
+    figure = Figure(figsize=(11, 6.2), layout="constrained")
+    for axes, (title, (unit, read)) in zip(
+        figure.subplots(2, 3).flat, _MEASURES.items(), strict=True
+    ):
+        for engine, by_size in results["engines"].items():
+            points = {int(n): v for n, result in by_size.items() if (v := _value(read, result))}
+            width = 2.5 if engine == OURS else 1.2
+            axes.loglog(list(points), list(points.values()), "o-", label=engine, linewidth=width)
+        axes.set(title=title, xlabel="tools", ylabel=unit)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.suptitle("Lower is better. A line ends where its engine timed out.")
+    figure.savefig(path, dpi=100)
+
+
+def _value(read: _Read, result: Json) -> float | None:
+    try:
+        return read(result)
+    except KeyError:
+        return None
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
