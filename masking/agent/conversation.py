@@ -13,20 +13,20 @@ from masking.agent import loop, saved
 from masking.agent.compaction import compacted
 from masking.agent.context import SYSTEM, Context, Entry, Part, Piece, Role, Slot
 from masking.agent.history import after_results, as_json, begin
-from masking.agent.observations import Variation, observation, recital, rejection
+from masking.agent.observations import Variation, observation
 from masking.agent.policy import Chooser, Policy, as_policy
-from masking.agent.stats import Compaction, Stats, Tokens, total
+from masking.agent.stats import Compaction, Stats, total
+from masking.agent.step import take_step
 from masking.agent.window import Window
 from masking.agent.workspace import Workspace, as_workspace
 from masking.chat.messages import normalise
 from masking.choice import ChoiceLike
 from masking.errors import MaskingError, did_you_mean
-from masking.turn import CallEnd, Event, RejectedCall, ToolCall, Turn
+from masking.turn import Event, RejectedCall, ToolCall, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from masking.grammar.automaton import Constraint
     from masking.mask import ToolMask
     from masking.serving.server import Server
 
@@ -83,10 +83,10 @@ class Conversation:
         self._session = mask._session(model, self._key)
         self._model = model
         self._window = Window(window, compacts=bool(self._workspace))
+        self._remote = hasattr(model, "_session")
         # A local cache is this conversation's own, so it needs no salt.
-        remote = hasattr(model, "_session")
-        self._options = {"cache_salt": cache_salt} if remote and cache_salt is not None else {}
-        if not remote:
+        self._salt = {"cache_salt": cache_salt} if self._remote and cache_salt is not None else {}
+        if not self._remote:
             self._measure()
         self._keep_marks()
 
@@ -138,6 +138,8 @@ class Conversation:
     def add_user(self, text: str) -> None:
         """Append a user's message."""
         self._refuse_while_owed("add_user")
+        if not isinstance(text, str | list):
+            raise MaskingError(f"add_user takes text, not {text!r:.60}.")
         (message,) = normalise([{"role": "user", "content": text}])
         self._window.admit_text(self._context.last.end, message["content"], self._mask)
         state = self._policy._after(self.state, "user") or self.state
@@ -151,17 +153,17 @@ class Conversation:
         The options are those of `ToolMask.generate`. A rejected call is answered here, with what
         went wrong.
         """
-        return next(event for event in self.stream(choice, **options) if isinstance(event, Turn))
+        *_, turn = take_step(self, choice, **options)
+        assert isinstance(turn, Turn)
+        return turn
 
     def stream(
         self, choice: ChoiceLike | None = None, **options: Any
     ) -> Generator[Event, None, None]:
         """`step`, as events. The turn joins the context just before the last, the `Turn`."""
-        self._refuse_while_owed("step")
-        if "template_kwargs" in options:
-            raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
-        chosen = self._policy._choose(self.state, self) if choice is None else choice
-        return self._stream(self._mask._bind(chosen), self._options | options)
+        # Otherwise a server holds its events back, so as to retry a reply that breaks off.
+        live = {"live": True} if self._remote else {}
+        return take_step(self, choice, **live | options)
 
     def observe(self, call: ToolCall | str, result: object, *, source: str | None = None) -> None:
         """Give a call, or the call with this id, its result: any value, or an exception.
@@ -284,47 +286,6 @@ class Conversation:
             workspace: where the workspace is now, if it has moved.
         """
         return saved.read(cls, path, model, mask, policy, workspace, cache_salt)
-
-    def _stream(
-        self, constraint: Constraint, options: dict[str, Any]
-    ) -> Generator[Event, None, None]:
-        last = self._context.last
-        todo = recital(self._workspace, last.turns)
-        lead = [self._encode([todo], last.role, last.state)] if todo else []
-        header = self._mask._chat.header("user" if todo else last.role)
-        prompt = self._context.ids()
-        prompt += [*lead[0][0], *header] if lead else header
-        limited = self._measure().limit(len(prompt) + len(constraint.prefill), self._model, options)
-        order: dict[str, int] = {}
-        for event in self._session.stream(prompt, constraint, **limited):
-            if isinstance(event, CallEnd):
-                order.setdefault(event.call.id, len(order))
-            if isinstance(event, Turn):
-                if event.finish == "length" and limited is not options:
-                    raise self._window.full(last.end)
-                if self._context.last is not last:
-                    raise MaskingError("The conversation changed during this step. Take it again.")
-                self._context.append(*lead, *self._turn(event, header, constraint, order))
-            yield event
-
-    def _turn(
-        self, turn: Turn, header: list[int], constraint: Constraint, order: dict[str, int]
-    ) -> list[Piece]:
-        """A turn as it was sampled, and its results if none of them is the caller's to give."""
-        automaton = constraint.automaton
-        ended = bool(turn.ids) and turn.ids[-1] in automaton.ends
-        ids = [*header, *turn.ids, *([] if ended else [automaton.end])]
-        calls: list[ToolCall | RejectedCall] = [*deepcopy(turn.calls), *turn.rejected]
-        slots = tuple(
-            Slot(c) if isinstance(c, ToolCall) else Slot(None, rejection(c, constraint.names))
-            for c in sorted(calls, key=lambda call: order[call.id])
-        )
-        state = self.state if slots else self._policy._after(self.state, "reply") or self.state
-        usage = Tokens(*self._session.usage, written=len(turn.ids))
-        pieces: list[Piece] = [
-            (ids, Part("assistant", (Entry(turn.to_message()),), state, slots, usage))
-        ]
-        return [*pieces, self._results(slots, state)] if slots and not turn.calls else pieces
 
     def _results(self, slots: tuple[Slot, ...], state: str) -> Piece:
         entries = [slot.result for slot in slots if slot.result]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from pydantic import PydanticUserError, validate_call
 
 from masking.errors import MaskingError, did_you_mean
-from masking.tools.signatures import _by_keyword
+from masking.tools.signatures import by_keyword
 from masking.turn import ToolCall
 
 if TYPE_CHECKING:
@@ -79,6 +79,6 @@ def _converting(function: Function) -> Function:
 
     try:
         inner = function.func if isinstance(function, partial) else function
-        return validate_call(wraps(_by_keyword(function, inner))(forward))
+        return validate_call(wraps(by_keyword(function, inner))(forward))
     except (PydanticUserError, NameError, TypeError, ValueError):
         return function  # Its schema was written by hand, and so it takes plain JSON values.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from masking.agent.functions import Toolbox, Tools
 from masking.agent.stats import Compaction
+from masking.agent.step import take_step
 from masking.errors import MaskingError
 from masking.turn import Event, ToolCall, Turn
 
@@ -133,7 +134,7 @@ def _drive(
             return
         yield from _make_room(conversation)
         goes_on = policy._after(conversation.state, "reply")
-        for event in conversation.stream(**options):
+        for event in take_step(conversation, **options):
             turn = event if isinstance(event, Turn) else turn
             yield event
         steps += 1

@@ -1,0 +1,54 @@
+"""Three ways to drive the same run. Each has one KV cache, and reuses all of it that still fits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
+from masking import Choice, Conversation, ToolMask, Turn
+from masking.agent import Tokens
+
+Arm = Callable[[Any, Any, Sequence[Step]], Iterator[tuple[Tokens, list[int], Turn]]]
+"""Takes a model, its tokenizer and the steps. Gives each step's counts, prompt and turn."""
+
+
+def masked(
+    model: Any, tokenizer: Any, steps: Sequence[Step]
+) -> Iterator[tuple[Tokens, list[int], Turn]]:
+    """Every tool stays in the prompt, and a choice masks those that aren't allowed."""
+    conversation = Conversation(model, ToolMask(tokenizer, TOOLS), system=SYSTEM)
+    conversation.add_user(TASK)
+    for step in steps:
+        turn = conversation.step(Choice.specified(*step.allowed), do_sample=False)
+        yield conversation.stats.steps[-1], conversation.ids[: -len(turn.ids)], turn
+        conversation.observe(turn.calls[0], step.result)
+
+
+def _rendered_anew(
+    model: Any, tokenizer: Any, steps: Sequence[Step], *, remove: bool
+) -> Iterator[tuple[Tokens, list[int], Turn]]:
+    """The prompt lists only the allowed tools, or else it starts with the time."""
+
+    @cache
+    def mask_of(names: tuple[str, ...] | None) -> ToolMask:
+        return ToolMask(tokenizer, [t for t in TOOLS if names is None or t["name"] in names])
+
+    session = mask_of(None)._session(model, None)
+    messages: list[dict[str, Any]] = [{"role": "user", "content": TASK}]
+    for n, step in enumerate(steps):
+        mask = mask_of(step.allowed if remove else None)
+        minutes, seconds = divmod(7 * n, 60)
+        system = SYSTEM if remove else f"The time is 09:{minutes:02}:{seconds:02}. {SYSTEM}"
+        prompt = mask._chat.encode([{"role": "system", "content": system}, *messages])
+        constraint = mask._bind(Choice.specified(*step.allowed))
+        *_, turn = session.stream(prompt, constraint, do_sample=False)
+        assert isinstance(turn, Turn)
+        yield Tokens(*session.usage, written=len(turn.ids)), prompt, turn
+        messages += [turn.to_message(), {"role": "tool", "content": step.result}]
+
+
+ARMS: dict[str, Arm] = {
+    "mask": masked,
+    "remove": partial(_rendered_anew, remove=True),
+    "timestamp": partial(_rendered_anew, remove=False),
+}

@@ -1,0 +1,234 @@
+"""The one KV cache: what it saves, and that it never changes what the model says."""
+
+import sys
+
+import pytest
+from transformers import MistralConfig, MistralForCausalLM
+
+from masking import Choice, Conversation, MaskingError, Workspace
+from tests import support
+from tests.agent.support import (
+    CLOSE,
+    OPEN,
+    RUN,
+    SCROLL,
+    act,
+    assert_step_is_fresh,
+    count_inputs,
+    mask_for,
+    plain_mask,
+    scripted,
+    snapshot,
+)
+from tests.drive import hurried
+from tests.support import tiny_model
+
+PAGE = "The quick brown fox jumps over the lazy dog. " * 8
+
+
+def random_model(kind):
+    """A sliding window can't be cropped, so it takes the other path through the cache."""
+    model = tiny_model(support.tokenizer("bytes"))
+    if kind == "sliding":
+        settings = model.config.to_dict() | {"sliding_window": 64, "model_type": "mistral"}
+        model = MistralForCausalLM(MistralConfig(**settings)).eval()
+    return hurried(model, support.tokenizer("bytes"), boost=3.0)
+
+
+@pytest.fixture(params=["full", "sliding"])
+def model(request):
+    return random_model(request.param)
+
+
+def worked(model, folder=None, steps=3):
+    mask = mask_for(folder) if folder else plain_mask()
+    conversation = Conversation(model, mask, system="Be brief.", workspace=folder)
+    conversation.add_user("Go.")
+    for n in range(steps):
+        act(conversation, f"{n} {PAGE}", Choice.specified("browser_scroll", max_calls=1))
+    return conversation
+
+
+def test_fifty_steps_with_a_new_choice_at_each_compute_each_token_once():
+    conversation = scripted(OPEN, SCROLL, RUN, CLOSE, "Still at work.")
+    fed = count_inputs(conversation._model)
+    for n in range(50):
+        wanted = ("browser_open", "browser_s*", "shell_*", "browser_*", "*")[n % 5]
+        mode = Choice.auto if n % 5 == 4 or n % 2 else Choice.specified
+        assert not act(conversation, f"result {n}", mode(wanted, max_calls=n + 1)).rejected
+    assert 0.95 < sum(fed) / len(conversation.ids) <= 1.05
+    assert conversation.stats.hit_rate > 0.95
+
+
+def test_a_model_that_defies_every_guess_also_computes_each_token_once(model):
+    fed = count_inputs(model)
+    conversation = worked(model, steps=0)
+    for n in range(50):
+        choice = Choice.specified("browser_*" if n % 2 else "shell_*", max_calls=1 + n)
+        act(conversation, "ok", choice, max_new_tokens=20)
+    assert sum(fed) / len(conversation.ids) <= 1.05
+
+
+def test_our_work_per_step_has_not_grown_after_500_steps():
+    """Work is counted in the lines of this package that run, since a clock is no fit for a test."""
+    conversation = scripted(CLOSE, policy=Choice.specified("browser_close", max_calls=1))
+    lines = 0
+
+    def count(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return count if frame.f_globals.get("__name__", "").startswith("masking") else None
+
+    def lines_in_a_step():
+        before, tracer = lines, sys.gettrace()
+        sys.settrace(count)
+        try:
+            act(conversation)
+        finally:
+            sys.settrace(tracer)
+        return lines - before
+
+    act(conversation), act(conversation)
+    early = lines_in_a_step()
+    # Most steps are grown on the context directly: the model's own time does grow with it.
+    pieces = list(conversation._context.pieces())[-2:]
+    for _ in range(495):
+        conversation._context.append(*pieces)
+    act(conversation)
+    assert 0 < lines_in_a_step() <= early * 1.05
+    assert len(conversation.stats.steps) == 500
+
+
+def test_stats_add_up_and_are_priced():
+    conversation = scripted(OPEN, "Done.")
+    prompt = len(conversation.ids) + len(plain_mask()._chat.header("user"))
+    turn = act(conversation)
+    first = conversation.stats.steps[0]
+    assert (first.computed, first.reused, first.written) == (prompt, 0, len(turn.ids))
+    reply = conversation.step()
+    stats = conversation.stats
+    second = stats.steps[1]
+    assert second.computed + second.reused == len(conversation.ids) - len(reply.ids)
+    assert second.reused >= prompt
+    assert (stats.computed, stats.reused) == (prompt + second.computed, second.reused)
+    assert stats.hit_rate == stats.reused / (stats.reused + stats.computed)
+    assert stats.cost() == pytest.approx((stats.reused * 0.3 + stats.computed * 3) / 1e6)
+    assert second.cost(cached=0, uncached=0, written=1e6) == len(reply.ids)
+    assert scripted("Hi").stats.hit_rate == 0
+
+
+def test_greedy_output_equals_a_fresh_pass_also_after_fork_load_and_compact(model, tmp_path):
+    conversation = worked(model, tmp_path)
+    conversation.mark("midway")
+    assert_step_is_fresh(conversation)
+    for at in (None, "midway", "system"):
+        fork = conversation.fork(at)
+        fork.add_user("Something else.")
+        assert_step_is_fresh(fork)
+    assert_step_is_fresh(conversation)
+    conversation.save(tmp_path / "run.json")
+    assert_step_is_fresh(Conversation.load(tmp_path / "run.json", model, conversation._mask))
+    assert conversation.compact().swapped == 3
+    assert_step_is_fresh(conversation, Choice.specified("shell_*"), tokens=14)
+    assert_step_is_fresh(conversation.fork("midway"))
+
+
+@pytest.mark.parametrize("at", [None, "midway", "system"])
+def test_a_fork_computes_only_what_is_new(model, at):
+    conversation = worked(model, steps=1)
+    conversation.mark("midway")
+    midway = conversation.ids
+    conversation.step("none", max_new_tokens=5)
+    before, fed = snapshot(conversation), count_inputs(model)
+    fork = conversation.fork(at)
+    shared = fork.ids
+    assert shared == {None: before[0], "midway": midway}.get(
+        at, plain_mask()._chat.opening("Be brief.")
+    )
+    fork.add_user("Again.")
+    fork.step("none", max_new_tokens=1)
+    assert sum(fed) <= len(fork.ids) - len(shared) + 2
+    assert len(fork.stats.steps) == 1 and fork.stats.reused >= len(shared) - 2
+    assert snapshot(conversation) == before
+    assert (fork.key == conversation.key) == (at != "system")
+
+
+def test_forks_of_a_conversation_that_never_stepped_compute_the_system_prompt_once(model):
+    base, fed = Conversation(model, plain_mask(), system="Be brief."), count_inputs(model)
+    for _ in range(3):
+        fork = base.fork()
+        fork.add_user("Hi")
+        fork.step("none", max_new_tokens=1)
+    assert sum(fed) < len(base.ids) * 1.2
+
+
+def test_a_fork_owes_the_same_results_and_gets_its_own():
+    conversation = scripted(OPEN)
+    (made,) = conversation.step().calls
+    fork = conversation.fork()
+    fork.observe(made, "theirs")
+    assert conversation.pending == [made]
+    conversation.observe(made, "ours")
+    assert [c.messages[-1]["content"] for c in (fork, conversation)] == ["theirs", "ours"]
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("passes", [0, 2])
+def test_an_interrupt_between_two_layers_leaves_ids_and_cache_as_they_were(model, error, passes):
+    conversation, twin = worked(model, steps=1), worked(model, steps=1)
+    before, left = snapshot(conversation), iter(range(passes))
+
+    def interrupt(*_):
+        if next(left, None) is None:
+            raise error
+
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(error):
+        conversation.step("none", max_new_tokens=8)
+    hook.remove()
+    assert snapshot(conversation) == before
+    assert assert_step_is_fresh(conversation) == twin.step("none", max_new_tokens=8)
+    assert conversation.stats.computed <= twin.stats.computed
+
+
+def test_a_full_window_is_an_error_and_compact_is_the_way_out(tmp_path):
+    conversation = scripted(SCROLL, workspace=tmp_path, window=3400)
+    with pytest.raises(MaskingError, match=r"window is full.*compact\(\)"):
+        for _ in range(20):
+            before = snapshot(conversation)
+            act(conversation, PAGE)
+    assert snapshot(conversation) == before
+    conversation.compact()
+    assert act(conversation).calls
+
+
+def test_a_turn_that_the_window_cuts_off_is_not_kept():
+    conversation = scripted("word " * 100, window=len(scripted("").ids) + 60)
+    before = snapshot(conversation)
+    with pytest.raises(MaskingError, match="window is full"):
+        conversation.step()
+    assert snapshot(conversation) == before
+    assert conversation.step(max_new_tokens=5).finish == "length"
+
+
+@pytest.mark.parametrize("length", [10_000, 50_000_000])
+def test_text_that_could_never_be_taken_out_again_is_refused(length):
+    model = tiny_model(support.tokenizer("bytes"), max_position_embeddings=2000)
+    conversation = Conversation(model, plain_mask())
+    with pytest.raises(MaskingError, match="window is too full"):
+        conversation.add_user("x" * length)
+    conversation.add_user("Go.")
+    (made,) = conversation.step(Choice.specified("browser_close", max_calls=1)).calls
+    with pytest.raises(MaskingError, match="window is too full"):
+        conversation.observe(made, "x" * length)
+    conversation.observe(made, "short")
+    assert conversation.room == 2000 - len(conversation.ids)
+    assert_step_is_fresh(conversation)
+
+
+def test_a_result_that_overflows_the_window_can_be_compacted_at_once(tmp_path):
+    conversation = scripted(SCROLL, workspace=Workspace(tmp_path, limit=10_000), window=3400)
+    act(conversation, "x" * 5000)
+    assert conversation.room == 0
+    assert conversation.compact().swapped == 1
+    assert act(conversation).calls

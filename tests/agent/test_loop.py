@@ -1,0 +1,178 @@
+import asyncio
+import datetime
+import threading
+
+import pytest
+from pydantic import BaseModel
+
+from masking import CallEnd, Choice, MaskingError, Policy, ToolMask, Turn, load_tools
+from masking.agent import Compaction, Observation
+from tests import support
+from tests.agent.support import CLOSE, OPEN, RUN, SCROLL, results, scripted, snapshot
+from tests.support import call
+
+
+def browser_open(url, tab=0):
+    return {"opened": url}
+
+
+def browser_close():
+    return "closed"
+
+
+def shell_run(command):
+    raise PermissionError("not here")
+
+
+FUNCTIONS = [browser_open, browser_close, shell_run]
+
+
+@pytest.fixture(params=["run", "arun"])
+def run(request):
+    if request.param == "run":
+        return lambda conversation, *args, **options: conversation.run(*args, **options)
+    return lambda conversation, *args, **options: asyncio.run(conversation.arun(*args, **options))
+
+
+def test_a_run_ends_on_a_reply_and_reports_each_event(run):
+    conversation, events = scripted(f"{OPEN}\n{RUN}", "Done."), []
+    outcome = run(conversation, FUNCTIONS, on_event=events.append)
+    assert (outcome.reason, outcome.steps, outcome.text) == ("reply", 2, "Done.")
+    assert results(conversation) == [
+        '{"opened": "https://example.com"}',
+        "Error: PermissionError: not here",
+    ]
+    milestones = [e for e in events if isinstance(e, CallEnd | Turn | Observation)]
+    assert [type(e) for e in milestones] == [CallEnd, CallEnd, Turn, Observation, Observation, Turn]
+    assert isinstance(milestones[4].result, PermissionError)
+
+
+def test_a_run_goes_on_after_a_reply_with_a_transition_and_ends_in_a_final_state(run):
+    work = Policy({"work": "auto"}, on_call={"work": {"browser_close": "done"}}, final="done")
+    conversation = scripted("On it.", OPEN, CLOSE, policy=Policy.reply_first(work))
+    outcome = run(conversation, FUNCTIONS)
+    assert (outcome.reason, outcome.steps, conversation.state) == ("final", 3, "done")
+    again = run(conversation, FUNCTIONS)
+    assert (again.reason, again.steps, again.turn) == ("final", 0, None)
+
+
+def test_a_run_ends_at_its_limit_with_no_result_owed(run):
+    conversation = scripted(CLOSE)
+    outcome = run(conversation, {"browser_close": lambda: 1}, max_steps=3)
+    assert (outcome.reason, results(conversation)) == ("max_steps", ["1"] * 3)
+
+
+def test_a_rejected_call_is_not_run_and_does_not_end_the_run(run):
+    conversation = scripted(RUN, "Sorry.")
+    only = Choice.auto("browser_close")
+    outcome = run(conversation, choice=only, max_masked_mass=0.5)
+    assert (outcome.reason, outcome.text) == ("reply", "Sorry.")
+    assert "Available tools: browser_close." in results(conversation)[0]
+
+
+def test_a_missing_function_is_an_error_and_the_run_can_be_resumed(run):
+    conversation = scripted(f"{OPEN}\n{CLOSE}", "Done.")
+    with pytest.raises(MaskingError, match="no function for it"):
+        run(conversation, [browser_open])
+    assert len(conversation.pending) == 2
+    assert run(conversation, FUNCTIONS).text == "Done."
+
+
+@pytest.mark.parametrize("options", [{"tools": support.TOOLS}, {"tools": 3}, {"max_steps": -1}])
+def test_bad_arguments_are_refused_before_any_step(run, options):
+    conversation = scripted(OPEN)
+    with pytest.raises(MaskingError):
+        run(conversation, **options)
+    assert not conversation.stats.steps
+
+
+class Room(BaseModel):
+    beds: int
+
+
+def book(day: datetime.date, room: Room, nights: int = 1) -> "NotImported":  # noqa: F821
+    return f"{day:%A}, {room.beds} beds, {nights} night"
+
+
+def test_a_typed_function_gets_its_own_types_also_under_a_prefix(run):
+    mask = ToolMask(support.tokenizer("bytes"), load_tools([book], prefix="hotel_"))
+    conversation = scripted(
+        call("hotel_book", {"day": "2024-01-01", "room": {"beds": 2}}), mask=mask
+    )
+    run(conversation, [book], max_steps=1)
+    assert results(conversation) == ["Monday, 2 beds, 1 night"]
+
+
+def test_a_run_compacts_in_one_go_when_the_window_is_nearly_full(run, tmp_path):
+    conversation, events = scripted(SCROLL, workspace=tmp_path, window=9000), []
+    tools = {"browser_scroll": lambda direction: "z" * 900}
+    assert run(conversation, tools, max_steps=12, on_event=events.append).steps == 12
+    compactions = [event for event in events if isinstance(event, Compaction)]
+    assert 1 <= len(compactions) <= 2 and tuple(compactions) == conversation.stats.compactions
+    assert all(c.swapped > 2 and c.tokens_before > 7200 for c in compactions)
+
+
+def test_ctrl_c_in_a_tool_leaves_its_call_pending():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    conversation = scripted(f"{OPEN}\n{CLOSE}")
+    with pytest.raises(KeyboardInterrupt):
+        conversation.run({"browser_open": browser_open, "browser_close": interrupted})
+    assert [made.name for made in conversation.pending] == ["browser_close"]
+
+
+def test_run_points_async_tools_to_arun():
+    async def browser_close(): ...
+
+    conversation = scripted(CLOSE)
+    with pytest.raises(MaskingError, match="arun"):
+        conversation.run([browser_close])
+    assert conversation.pending
+
+
+def test_concurrent_calls_overlap_and_their_results_keep_their_order():
+    async def main():
+        closed, seen = asyncio.Event(), []
+
+        async def browser_open(url):
+            await asyncio.wait_for(closed.wait(), 10)
+            return "opened"
+
+        async def browser_close():
+            return "closed"
+
+        async def on_event(event):
+            if isinstance(event, Observation):
+                seen.append(event.result)
+                closed.set()
+
+        await conversation.arun([browser_open, browser_close], concurrent=True, on_event=on_event)
+        return seen
+
+    conversation = scripted(f"{OPEN}\n{CLOSE}", "Done.")
+    assert asyncio.run(main()) == ["closed", "opened"]
+    assert results(conversation) == ["opened", "closed"]
+
+
+def test_the_model_does_not_block_the_event_loop_and_a_cancelled_step_is_undone():
+    conversation, entered, released = scripted("Some words."), threading.Event(), threading.Event()
+    before = snapshot(conversation)
+
+    def wait(*_):
+        entered.set()
+        assert released.wait(10)
+
+    async def main():
+        task = asyncio.create_task(conversation.arun())
+        await asyncio.to_thread(entered.wait, 10)
+        task.cancel()
+        await asyncio.sleep(0)
+        released.set()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    conversation._model.register_forward_pre_hook(wait)
+    asyncio.run(main())
+    assert snapshot(conversation) == before
+    assert conversation.step().text == "Some words."

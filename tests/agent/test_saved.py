@@ -1,0 +1,192 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
+from masking.agent import saved
+from tests import support
+from tests.agent.support import OPEN, RUN, SCROLL, act, plain_mask, results, scripted, snapshot
+from tests.support import TOOLS, tiny_model
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def load(path, like, **options):
+    return Conversation.load(path, like._model, options.pop("mask", like._mask), **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.json"
+
+
+@pytest.fixture
+def simple(path):
+    conversation = scripted(OPEN, "Done.")
+    act(conversation, "café")
+    conversation.save(path)
+    return conversation
+
+
+def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
+    narrow = {"shell_run": {"command": {"maxLength": 9}}}
+    work = Policy(
+        {"work": Choice.auto(deny="shell_kill", max_calls=2, narrow=narrow), "report": "none"},
+        on_error={"work": "report"},
+    )
+    original = scripted(
+        *("On it.", SCROLL, SCROLL, f"{OPEN}\n{RUN}", "Failed."),
+        system="Be brief.",
+        policy=Policy.reply_first(work),
+        workspace=Workspace(tmp_path / "files", limit=500, recite_every=2),
+        variation=3,
+        variation_templates=["a {{ result }}", "b {{ result }}"],
+        window=9000,
+    )
+    original.workspace.file_write("todo.md", "- look")
+    act(original), act(original, "x" * 400), act(original, "y" * 900)
+    original.mark("here")
+    original.compact()
+    original.observe(original.step().calls[1], OSError("no"))
+    original.save(path)
+    loaded = load(path, original)
+    assert snapshot(loaded) == snapshot(original)
+    assert (loaded.key, loaded.room) == (original.key, original.room)
+    assert loaded._policy._choices == original._policy._choices
+    for conversation in original, loaded:
+        conversation.observe(conversation.pending[0], "z" * 600)
+        act(conversation)
+        conversation.compact(keep=0)
+    assert snapshot(loaded)[:4] == snapshot(original)[:4] and loaded.state == "report"
+    assert loaded.fork("here").ids == original.fork("here").ids
+
+
+def test_the_version_1_fixture_opens(granite):
+    """Never regenerate the fixture: it stands for the files that users already have."""
+    tools = json.loads((FIXTURES / "tools.json").read_text())
+    mask = ToolMask(granite, [*tools, *Workspace(FIXTURES / "files").tools])
+    conversation = Conversation.load(FIXTURES / "version-1.json", tiny_model(granite), mask)
+    assert granite.decode(conversation.ids).count("<tool_response>\nError: OSError: offline") == 1
+    assert (conversation.state, conversation.key) == ("recover", "fixture")
+    assert (len(conversation.stats.steps), len(conversation.stats.compactions)) == (3, 1)
+    assert [made.name for made in conversation.pending] == ["browser_open"]
+    conversation.observe(conversation.pending[0], "Opened.")
+    reference, *rest = results(conversation)
+    assert rest == ["Error: OSError: offline", "Opened.", "a.txt"]
+    (stored,) = conversation.workspace.files()
+    assert stored in reference and conversation.workspace.file_read(stored, 0, 12) == "A long page."
+    assert conversation.state == "report"
+    assert not conversation.step(max_new_tokens=3).calls
+
+
+def test_a_policys_function_has_to_be_given_again(path):
+    original = scripted(OPEN, policy=lambda _: "required")
+    original.save(path)
+    with pytest.raises(MaskingError, match="Pass policy="):
+        load(path, original).step()
+    assert load(path, original).step("auto").calls
+    assert load(path, original, policy=lambda _: "required").step().calls
+
+
+def test_another_policy_must_have_the_saved_state(path, simple):
+    assert load(path, simple, policy=Policy({"rest": "none"})).state == "rest"
+    scripted(OPEN, policy=Policy.reply_first()).save(path)
+    with pytest.raises(MaskingError, match="state 'reply, then work'"):
+        load(path, simple, policy=Policy({"work": "none"}))
+
+
+def test_a_workspace_beside_the_file_moves_with_it(tmp_path):
+    original = scripted(OPEN, workspace=Workspace(tmp_path / "a" / "files", limit=123))
+    original.save(tmp_path / "a" / "run.json")
+    shutil.move(tmp_path / "a", tmp_path / "b")
+    path = tmp_path / "b" / "run.json"
+    assert load(path, original).workspace.root == tmp_path / "b" / "files"
+    shutil.move(tmp_path / "b" / "files", tmp_path / "c")
+    with pytest.raises(MaskingError, match="Pass workspace="):
+        load(path, original)
+    assert load(path, original, workspace=tmp_path / "c").workspace.limit == 123
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_reformatted_still_opens(path, simple, encoding):
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True, ensure_ascii=False)
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert snapshot(load(path, simple)) == snapshot(simple)
+
+
+def resealed(data, **changes):
+    body = json.loads(data) | changes
+    del body["sha256"]
+    return json.dumps({**body, "sha256": saved._digest(body)}).encode()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "isn't whole JSON"),
+        (lambda data: data[: len(data) // 2], "isn't whole JSON"),
+        (lambda data: b"\x80\x04\x95", "isn't whole JSON"),
+        (lambda data: b"[" * 100_000, "isn't whole JSON"),
+        (lambda data: b"[]", "not a saved conversation"),
+        (lambda data: data.replace(b'"ids": [', b'"ids": [1'), "checksum"),
+        (lambda data: resealed(data, version=2), "version 2.*Upgrade"),
+        (lambda data: resealed(data, ids="none"), "at /ids"),
+        (lambda data: resealed(data, ids=[1]), "don't agree"),
+        (lambda data: resealed(data, parts=[]), "don't agree"),
+    ],
+)
+def test_a_damaged_file_is_refused(path, simple, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(MaskingError, match=f"run.json.*{message}"):
+        load(path, simple)
+
+
+def test_a_bad_path_is_a_clear_error(tmp_path, simple):
+    with pytest.raises(MaskingError, match="Can't read"):
+        load(tmp_path / "nothing.json", simple)
+    with pytest.raises(MaskingError, match="Can't save"):
+        simple.save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        (TOOLS[1:], "'browser_open' is missing"),
+        ([*TOOLS, support.tool("new")], "'new' is new"),
+        ([support.tool("browser_open"), *TOOLS[1:]], "'browser_open' differs"),
+    ],
+)
+def test_another_catalog_is_refused(path, simple, tools, message):
+    with pytest.raises(MaskingError, match=f"another catalog.*{message}"):
+        load(path, simple, mask=ToolMask(support.tokenizer("bytes"), tools))
+
+
+def test_another_tokenizer_is_refused(path, simple):
+    with pytest.raises(MaskingError, match="another tokenizer"):
+        load(path, simple, mask=plain_mask("sentencepiece"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_killed_during_save_leaves_the_previous_file(path, simple):
+    before = snapshot(simple)
+    simple.add_user("More.")
+    if (child := os.fork()) == 0:
+        try:
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            simple.save(path)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert snapshot(load(path, simple)) == before
+
+
+def test_saving_again_keeps_the_files_permissions_and_leaves_nothing_behind(path, simple):
+    path.chmod(0o600)
+    simple.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert os.listdir(path.parent) == [path.name]
