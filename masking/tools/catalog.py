@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from masking.errors import MaskingError
+from masking.errors import MaskingError, did_you_mean
+from masking.tools.schema.closure import stray
+from masking.tools.schema.document import Subschema, read
+from masking.tools.schema.export import plain_schema
+from masking.tools.schema.limits import BadSchema, serialised
+from masking.tools.schema.normal import Normal, normalise
+from masking.tools.schema.shapes import Object, Relaxed
 
 MAX_TOOLS = 10_000
 
@@ -39,25 +50,156 @@ class Gap:
         return f"{self.tool} at {self.path or '/'}: {self.message}"
 
 
+def gaps_of(tool: Tool, relaxed: Iterable[Relaxed]) -> list[Gap]:
+    """Each relaxed keyword once, with all its reasons, in the order of their pointers."""
+    return [
+        Gap(tool.name, place.pointer, place.keyword, f"{place.keyword} {why}")
+        for place, why in sorted(set(relaxed))
+    ]
+
+
+def unenforced(tool: Tool, why: str) -> Gap:
+    """The gap that is a tool's whole schema."""
+    return Gap(tool.name, "", "*", f"no keyword is enforced, since {why}: any JSON object passes")
+
+
+class Prepared(NamedTuple):
+    """A tool's schema, read and normalised."""
+
+    schema: Subschema
+    narrow: dict[str, Subschema]
+    normal: Normal
+
+
+def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared:
+    """Validate the tool's schema and `narrow`, which is `{argument: schema}`, and merge them."""
+    with _naming(tool):
+        return _prepare(serialised(tool.parameters), json.dumps(narrow), extra_keys)
+
+
+@lru_cache(maxsize=512)
+def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
+    schema, narrowed = _read(document), {}
+    for argument, extra in json.loads(narrow).items():
+        try:
+            narrowed[argument] = read(serialised(extra))
+        except BadSchema as error:
+            raise BadSchema("", f"in what `narrow` gives for {argument!r}, {error}") from None
+    return Prepared(schema, narrowed, normalise(schema, narrowed, extra_keys=extra_keys))
+
+
+_read = lru_cache(maxsize=512)(read)
+
+
+def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool) -> dict[str, Any]:
+    """The tool's schema as the mask reads it, merged, closed and narrowed, in plain JSON Schema."""
+    return plain_schema(prepare(tool, narrow, extra_keys).normal.root)
+
+
+@contextmanager
+def _naming(tool: Tool) -> Iterator[None]:
+    try:
+        yield
+    except BadSchema as error:
+        raise MaskingError(f"{_subject(tool)} has a schema that can't be used: {error}") from None
+
+
+def _subject(tool: Tool) -> str:
+    return f"{tool.source}: tool {tool.name!r}" if tool.source else f"Tool {tool.name!r}"
+
+
 class Catalog:
-    """Tools by name."""
+    """Tools by name. Only the limits are checked up front: a schema is read at its first use."""
 
     def __init__(self, tools: Sequence[Tool], *, extra_keys: bool = False) -> None:
         if not tools:
             raise MaskingError("The catalog is empty. Pass at least one tool.")
+        if len(tools) > MAX_TOOLS:
+            raise MaskingError(
+                f"The catalog has {len(tools):,} tools, and the limit is {MAX_TOOLS:,}. Split it."
+            )
         self.tools = tuple(tools)
         self.names = tuple(tool.name for tool in tools)
         self.index = {name: i for i, name in enumerate(self.names)}
         self.extra_keys = extra_keys
         if len(self.index) < len(self.names):
-            raise MaskingError("Two tools have one name. Rename one.")
+            raise _duplicate(self.tools)
+        for tool in self.tools:
+            with _naming(tool):
+                serialised(tool.parameters)
+            _warn_if_uncallable(tool)
 
-    def problem(self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]) -> str | None:
+    def problem(
+        self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
+    ) -> str | None:
         """Why `arguments` are invalid for the tool, or None if they are valid."""
-        from jsonschema import Draft202012Validator
+        from masking.tools.schema import validation  # jsonschema is slow to import.
 
-        validator = Draft202012Validator(self.tools[self.index[name]].parameters)
-        return next((error.message for error in validator.iter_errors(arguments)), None)
+        tool = self.tools[self.index[name]]
+        prepared = prepare(tool, narrow, self.extra_keys)
+        try:
+            if found := validation.problem(prepared.schema, arguments):
+                return found
+            for argument, schema in prepared.narrow.items():
+                if argument in arguments and (
+                    found := validation.problem(schema, arguments[argument])
+                ):
+                    return f"{argument!r} is narrowed for this step: {found}"
+            path = None if self.extra_keys else stray(prepared.normal.root, arguments)
+        except (TimeoutError, RecursionError):
+            return "the arguments take too long to validate, or nest too deeply"
+        if path is None:
+            return None
+        if not path:
+            return "no one branch of the schema lists all of these keys"
+        where = f"at {validation.pointer(path[:-1])}: " if path[:-1] else ""
+        return f"{where}{path[-1]!r} is not a key that the schema lists"
 
     def check_narrow(self, name: str, narrow: Mapping[str, Any]) -> None:
         """Raise unless `narrow`, which is `{argument: schema}`, fits the tool."""
+        tool = self.tools[self.index[name]]
+        whole = prepare(tool, {}, self.extra_keys).normal
+        objects = [shape for shape in whole.root.shapes if isinstance(shape, Object)]
+        for argument in narrow:
+            if not any(node.shapes for shape in objects for node in shape.values(argument)):
+                near = did_you_mean(argument, (key for shape in objects for key in shape.writable))
+                raise MaskingError(
+                    f"narrow names {argument!r}, which is no argument of {name!r}. "
+                    f"{near or 'That tool takes none.'}"
+                )
+        if whole.possible and not prepare(tool, narrow, self.extra_keys).normal.possible:
+            alone = [
+                argument
+                for argument, schema in narrow.items()
+                if not prepare(tool, {argument: schema}, self.extra_keys).normal.possible
+            ]
+            raise MaskingError(
+                f"narrow leaves no value for {', '.join(map(repr, alone or narrow))}, which "
+                f"{name!r} needs. Widen it, or deny the tool for this step."
+            )
+
+
+def _duplicate(tools: Sequence[Tool]) -> MaskingError:
+    name = Counter(tool.name for tool in tools).most_common(1)[0][0]
+    sources = dict.fromkeys(tool.source for tool in tools if tool.name == name and tool.source)
+    where = f" (in {' and '.join(sources)})" if sources else ""
+    return MaskingError(
+        f"The catalog has a duplicate tool name, {name!r}{where}. "
+        "Rename one, or put each file under its own prefix with load_tools(path, prefix=...)."
+    )
+
+
+def _warn_if_uncallable(tool: Tool) -> None:
+    """Catch the usual slip, a required key that the schema forbids, without reading it in full."""
+    schema = tool.parameters
+    properties, required = schema.get("properties", {}), schema.get("required")
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return
+    others = True if "patternProperties" in schema else schema.get("additionalProperties")
+    for key in required:
+        if isinstance(key, str) and properties.get(key, others) is False:
+            warnings.warn(
+                f"{_subject(tool)} requires {key!r}, which its schema forbids, so every call to it "
+                "will be rejected. Declare it under /properties, or take it out of /required.",
+                stacklevel=4,
+            )

@@ -1,67 +1,120 @@
 """Arguments matched by llguidance."""
 
-import json
-from functools import cache
+from __future__ import annotations
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from masking.chat.vocabulary import Vocabulary
+from masking.grammar.engine import Frame, Grammar, Matcher
+from masking.grammar.engines.lark import Lark
+from masking.grammar.engines.paths import Paths
+from masking.tools.catalog import Gap, Tool, gaps_of, prepare, unenforced
+from masking.tools.schema.normal import any_object
+from masking.tools.schema.shapes import Node
+
+# The defaults suit a shared server. Here a slow step is better than a call that can't go on.
+_LIMITS = LLParserLimits(
+    max_items_in_row=200_000,
+    step_max_items=5_000_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=50_000_000,
+    max_lexer_states=1_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+_BYTES = LLTokenizer("byte")  # Enough to see whether a grammar compiles.
+_TOKENIZERS: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
+_BUILDING = Lock()
 
 
-class _Source:
-    def __init__(self, vocabulary):
-        self.vocabulary = vocabulary
-        self.tokens = [b"\xff<%d>" % i if i in vocabulary.control else p for i, p in enumerate(vocabulary.pieces)]
-        self.tokens.append(b"\xff<end>")
-        self.eos_token_id = vocabulary.size
-        self.bos_token_id = None
+@dataclass(frozen=True)
+class GuidanceEngine:
+    vocabulary: Vocabulary
+    frame: Frame
+    key_order: str
+    extra_keys: bool
 
-    def __call__(self, data):
-        return self.vocabulary.encode(data)
+    def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
+        grammar = self._grammar(prepare(tool, narrow, self.extra_keys).normal.root)
+        return self._grammar(any_object()) if grammar.failed else grammar
+
+    def gaps(self, tool: Tool) -> list[Gap]:
+        normal = prepare(tool, {}, self.extra_keys).normal
+        lark = Lark(normal.root, self.frame, self.key_order)
+        if error := LLMatcher(_BYTES, lark.text, log_level=0, limits=_LIMITS).get_error():
+            return [unenforced(tool, f"llguidance refuses its grammar ({error!r:.100})")]
+        return gaps_of(tool, normal.relaxed + lark.relaxed)
+
+    def _grammar(self, root: Node) -> _Grammar:
+        text = Lark(root, self.frame, self.key_order).text
+        return _Grammar(
+            root, LLMatcher(_tokenizer(self.vocabulary), text, log_level=0, limits=_LIMITS)
+        )
 
 
-@cache
-def _tokenizer(vocabulary):
-    return LLTokenizer(TokenizerWrapper(_Source(vocabulary)), slices=LLTokenizer.json_slices())
+class NamesOnlyEngine(GuidanceEngine):
+    """Lets any JSON object through."""
+
+    def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
+        prepare(tool, narrow, self.extra_keys)  # An invalid schema is still an error.
+        return self._grammar(any_object())
+
+    def gaps(self, tool: Tool) -> list[Gap]:
+        prepare(tool, {}, self.extra_keys)
+        return [unenforced(tool, "the engine is None")]
+
+
+class _Grammar(Paths):
+    def __init__(self, root: Node, start: LLMatcher) -> None:
+        super().__init__(root)
+        self._start = start
+        self.failed = start.is_error()
+
+    def matcher(self) -> Matcher:
+        return _Matcher(self._start.deep_copy())
 
 
 class _Matcher:
-    def __init__(self, inner):
-        self.inner = inner
+    def __init__(self, inner: LLMatcher) -> None:
+        self._inner = inner
 
-    def consume(self, tokens):
-        self.inner.consume_tokens(list(tokens))
+    def consume(self, tokens: Sequence[int]) -> None:
+        self._inner.consume_tokens(list(tokens))
 
-    def rollback(self, count):
-        self.inner.rollback(count)
+    def rollback(self, count: int) -> None:
+        self._inner.rollback(count)
 
-    def bitmask(self):
-        bits = self.inner.compute_bitmask()
-        return None if self.inner.is_error() else bits
-
-
-class _Grammar:
-    def __init__(self, start):
-        self.start = start
-
-    def matcher(self):
-        return _Matcher(self.start.deep_copy())
-
-    def free_string(self, path):
-        return False
-
-    def independent(self, path):
-        return False
+    def bitmask(self) -> bytes | None:
+        bitmask = self._inner.compute_bitmask()
+        return None if self._inner.is_error() else bitmask
 
 
-class GuidanceEngine:
-    def __init__(self, vocabulary, frame):
-        self.vocabulary, self.frame = vocabulary, frame
+class _Source:
+    """A vocabulary as llguidance reads it. A token that starts with 0xFF matches no text."""
 
-    def compile(self, tool, narrow):
-        style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
-        schema = {"additionalProperties": False, **tool.parameters, "x-guidance": style}
-        before, after, beyond = map(json.dumps, self.frame)
-        lark = f"start: {before} a {after} {beyond}?\na: %json {json.dumps(schema)}"
-        return _Grammar(LLMatcher(_tokenizer(self.vocabulary), lark))
+    bos_token_id = None
 
-    def gaps(self, tool):
-        return []
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokens = [*vocabulary.pieces, b""]
+        self.eos_token_id = vocabulary.size  # It insists on one, but ending a turn is not its job.
+        for token in (*vocabulary.control, self.eos_token_id):
+            self.tokens[token] = b"\xff<%d>" % token
+        self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
+
+    def __call__(self, data: bytes) -> list[int]:
+        ids: list[int] = self._vocabulary.encode(data)
+        return ids
+
+
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    with _BUILDING:
+        if vocabulary not in _TOKENIZERS:
+            wrapper = TokenizerWrapper(_Source(vocabulary))
+            _TOKENIZERS[vocabulary] = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
+        return _TOKENIZERS[vocabulary]

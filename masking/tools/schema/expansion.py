@@ -1,0 +1,241 @@
+"""Expanding a conjunction of subschemas into a union of sketches.
+
+Whatever can't be expanded exactly is relaxed: the union gets more values, never fewer, and the
+sketches say which keyword that concerns.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from masking.tools.schema import direct, unevaluated
+from masking.tools.schema.document import Schema
+from masking.tools.schema.limits import explodes
+from masking.tools.schema.negation import minus
+from masking.tools.schema.shapes import Choices, Origin, Place, identity
+from masking.tools.schema.sketches import (
+    EVERYTHING,
+    Aside,
+    Not,
+    ObjectSketch,
+    Sketch,
+    Term,
+    Terms,
+    aside,
+    meet,
+    noted,
+    relaxing,
+    set_aside,
+)
+
+_MAX_BRANCHES = 64
+_MAX_PROBE = 3
+_TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
+_NO_COMPLEMENT = "excludes values that the mask can't tell apart"
+
+Union = Sequence[Sketch]
+
+
+class Expander:
+    """The expansions of one document's subschemas, each made once.
+
+    Args:
+        budget: how many steps it may take before it raises.
+        thorough: whether to multiply out unions and negations, instead of relaxing them.
+    """
+
+    def __init__(self, budget: int, thorough: bool) -> None:
+        self._budget = budget
+        self._thorough = thorough
+        self._known: dict[Terms, Union] = {(): EVERYTHING, (True,): EVERYTHING, (False,): ()}
+        self._probing = 0
+
+    def spend(self, steps: int) -> None:
+        self._budget -= steps
+        if self._budget < 0:
+            raise explodes()
+
+    def expand(self, *terms: Term) -> Union:
+        """The values that meet all of `terms`."""
+        if terms not in self._known:
+            self.spend(1)
+            self._known[terms] = self._term(terms[0]) if len(terms) == 1 else self._all(terms)
+        return self._known[terms]
+
+    def settle(self, sketch: ObjectSketch) -> Union:
+        """Apply the negations that an object has put off."""
+        union: Union = [replace(sketch, unless=())]
+        for negation in sketch.unless:
+            union = self._subtract(union, negation)
+        return union
+
+    def _all(self, terms: Terms) -> Union:
+        union = self.expand(terms[0])
+        for term in terms[1:]:
+            union = self._product(union, self.expand(term))
+        return union
+
+    def _term(self, term: Term) -> Union:
+        if isinstance(term, Aside):
+            return [set_aside(sketch, term.lists) for sketch in self.expand(term.term)]
+        if isinstance(term, Not):
+            return self._excluding(EVERYTHING, term)
+        assert isinstance(term, Schema)
+        union: Union = direct.typed(term)
+        for other in self._applied(term):
+            union = self._product(union, other)
+        if "not" in term:
+            union = self._excluding(union, Not((term["not"],), Place.of(term, "not")))
+        if "unevaluatedProperties" in term or "unevaluatedItems" in term:
+            union = [unevaluated.apply(sketch, union, term) for sketch in union]
+        return union
+
+    def _applied(self, schema: Schema) -> Iterator[Union]:
+        """The unions that a value must also be in."""
+        for keyword in ("enum", "const"):
+            if keyword in schema:
+                yield _branches(schema, keyword, [direct.enumerated(schema, keyword)])
+        yield from map(self.expand, schema.get("allOf", ()))
+        if "anyOf" in schema:
+            yield _branches(schema, "anyOf", map(self.expand, schema["anyOf"]))
+        if "oneOf" in schema:
+            yield _branches(schema, "oneOf", self._exclusive(schema))
+        if "if" in schema:
+            yield _branches(schema, "if", self._conditional(schema))
+        for keyword in ("dependentRequired", "dependentSchemas"):
+            for key, needs in schema.get(keyword, {}).items():
+                absent = Schema(schema.pointer, {"properties": {key: False}})
+                present = Schema(schema.pointer, {"type": "object", "required": [key]})
+                if isinstance(needs, list):
+                    needs = Schema(schema.pointer, {"required": needs})
+                without = self.expand(Aside(absent, lists=False))
+                holding = self.expand(Aside(present, lists=True), aside(needs, lists=True))
+                yield _branches(schema, keyword, [without, holding])
+
+    def _exclusive(self, schema: Schema) -> Iterator[Union]:
+        terms, place = schema["oneOf"], Place.of(schema, "oneOf")
+        unions = [self.expand(term) for term in terms]
+        choices = [s for union in unions for s in union if isinstance(s, Choices)]
+        counts = Counter(identity(value) for sketch in choices for value in sketch.values)
+        if len(choices) == sum(map(len, unions)) and set(counts.values()) <= {1}:
+            yield from unions  # A long list of titled constants needs no comparing in pairs.
+            return
+        negations = [Not((term,), place) for term in terms]
+        for i, union in enumerate(unions):
+            yield self._excluding(union, *negations[:i], *negations[i + 1 :])
+
+    def _conditional(self, schema: Schema) -> list[Union]:
+        test, then, otherwise = (
+            aside(schema.get(keyword, True), lists=True) for keyword in ("if", "then", "else")
+        )
+        tested = [key for s in self.expand(test) if isinstance(s, ObjectSketch) for key in s.listed]
+        failing = self._product(self.expand(otherwise), _anything(listed=tuple(tested)))
+        negation = Not((schema["if"],), Place.of(schema, "if"))
+        return [self.expand(test, then), self._excluding(failing, negation)]
+
+    def _product(self, these: Union, those: Union) -> Union:
+        """The intersection of two unions."""
+        limit = max(_MAX_BRANCHES * self._thorough, len(these), len(those)) + len(EVERYTHING)
+        product = []
+        for a in these:
+            self.spend(len(those))
+            product += [met for b in those if (met := self._meet(a, b))]
+            if len(product) > limit:
+                return self._product(these, _blurred(those))
+        return product
+
+    def _meet(self, a: Sketch, b: Sketch) -> Sketch | None:
+        met = meet(a, b)
+        if isinstance(a, ObjectSketch) and isinstance(b, ObjectSketch) and met:
+            assert isinstance(met, ObjectSketch)
+            self.spend((len(met.clauses) + len(met.listed) + len(met.unless)) // 16)
+            # A tag that two branches disagree on rules out their combination early.
+            for key in met.required:
+                ours, theirs = a.terms(key), b.terms(key)
+                newly = (ours and key not in a.required) or (theirs and key not in b.required)
+                if ((ours and theirs) or newly) and self._is_empty(met.terms(key)):
+                    return None
+        return met
+
+    def _is_empty(self, terms: Terms) -> bool:
+        if self._probing >= _MAX_PROBE:
+            return False
+        self._probing += 1
+        empty = not self.expand(*terms)
+        self._probing -= 1
+        return empty
+
+    def _excluding(self, union: Union, *negations: Not) -> Union:
+        objects = [s for s in union if isinstance(s, ObjectSketch)]
+        rest: Union = [s for s in union if not isinstance(s, ObjectSketch)]
+        for negation in negations if rest else ():
+            rest = self._subtract(rest, negation)
+        return [*rest, *(replace(s, unless=s.unless + negations) for s in objects)]
+
+    def _subtract(self, union: Union, negation: Not) -> Union:
+        place = negation.place
+        if not self._thorough:
+            return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
+        for taken in self.expand(*negation.terms):
+            self.spend(len(union))
+            rest = [way for kept in union for way in self._minus(kept, taken, place)]
+            if len(rest) > max(_MAX_BRANCHES // 2, len(union)):
+                return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
+            union = rest
+        return union
+
+    def _minus(self, kept: Sketch, taken: Sketch, place: Place) -> Union:
+        if self._meet(kept, taken) is None:
+            return [kept]
+        # Taking away a relaxed sketch would take valid values with it.
+        ways = None if taken.origin.relaxed else minus(kept, taken, place)
+        if ways is None:
+            return [relaxing(kept, (place, _NO_COMPLEMENT))]
+        if isinstance(taken, ObjectSketch):
+            for negation in taken.unless:
+                spared = [set_aside(s, lists=False) for s in self.expand(*negation.terms)]
+                for way in self._product([kept], spared):
+                    assert isinstance(way, ObjectSketch)
+                    ways += self.settle(way)
+        self.spend(len(ways))
+        return [noted(way, Origin(negations=(place,))) for way in ways if self._is_live(way, kept)]
+
+    def _is_live(self, way: Sketch, before: Sketch) -> bool:
+        if not isinstance(way, ObjectSketch) or not isinstance(before, ObjectSketch):
+            return True
+        changed = [key for keys in way.clauses[len(before.clauses) :] for key in keys.properties]
+        return not any(key in way.required and self._is_empty(way.terms(key)) for key in changed)
+
+
+def _anything(listed: tuple[str, ...]) -> Union:
+    return [*EVERYTHING[:-1], ObjectSketch(listed=tuple(dict.fromkeys(listed)))]
+
+
+def _branches(schema: Schema, keyword: str, unions: Iterable[Union]) -> Union:
+    origin = Origin(unions=(Place.of(schema, keyword),))
+    return [noted(sketch, origin) for union in unions for sketch in union]
+
+
+def _blurred(union: Union) -> Union:
+    """One sketch for each type in `union`, which leaves the choice of a branch to validation."""
+    blurred: list[Sketch] = []
+    for plain in EVERYTHING:
+        alike = [sketch for sketch in union if type(sketch) is type(plain)]
+        if len(alike) <= 1:
+            blurred += alike
+            continue
+        if isinstance(plain, Choices):
+            values = {identity(v): v for s in alike if isinstance(s, Choices) for v in s.values}
+            plain = Choices(tuple(values.values()))
+        if objects := [sketch for sketch in alike if isinstance(sketch, ObjectSketch)]:
+            plain = ObjectSketch(
+                listed=tuple(dict.fromkeys(key for sketch in objects for key in sketch.listed)),
+                closes=all(sketch.closes for sketch in objects),
+                opens=any(sketch.opens for sketch in objects),
+            )
+        places = dict.fromkeys(p for s in alike for p in (*s.origin.unions, *s.origin.negations))
+        relaxed = tuple((place, _TOO_MANY) for place in places)
+        blurred.append(noted(plain, Origin(relaxed=relaxed, blurred=True)))
+    return blurred

@@ -1,0 +1,125 @@
+"""What each keyword's value must be, and in which drafts it means anything.
+
+This stands in for the metaschemas, which take a hundred times longer to apply and don't allow
+the mix of drafts that generators write.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+DRAFTS = {"draft-03": 4, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 19, "2020-12": 20}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and not math.isnan(value))
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value % 1 == 0
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_types(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return bool(names) and all(name in TYPES for name in names)
+
+
+def _is(*types: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, types)
+
+
+def _is_map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+class Keyword(NamedTuple):
+    expected: str
+    test: Callable[[Any], bool]
+    since: int = 4
+    until: int = 20
+
+
+ONE = Keyword("a schema", _is(dict, bool))
+LIST = Keyword("a list of schemas", lambda value: isinstance(value, list) and bool(value))
+MAP = Keyword("an object of schemas", _is(dict))
+_NUMBER = Keyword("a number", _is_number)
+_COUNT = Keyword("a whole number from 0", _is_count)
+_STRING = Keyword("a string", _is(str))
+_EXCLUSIVE = Keyword("a number", lambda value: isinstance(value, bool) or _is_number(value))
+
+KEYWORDS = {
+    "type": Keyword(f"one of {', '.join(TYPES)}, or a list of them", _is_types),
+    "enum": Keyword("a list", _is(list)),
+    "const": Keyword("a value", _is(object), since=6),
+    "minimum": _NUMBER,
+    "maximum": _NUMBER,
+    "exclusiveMinimum": _EXCLUSIVE,
+    "exclusiveMaximum": _EXCLUSIVE,
+    "multipleOf": Keyword("a number above 0", lambda v: _is_number(v) and 0 < v < math.inf),
+    "minLength": _COUNT,
+    "maxLength": _COUNT,
+    "pattern": _STRING,
+    "format": _STRING,
+    "items": Keyword("a schema or a list of schemas", _is(dict, bool, list)),
+    "prefixItems": LIST._replace(since=20),
+    "additionalItems": ONE,
+    "unevaluatedItems": ONE._replace(since=19),
+    "contains": ONE._replace(since=6),
+    "minContains": _COUNT._replace(since=19),
+    "maxContains": _COUNT._replace(since=19),
+    "minItems": _COUNT,
+    "maxItems": _COUNT,
+    "uniqueItems": Keyword("true or false", _is(bool)),
+    "properties": MAP,
+    "patternProperties": MAP,
+    "additionalProperties": ONE,
+    "unevaluatedProperties": ONE._replace(since=19),
+    "propertyNames": ONE._replace(since=6),
+    "required": Keyword("a list of key names", _is_names),
+    "minProperties": _COUNT,
+    "maxProperties": _COUNT,
+    "dependencies": Keyword(
+        "an object of schemas or of lists of key names",
+        _is_map_of(lambda value: _is_names(value) or ONE.test(value)),
+        until=7,
+    ),
+    "dependentRequired": Keyword("an object of lists of key names", _is_map_of(_is_names), 19),
+    "dependentSchemas": MAP._replace(since=19),
+    "allOf": LIST,
+    "anyOf": LIST,
+    "oneOf": LIST,
+    "not": ONE,
+    "if": ONE._replace(since=7),
+    "then": ONE._replace(since=7),
+    "else": ONE._replace(since=7),
+    "$ref": _STRING,
+    "$dynamicRef": _STRING._replace(since=20),
+    "$recursiveRef": _STRING._replace(since=19, until=19),
+}
+_MAPS = {name for name, keyword in KEYWORDS.items() if keyword.test is MAP.test}
+MAPS = frozenset({*_MAPS, "dependencies", "$defs", "definitions"})
+"""Keywords that hold schemas by name."""
+HOLDERS = frozenset({"items", *(n for n, k in KEYWORDS.items() if k.test in (ONE.test, LIST.test))})
+"""Keywords that hold a schema or a list of them."""
+
+
+def escaped(key: str) -> str:
+    """`key` as a step of a JSON pointer."""
+    return key.replace("~", "~0").replace("/", "~1")
+
+
+def subschemas(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The schemas written directly inside `schema`, with their relative pointers."""
+    for name, value in schema.items():
+        if name in MAPS and isinstance(value, dict):
+            inner = [(f"/{name}/{escaped(str(key))}", each) for key, each in value.items()]
+        elif name in HOLDERS and isinstance(value, list):
+            inner = [(f"/{name}/{i}", each) for i, each in enumerate(value)]
+        else:
+            inner = [(f"/{name}", value)] if name in HOLDERS else []
+        yield from ((step, each) for step, each in inner if isinstance(each, dict))

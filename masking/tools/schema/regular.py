@@ -1,0 +1,255 @@
+"""Regular languages over characters, closed under intersection and complement.
+
+Patterns, formats, lengths and key names all become a `Regular`. Questions about one are answered
+with Brzozowski derivatives, so nothing here backtracks.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+Ranges: TypeAlias = tuple[tuple[int, int], ...]
+"""Sorted, disjoint and inclusive ranges of code points."""
+Op: TypeAlias = Literal["chars", "seq", "alt", "and", "not", "repeat"]
+
+UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+_SEARCH_STEPS = 300
+_MATCH_SECONDS = 0.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Regular:
+    """A set of strings. Equal expressions are one object, so comparing them is free."""
+
+    op: Op
+    parts: tuple[Regular, ...]
+    ranges: Ranges
+    low: int
+    high: float
+    nullable: bool
+    """Whether the empty string is in it."""
+    shortest: float
+    longest: float
+    """Bounds on the length of its strings, which are tight if it is plain."""
+    size: int
+    plain: bool
+    """Whether it needs neither intersection nor complement."""
+
+
+_INTERNED: WeakValueDictionary[object, Regular] = WeakValueDictionary()
+
+
+def _make(
+    op: Op, parts: tuple[Regular, ...] = (), ranges: Ranges = (), low: int = 0, high: float = 0
+) -> Regular:
+    key = (op, parts, ranges, low, high)
+    if known := _INTERNED.get(key):
+        return known
+    shortest, longest = [p.shortest for p in parts], [p.longest for p in parts]
+    nullable = [p.nullable for p in parts]
+    facts: tuple[bool, float, float]
+    match op:
+        case "chars":
+            facts = False, 1, 1
+        case "seq":
+            facts = all(nullable), sum(shortest), sum(longest)
+        case "alt":
+            facts = any(nullable), min(shortest, default=math.inf), max(longest, default=0)
+        case "and":
+            facts = all(nullable), max(shortest), min(longest)
+        case "not":
+            facts = not nullable[0], int(nullable[0]), math.inf
+        case "repeat":
+            facts = low == 0 or nullable[0], low * shortest[0], high * (longest[0] or 1)
+    size = 1 + sum(p.size for p in parts)
+    plain = op not in ("and", "not") and all(p.plain for p in parts)
+    return _INTERNED.setdefault(key, Regular(*key, *facts, size, plain))
+
+
+NOTHING = _make("alt")
+EMPTY = _make("seq")
+CHARACTER = _make("chars", ranges=UNICODE)
+ANYTHING = _make("repeat", (CHARACTER,), high=math.inf)
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """`ranges` in order, with those that touch made one."""
+    result: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if result and first <= result[-1][1] + 1:
+            result[-1] = result[-1][0], max(last, result[-1][1])
+        else:
+            result.append((first, last))
+    return tuple(result)
+
+
+def common(these: Ranges, those: Ranges) -> Ranges:
+    """The code points in both."""
+    overlaps = ((max(a, c), min(b, d)) for a, b in these for c, d in those)
+    return tuple((first, last) for first, last in overlaps if first <= last)
+
+
+def outside(ranges: Ranges) -> Ranges:
+    """The characters that are not in `ranges`."""
+    fenced = pairwise([(-1, -1), *ranges, (0x110000, 0x110000)])
+    return common(tuple((left[1] + 1, right[0] - 1) for left, right in fenced), UNICODE)
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Regular:
+    """One character from `ranges`. Surrogates are no characters."""
+    kept = common(merged(ranges), UNICODE)
+    return _make("chars", ranges=kept) if kept else NOTHING
+
+
+def word(text: str) -> Regular:
+    """Just `text`."""
+    return seq(*(chars([(ord(c), ord(c))]) for c in text))
+
+
+def _flat(op: Op, parts: Iterable[Regular]) -> list[Regular]:
+    return [leaf for part in parts for leaf in (part.parts if part.op == op else (part,))]
+
+
+def seq(*parts: Regular) -> Regular:
+    """One after the other."""
+    flat = _flat("seq", parts)
+    if NOTHING in flat:
+        return NOTHING
+    return flat[0] if len(flat) == 1 else _make("seq", tuple(flat))
+
+
+def either(*parts: Regular) -> Regular:
+    """The union."""
+    flat = tuple(dict.fromkeys(_flat("alt", parts)))
+    if ANYTHING in flat:
+        return ANYTHING
+    return flat[0] if len(flat) == 1 else _make("alt", flat)
+
+
+def both(*parts: Regular) -> Regular:
+    """The intersection."""
+    flat = tuple(part for part in dict.fromkeys(_flat("and", parts)) if part is not ANYTHING)
+    if len(flat) <= 1:
+        return flat[0] if flat else ANYTHING
+    result = _make("and", flat)
+    if result.longest == 0:
+        return EMPTY if result.nullable else NOTHING
+    opposed = any(part.op == "not" and part.parts[0] in flat for part in flat)
+    return NOTHING if opposed or result.shortest > result.longest else result
+
+
+def other_than(part: Regular) -> Regular:
+    """The complement."""
+    if part is NOTHING or part is ANYTHING:
+        return ANYTHING if part is NOTHING else NOTHING
+    return part.parts[0] if part.op == "not" else _make("not", (part,))
+
+
+def repeat(part: Regular, low: int = 0, high: float = math.inf) -> Regular:
+    """From `low` to `high` times."""
+    if low > high or part is NOTHING:
+        return NOTHING if low else EMPTY
+    if high == 0 or part is EMPTY:
+        return EMPTY
+    if low == high == 1 or part is ANYTHING:
+        return part
+    return _make("repeat", (part,), low=0 if part.nullable else low, high=high)
+
+
+def _leading(language: Regular) -> tuple[Regular, ...]:
+    """The parts that the first character can belong to."""
+    if language.op == "seq":
+        for i, part in enumerate(language.parts):
+            if not part.nullable:
+                return language.parts[: i + 1]
+    return language.parts
+
+
+@lru_cache(maxsize=1 << 14)
+def _after(language: Regular, code: int) -> Regular:
+    """What may follow the first character, if that is `code`."""
+    rests = [_after(part, code) for part in _leading(language)]
+    match language.op:
+        case "chars":
+            return EMPTY if any(a <= code <= b for a, b in language.ranges) else NOTHING
+        case "seq":
+            return either(*(seq(rest, *language.parts[i + 1 :]) for i, rest in enumerate(rests)))
+        case "alt":
+            return either(*rests)
+        case "and":
+            return both(*rests)
+        case "not":
+            return other_than(rests[0])
+        case "repeat":
+            fewer = repeat(language.parts[0], max(language.low - 1, 0), language.high - 1)
+            return seq(rests[0], fewer)
+
+
+@lru_cache(maxsize=1 << 12)
+def _cuts(language: Regular) -> frozenset[int]:
+    """The code points at which the effect of the first character can change."""
+    own = frozenset(cut for first, last in language.ranges for cut in (first, last + 1))
+    return own.union(*map(_cuts, _leading(language)))
+
+
+def moves(language: Regular) -> dict[Regular, Ranges]:
+    """What may follow the first character, and after which ones."""
+    found: dict[Regular, list[tuple[int, int]]] = {}
+    for first, end in pairwise(sorted(_cuts(language) | _cuts(CHARACTER))):
+        if first != 0xD800 and (rest := _after(language, first)) is not NOTHING:
+            found.setdefault(rest, []).append((first, end - 1))
+    return {rest: merged(ranges) for rest, ranges in found.items()}
+
+
+def contains(language: Regular, text: str) -> bool:
+    """Whether `text` is in the language. Raises TimeoutError rather than take long."""
+    deadline = time.thread_time() + _MATCH_SECONDS
+    for character in text:
+        if language is ANYTHING or language is NOTHING:
+            break
+        language = _after(language, ord(character))
+        if language.size > 100 and time.thread_time() > deadline:
+            raise TimeoutError
+    return language.nullable
+
+
+@lru_cache(maxsize=1 << 10)
+def is_empty(language: Regular) -> bool:
+    """Whether a short search proves that the language has no string."""
+    seen, frontier = {language}, [(0.0, 0, language)]
+    for _ in range(_SEARCH_STEPS):
+        if not frontier:
+            return True
+        state = heapq.heappop(frontier)[2]
+        if state.nullable or state.plain or state.size > 2_000:
+            return state is NOTHING
+        for rest in moves(state):
+            if rest not in seen:
+                seen.add(rest)
+                heapq.heappush(frontier, (rest.shortest, -len(seen), rest))
+    return False
+
+
+def words(language: Regular, limit: int) -> list[str] | None:
+    """All strings of the language, unless they may be more than `limit`."""
+    if language.longest > 200:
+        return None
+    found, frontier = [], [("", language)]
+    while frontier:
+        start, state = frontier.pop()
+        if state.nullable:
+            found.append(start)
+        for rest, ranges in moves(state).items():
+            if len(found) + len(frontier) + sum(b - a + 1 for a, b in ranges) > limit:
+                return None
+            if not is_empty(rest):
+                frontier += [(start + chr(c), rest) for a, b in ranges for c in range(a, b + 1)]
+    return sorted(found)
