@@ -105,13 +105,14 @@ def _number(shape: Number) -> Json:
 
 
 def _content(shape: String) -> Json:
-    """One pattern or format. Other engines read a pattern as anchored, and refuse lookaheads."""
+    """The first pattern or format that needs no lookahead, which other engines refuse."""
     for schema in shape.origin.schemas if shape.content is not ANYTHING else ():
-        source = schema.get("pattern", "")
-        if source.startswith("^") and source.endswith("$"):
-            given = pattern(source)
-            if given.exact and given.language.plain:
-                return {"pattern": source}
+        if (
+            "pattern" in schema
+            and (given := pattern(schema["pattern"])).exact
+            and given.language.plain
+        ):
+            return {"pattern": given.source}
         if format_pattern(schema.get("format", "")):
             return {"format": schema["format"]}
     return {}

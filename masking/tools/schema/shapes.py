@@ -65,7 +65,8 @@ class Origin(NamedTuple):
         return tuple((place, why) for place in (*places, *self.negations))
 
 
-Scalar: TypeAlias = None | bool | int | float | str
+NOWHERE = Origin()
+Scalar: TypeAlias = bool | int | float | str | None
 
 
 def identity(value: Scalar) -> object:
@@ -80,7 +81,7 @@ class Choices:
     values: tuple[Scalar, ...]
     integer: bool = False
     """Whether whole numbers are written without a fraction."""
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     def admits(self, value: Any) -> bool:
         return value in self.values and identity(value) in map(identity, self.values)
@@ -102,7 +103,7 @@ class Number:
     step: Fraction | None = None
     """What it is a multiple of, which is whole for an integer."""
     integer: bool = False
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     def admits(self, value: Any) -> bool:
         if type(value) not in (int, float) or not self.low <= (value, 0) <= self.high:
@@ -124,7 +125,7 @@ class String:
     content: Regular = ANYTHING
     low: int = 0
     high: float = math.inf
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     @property
     def language(self) -> Regular:

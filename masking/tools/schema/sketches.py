@@ -16,6 +16,7 @@ from masking.tools.schema import regular
 from masking.tools.schema.document import Schema
 from masking.tools.schema.patterns import Pattern
 from masking.tools.schema.shapes import (
+    NOWHERE,
     Choices,
     Number,
     Origin,
@@ -79,7 +80,7 @@ class ArraySketch:
     high: float = math.inf
     unique: bool = False
     wanted: tuple[tuple[Term, int], ...] = ()
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     @property
     def width(self) -> int:
@@ -122,7 +123,7 @@ class ObjectSketch:
     """Whether it has `properties` with nothing in it, which closes only the top level."""
     opens: bool = False
     """Whether it says something about other keys."""
-    origin: Origin = Origin()
+    origin: Origin = NOWHERE
 
     def terms(self, key: str) -> Terms:
         return conjunction(term for clause in self.clauses for term in clause.terms(key))
