@@ -7,7 +7,7 @@ it would be locally. A reply that the tag doesn't match is the server's doing, a
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jsonschema import Draft202012Validator, validators
 
@@ -60,7 +60,8 @@ class Audit:
 
     def _in_call(self, call: RejectedCall) -> str | None:
         try:
-            written: Any = json.loads(call.text, parse_int=_leniently, parse_constant=int)
+            # xgrammar lets a raw tab into a string with a length limit, but never a NaN.
+            written = json.loads(call.text, strict=False, parse_int=_capped, parse_constant=int)
         except RecursionError:
             return None
         except ValueError:
@@ -74,6 +75,6 @@ class Audit:
         return None
 
 
-def _leniently(digits: str) -> int:
+def _capped(digits: str) -> int:
     """A tag doesn't cap digits, but Python does."""
     return int(digits[:400])

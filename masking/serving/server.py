@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
@@ -62,7 +61,7 @@ class Server:
             raise MaskingError(
                 "model must be a string: the name that the server's /v1/models lists."
             )
-        if not isinstance(timeout, Real) or not 0 < timeout < 1e9:
+        if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise MaskingError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         if type(retries) is not int or retries < 0:
             raise MaskingError(f"retries must be a whole number, 0 or more, not {retries!r}.")
@@ -134,7 +133,7 @@ class Server:
     def _stream(
         self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None
     ) -> Iterator[Piece]:
-        """A reply as it comes. What was handed on can't be taken back, so a retry must repeat it."""
+        """A reply as it comes. What was handed on is final, so a retry must repeat it."""
         handed: list[int] = []
         for tried in count(1):
             try:
@@ -144,7 +143,7 @@ class Server:
                     at += len(piece.ids)
                     if piece.ids[: len(old)] != old or (piece.finish and at < len(handed)):
                         raise MaskingError(
-                            f"The stream from {self!r} was dropped, and its retry went another way. "
+                            f"The stream from {self!r} was dropped, and its retry differs. "
                             "Start the turn again, or use generate, which can always retry."
                         )
                     handed += piece.ids[len(old) :]
@@ -187,6 +186,6 @@ class Server:
 
     def _no_ids(self) -> MaskingError:
         return MaskingError(
-            f"{self!r} sends no token ids, so neither its tokenizer nor its replies can be checked. "
+            f"{self!r} sends no token ids, so its tokenizer and replies can't be checked. "
             "Use a version of vLLM or SGLang that takes return_token_ids."
         )

@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from masking.chat.layout import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from masking.serving.dialect import for_xgrammar
+from masking.tools.catalog import effective_schema
 
 if TYPE_CHECKING:
     from masking.grammar.automaton import Automaton, Constraint
@@ -49,7 +51,9 @@ class Tags:
         if self._names_only:
             return json.dumps(_ANY_OBJECT)
         catalog = self.automaton.catalog
-        return json.dumps({"type": "object", **catalog.tools[catalog.index[name]].parameters})
+        tool = catalog.tools[catalog.index[name]]
+        schema = effective_schema(tool, json.loads(narrow), extra_keys=catalog.extra_keys)
+        return json.dumps(for_xgrammar(schema))
 
     def _think(self, constraint: Constraint, after: str) -> Format | None:
         think, empty = constraint.choice.think, self.automaton.layout.empty_think.strip()

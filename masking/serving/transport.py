@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import random
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from time import sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -104,7 +104,7 @@ class Transport:
                 "Check that it is up and not overloaded, or raise timeout or retries."
             ) from None
         backoff = _FIRST_PAUSE * 2 ** min(tried - 1, 10) * _JITTER.uniform(1, 1.5)
-        time.sleep(min(max(backoff, fault.retry_after), _LONGEST_PAUSE))
+        sleep(min(max(backoff, fault.retry_after), _LONGEST_PAUSE))
 
     def quote(self, said: object) -> str:
         """What a server said, fit for an error: on one line, short, and without the key."""

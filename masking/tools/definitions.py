@@ -16,7 +16,7 @@ MAX_NAME = 256
 # OpenAI, Anthropic and the MCP SDK's objects, and MCP on the wire.
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 # Templates write a name between quotes as it is, and the mask must be able to spell it.
-_UNFIT_IN_NAME = re.compile(r'["\\<>\s\x00-\x1f\x7f-\x9f\ud800-\udfff]')
+_UNFIT_IN_NAME = re.compile(r'["\\<>\x00-\x1f\x7f-\x9f\ud800-\udfff]|[^\S ]|^ | $')
 _SHAPES = "an OpenAI, Anthropic or MCP definition, a typed function or a pydantic model"
 
 
@@ -30,17 +30,22 @@ def as_tools(tools: Any, *, prefix: str = "", source: str | None = None) -> list
     read = []
     for i, definition in enumerate(_unwrap(tools, source)):
         where = f"{source}: tool {i + 1}" if source else f"Tool {i + 1}"
-        tool = definition if isinstance(definition, Tool) else _read(definition, where, source)
+        tool = (
+            _copy(definition) if isinstance(definition, Tool) else _read(definition, where, source)
+        )
         read.append(replace(tool, name=prefix + tool.name) if prefix else tool)
         _check_name(read[-1].name, where)
     return read
 
 
-def _unwrap(given: Any, source: str | None) -> list[Any]:
-    """The definitions in `given`, out of whatever holds them."""
+def _unwrap(given: Any, source: str | None, in_list: bool = False) -> list[Any]:
+    """The definitions in `given`, out of whatever holds them.
+
+    A list may hold whole catalogs, such as the pages of a `tools/list`.
+    """
     subject = source or "tools"
     match given:
-        case {"jsonrpc": _, "error": error}:
+        case {"jsonrpc": _, "error": error} if error:
             raise MaskingError(
                 f"{subject} holds a JSON-RPC error, not tools: {error!r:.200}. List them again."
             )
@@ -51,25 +56,23 @@ def _unwrap(given: Any, source: str | None) -> list[Any]:
         case _ if callable(given):
             return [given]
         case _ if hasattr(given, "model_dump"):
-            return _unwrap(getattr(given, "tools", None) or _dump(given), source)
+            return _unwrap(given.model_dump(by_alias=True), source)
+        case [*items] if in_list and not any(isinstance(item, list | tuple) for item in items):
+            return _unwrap(items, source)
+        case _ if in_list:
+            return [given]
         case Iterable() if not isinstance(given, str | bytes):
-            return [tool for item in given for tool in _unwrap_item(item, source)]
+            return [tool for item in given for tool in _unwrap(item, source, in_list=True)]
     hint = "" if source else " To read a file, use load_tools(path)."
     raise MaskingError(f"{subject} holds {given!r:.60}, not a list of tools.{hint}")
-
-
-def _unwrap_item(item: Any, source: str | None) -> list[Any]:
-    """A list may hold whole catalogs, such as the pages of a `tools/list`."""
-    nested = isinstance(item, Mapping | list | tuple) or hasattr(item, "model_dump")
-    return _unwrap(item, source) if nested else [item]
 
 
 def _is_tool(given: Mapping[str, Any]) -> bool:
     return any(key in given for key in _SCHEMA_KEYS)
 
 
-def _dump(model: Any) -> Any:
-    return model.model_dump(by_alias=True)
+def _copy(tool: Tool) -> Tool:
+    return replace(tool, parameters=json.loads(json.dumps(tool.parameters)))
 
 
 def _read(definition: Any, where: str, source: str | None) -> Tool:
@@ -87,6 +90,8 @@ def _read(definition: Any, where: str, source: str | None) -> Tool:
     if not name:
         raise MaskingError(f"{where} has an empty name. Give it one.")
     where = f"{source}: tool {name!r}" if source else f"Tool {name!r}"
+    if not _is_tool(fields):
+        _refuse_hidden_schema({**fields, **definition}, where)
     description = fields.get("description")
     if not isinstance(description, str | None):
         raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
@@ -96,7 +101,6 @@ def _read(definition: Any, where: str, source: str | None) -> Tool:
 def _schema(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     key = next((key for key in _SCHEMA_KEYS if fields.get(key) is not None), None)
     if key is None:
-        _refuse_misplaced_schema(fields, where)
         return {"type": "object", "properties": {}}
     if fields[key] is True:
         return {}
@@ -116,14 +120,18 @@ def _schema(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
     return schema
 
 
-def _refuse_misplaced_schema(fields: Mapping[str, Any], where: str) -> None:
-    """A schema under a misspelled key would otherwise make a tool that takes no arguments."""
+def _refuse_hidden_schema(fields: Mapping[str, Any], where: str) -> None:
+    """A schema that is misplaced, or that a provider keeps, isn't the same as no arguments."""
+    if (kind := fields.get("type")) not in (None, "function", "object"):
+        raise MaskingError(
+            f"{where} is of type {kind!r:.60}, and has no schema. Define it as a function."
+        )
     for key, value in fields.items():
         holds_schema = isinstance(value, Mapping) and "properties" in value
         if key == "properties" or (holds_schema and "output" not in str(key).lower()):
             raise MaskingError(
                 f"{where} has a schema at /{key}, where it would be ignored. "
-                "Put it under 'parameters', 'input_schema' or 'inputSchema'."
+                "Put it beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
             )
 
 
@@ -137,7 +145,7 @@ def _check_name(name: str, where: str) -> None:
     if unfit := _UNFIT_IN_NAME.search(name):
         raise MaskingError(
             f"{where} has {unfit[0]!r} in its name, {name!r:.80}. Rename it: a name can't hold "
-            "spaces, control characters, quotes, backslashes or angle brackets."
+            "control characters, quotes, backslashes or angle brackets, or start or end in a space."
         )
     if len(name) > MAX_NAME:
         raise MaskingError(

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from masking.errors import MaskingError
 from masking.tools.catalog import Tool
 from masking.tools.definitions import as_tools
+
+_NAME = re.compile(r'"name"\s*:\s*"([^"\n]{1,256})"')
 
 
 def load_tools(source: Any, prefix: str = "") -> list[Tool]:
@@ -36,8 +39,10 @@ def _read_json(path: str) -> Any:
         raise MaskingError(f"Can't read {path!r:.200}: {error.strerror}. Check the path.") from None
     except json.JSONDecodeError as error:
         near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        names = _NAME.findall(error.doc, 0, error.pos)
+        after = f", in or after tool {names[-1]!r}" if names else ""
         raise MaskingError(
-            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}: "
+            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}{after}: "
             f"{error.msg.removesuffix(' at')}, near {near!r}. Fix it there."
         ) from None
     except UnicodeDecodeError as error:

@@ -28,7 +28,7 @@ def describe(source: Callable[..., Any]) -> dict[str, Any]:
         raise MaskingError(f"The tool {source!r:.80} has no name. Define it with `def`.")
     name = inner.__name__
     try:
-        typed: Any = source if inspect.isclass(source) else _by_keyword(source, inner)
+        typed: Any = source if inspect.isclass(source) else by_keyword(source, inner)
         schema = TypeAdapter(typed).json_schema(schema_generator=_Untitled)
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).split("\n")[0].split(". ")[0].rstrip(".")
@@ -51,13 +51,15 @@ def describe(source: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _by_keyword(function: Callable[..., Any], inner: Callable[..., Any]) -> Callable[..., Any]:
+def by_keyword(function: Callable[..., Any], inner: Callable[..., Any]) -> Callable[..., Any]:
     """A stand-in that takes what a call's arguments can fill: no `*args`, and nothing bound."""
     bound = function.keywords if isinstance(function, partial) else {}
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is _Kind.POSITIONAL_ONLY:
             raise TypeError(f"{parameter.name!r} is positional-only, but arguments have names")
+        if parameter.name == "self" and parameter.annotation is _Kind.empty:
+            raise TypeError("it takes self, so pass the method of an instance")
         if parameter.kind is _Kind.VAR_KEYWORD:
             parameters.append(parameter)
         elif parameter.kind is not _Kind.VAR_POSITIONAL and parameter.name not in bound:

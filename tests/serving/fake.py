@@ -1,0 +1,171 @@
+"""A small server on loopback that follows vLLM's protocol, and misbehaves when told to."""
+
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "fake-model"
+BLOCK = 16
+
+
+@dataclass
+class Reply:
+    """What to do with one request for a completion."""
+
+    says: str | list[int] = "Hello."
+    """Text, which gets the end-of-turn token, or the exact ids."""
+    status: int = 200
+    body: str = '{"error": {"message": "It went wrong."}}'
+    retry_after: str | None = None
+    fault: str | None = None
+    """After `after` tokens: "drop", "close", "stall", "garbage", "error" or "abort"."""
+    after: int = 0
+    ids: bool = True
+    late_finish: bool = False
+    """Send the finish reason in a chunk of its own."""
+    gate: threading.Barrier | None = None
+
+
+class FakeServer(ThreadingHTTPServer):
+    """Answers with `script`, in order, and then with `default(request)`.
+
+    Attributes:
+        requests: the headers and the body of each completion that was asked for.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, tokenizer, *script, window=4096, tokenize=True, key=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.tokenizer, self.window, self.tokenize, self.key = tokenizer, window, tokenize, key
+        self.script = [reply if isinstance(reply, Reply) else Reply(reply) for reply in script]
+        self.default = lambda request: Reply()
+        self.requests, self.paths, self.cache = [], [], []
+        self.lock, self.over = threading.Lock(), threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.over.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client that hangs up is no error here."""
+
+    @property
+    def bodies(self):
+        return [body for _, body in self.requests]
+
+    def encode(self, text):
+        with self.lock:
+            return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def cached(self, body, written):
+        """Whole blocks of an earlier request with the same salt, as vLLM counts them."""
+        salt, prompt = body.get("cache_salt"), body["prompt"]
+        held = [ids for other, ids in self.cache if other == salt]
+        self.cache.append((salt, prompt + written))
+        ends = range(0, len(prompt), BLOCK)
+        return max((n for n in ends for ids in held if ids[:n] == prompt[:n]), default=0)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        server.paths.append(self.path)
+        sent = self.headers.get("authorization")
+        if server.key and sent != server.key:
+            return self.answer(401, {"error": f"Unauthorized: {sent}"})
+        if self.path == "/tokenize" and server.tokenize:
+            ids = server.encode(body["prompt"])
+            return self.answer(
+                200, {"count": len(ids), "max_model_len": server.window, "tokens": ids}
+            )
+        if self.path != "/v1/completions":
+            return self.answer(404, {"detail": "Not Found"})
+        if body["model"] != MODEL:
+            return self.answer(
+                404, {"error": {"message": f"The model `{body['model']}` is absent."}}
+            )
+        if isinstance(body["prompt"], str):
+            echo = {"text": "", "token_ids": [0], "prompt_token_ids": server.encode(body["prompt"])}
+            return self.answer(200, {"choices": [echo]})
+        if len(body["prompt"]) + body.get("max_tokens", 16) > server.window:
+            return self.answer(400, {"error": {"message": "max_tokens is too large.", "code": 400}})
+        with server.lock:
+            server.requests.append((self.headers, body))
+            reply = server.script.pop(0) if server.script else None
+        reply = reply or server.default(body)
+        if reply.gate:
+            reply.gate.wait(20)
+        if reply.status != 200:
+            return self.answer(reply.status, reply.body, reply.retry_after)
+        return self.complete(body, reply)
+
+    def answer(self, status, body, retry_after=None):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(data)))
+        if retry_after:
+            self.send_header("retry-after", retry_after)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def complete(self, body, reply):
+        server, ids = self.server, reply.says
+        if isinstance(ids, str):
+            ids = [*server.encode(ids), server.tokenizer.eos_token_id]
+        limit = body.get("max_tokens", 16)
+        ids, finish = ids[:limit], "length" if len(ids) > limit else "stop"
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream; charset=utf-8")
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        self.write(b": keep-alive\r\n\r\n")
+        for n, token in enumerate(ids):
+            if reply.fault and n == reply.after:
+                return self.fail(reply.fault)
+            last = n == len(ids) - 1 and not reply.late_finish
+            # Real servers leave U+2028 unescaped, and it is no line break in an event stream.
+            choice = {"text": "\u2028", "finish_reason": finish if last else None}
+            sends_ids = reply.ids and body.get("return_token_ids")
+            self.event({"choices": [choice | {"token_ids": [token] if sends_ids else None}]})
+        if reply.late_finish:
+            self.event({"choices": [{"text": "", "token_ids": [], "finish_reason": finish}]})
+        if body.get("stream_options", {}).get("include_usage"):
+            details = {"cached_tokens": server.cached(body, ids)}
+            usage = {"prompt_tokens": len(body["prompt"]), "prompt_tokens_details": details}
+            self.event({"choices": [], "usage": usage})
+        self.write(b"data: [DONE]\n\n")
+        return self.write(b"")
+
+    def fail(self, fault):
+        self.close_connection = True
+        if fault == "stall":
+            self.server.over.wait(20)
+        elif fault == "garbage":
+            self.write(b"data: {not json\n\n")
+        elif fault == "error":
+            self.event({"error": {"message": "The engine died.", "code": 500}})
+        elif fault == "abort":
+            self.event({"choices": [{"text": "", "token_ids": [], "finish_reason": "abort"}]})
+        if fault != "drop":
+            self.write(b"")
+
+    def event(self, value):
+        data = f"data: {json.dumps(value, ensure_ascii=False)}\n\n".encode()
+        self.write(data[:20])  # A chunk may end anywhere.
+        self.write(data[20:])
+
+    def write(self, data):
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -1,0 +1,209 @@
+"""The client, against a server that doesn't behave."""
+
+import logging
+import pickle
+import traceback
+from base64 import b64encode
+
+import pytest
+
+from masking import Choice, Conversation, MaskingError, Server
+from masking.turn import CallEnd, TextDelta
+from tests import support
+from tests.serving.fake import MODEL, Reply
+from tests.support import ASK, call
+
+OPEN = call("browser_open", {"url": "example.com"})
+KEY = "sk-s3cret-k3y"
+FAULTS = {
+    "429": Reply(status=429),
+    "500": Reply(status=500),
+    "a proxy's 502": Reply(status=502, body="<html>Bad\ngateway</html>"),
+    **{fault: Reply("Another answer.", fault=fault, after=4) for fault in ("drop", "close")},
+    **{fault: Reply(fault=fault, after=1) for fault in ("garbage", "error", "abort")},
+}
+IGNORED = [
+    (Choice.specified("shell_*"), OPEN, "a call to browser_open"),
+    (Choice.auto(), call("rm_rf", {}), "a call to rm_rf"),
+    (Choice.none(), OPEN, "a call"),
+    (Choice.required(), "I would rather not.", "text where only a call"),
+    (Choice.required(), "", "no call"),
+    (Choice.auto(), f"{OPEN}\nDone.", "text where only a call"),
+    (Choice.required(max_calls=1), f"{OPEN}\n{OPEN}", "more than 1 call"),
+    (Choice.auto(), "<think>Hm.</think>No.", "a think block"),
+    (Choice.auto(), OPEN[:-20], "the end of its turn inside a call"),
+    (Choice.auto(), OPEN.replace('"example.com"', "NaN"), "not JSON"),
+    (Choice.auto(), OPEN.replace("arguments", "parameters"), "not a name and its arguments"),
+    (Choice.auto(), call("browser_open", {"url": 5}), "arguments that browser_open doesn"),
+    (Choice.auto(), call("browser_open", {}), "arguments that"),
+    (Choice.auto(), call("browser_open", {"url": "a", "made_up": 1}), "arguments that"),
+    (Choice.auto(narrow={"browser_open": {"url": {"const": "a"}}}), OPEN, "arguments that"),
+]
+
+
+def started(server, mask):
+    conversation = Conversation(server, mask)
+    conversation.add_user("Open example.com")
+    return conversation
+
+
+def state(conversation):
+    return conversation.ids, conversation.messages, conversation.stats, conversation.pending
+
+
+@pytest.mark.parametrize(("choice", "reply", "cause"), IGNORED)
+def test_a_server_that_ignores_the_constraint_is_an_error(serve, mask, choice, reply, cause):
+    fake, server = serve(reply)
+    conversation = started(server, mask)
+    before = state(conversation)
+    with pytest.raises(MaskingError, match=f"ignored the constraint.*{cause}"):
+        conversation.step(choice)
+    assert state(conversation) == before
+    assert len(fake.requests) == 1
+
+
+def test_a_stream_stops_before_it_names_a_forbidden_call(serve, mask):
+    _, server = serve(f"Sure.\n{OPEN}")
+    events = []
+    with pytest.raises(MaskingError, match="ignored the constraint"):
+        events.extend(mask.stream(server, ASK, Choice.auto("shell_*")))
+    assert {type(event) for event in events} == {TextDelta}
+
+
+@pytest.mark.parametrize("tokenize", [True, False], ids=["tokenize", "echo"])
+@pytest.mark.parametrize("kind", ["smol", "legacy"])
+def test_another_tokenizer_is_found_before_the_first_step(serve, mask, kind, tokenize):
+    fake, server = serve(tokenizer=support.tokenizer(kind), tokenize=tokenize)
+    with pytest.raises(MaskingError, match="another tokenizer"):
+        started(server, mask).step("auto")
+    assert not fake.requests
+
+
+def test_a_router_without_tokenize_is_checked_through_a_completion(serve, mask):
+    fake, server = serve(tokenize=False)
+    assert [mask.generate(server, ASK, "none").text for _ in range(2)] == ["Hello."] * 2
+    assert fake.paths == ["/tokenize", *["/v1/completions"] * 3]
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_retried(serve, mask, fault):
+    fake, server = serve(fault, fault, OPEN)
+    conversation = started(server, mask)
+    turn = conversation.step("auto")
+    assert (turn.text, len(turn.calls)) == ("", 1)
+    assert fake.bodies == [fake.bodies[0]] * 3
+    assert conversation.ids == fake.bodies[0]["prompt"] + turn.ids
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_retries_are_bounded_and_leave_the_conversation_as_it_was(serve, mask, pauses, fault):
+    fake, server = serve(*[fault] * 3, OPEN, client={"retries": 2})
+    conversation = started(server, mask)
+    before = state(conversation)
+    with pytest.raises(MaskingError, match=r"failed 3 time\(s\), the last with: [^\n]+$"):
+        conversation.step("auto")
+    assert (len(fake.requests), len(pauses)) == (3, 2)
+    assert pauses[0] < pauses[1]
+    assert state(conversation) == before
+    assert conversation.step("auto").calls
+
+
+def test_a_silent_server_times_out(serve, mask):
+    fake, server = serve(client={"timeout": 0.3, "retries": 1})
+    fake.default = lambda _: Reply(fault="stall", after=2)
+    with pytest.raises(MaskingError, match=r"failed 2 time.*a timeout, with no answer in 0.3 s"):
+        mask.generate(server, ASK, "auto")
+
+
+def test_a_server_that_is_gone_is_named(serve, mask):
+    fake, server = serve()
+    fake.shutdown()
+    fake.socket.close()
+    with pytest.raises(MaskingError, match=f"{fake.url} failed 4 time.*connection"):
+        mask.generate(server, ASK, "auto")
+
+
+@pytest.mark.parametrize(("header", "pause"), [("7", 7), ("86400", 30)])
+def test_retry_after_is_honoured_within_reason(serve, mask, pauses, header, pause):
+    _, server = serve(Reply(status=429, retry_after=header))
+    mask.generate(server, ASK, "auto")
+    assert pauses == [pause]
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (Reply(status=400), "HTTP 400, 'It went wrong.'"),
+        (Reply(status=307), "HTTP 307"),
+        (Reply(ids=False), "sends no token ids"),
+        (Reply([10**6]), "the id 1000000"),
+    ],
+)
+def test_what_another_try_cannot_mend_is_not_retried(serve, mask, reply, cause):
+    fake, server = serve(reply)
+    with pytest.raises(MaskingError, match=cause):
+        mask.generate(server, ASK, "auto")
+    assert len(fake.requests) == 1
+
+
+def test_a_dropped_live_stream_goes_on_without_repeating_itself(serve, mask):
+    reply = f"One moment.\n{OPEN}"
+    _, server = serve(Reply(reply, fault="drop", after=9), reply, reply)
+    assert list(mask.stream(server, ASK, "auto")) == list(mask.stream(server, ASK, "auto"))
+
+
+@pytest.mark.parametrize("again", [f"Two moments.\n{OPEN}", ""])
+def test_a_live_stream_whose_retry_differs_is_an_error(serve, mask, again):
+    _, server = serve(Reply(f"One moment.\n{OPEN}", fault="drop", after=9), again)
+    events = []
+    with pytest.raises(MaskingError, match="its retry differs"):
+        events.extend(mask.stream(server, ASK, "auto"))
+    assert not any(isinstance(event, CallEnd) for event in events)
+
+
+def test_the_key_is_sent_and_shown_nowhere(serve, mask, caplog, tmp_path, monkeypatch):
+    caplog.set_level(logging.DEBUG)
+    echo = Reply(status=500, body=f'{{"error": {{"message": "{"x" * 290}{KEY}"}}}}')
+    monkeypatch.setenv("MASKING_API_KEY", KEY + "\n")
+    _, server = serve("Hello.", echo, echo, key=f"Bearer {KEY}", client={"retries": 1})
+    conversation = started(server, mask)
+    conversation.step("none")
+    conversation.save(tmp_path / "saved.json")
+    with pytest.raises(MaskingError) as failed:
+        mask.generate(server, ASK, "auto")
+    with pytest.raises(MaskingError, match="may hold a key"):
+        pickle.dumps(server)
+    shown = "".join(traceback.format_exception(failed.value)) + caplog.text + repr(server)
+    assert KEY[:7] not in shown + (tmp_path / "saved.json").read_text()
+
+
+def test_a_wrong_key_that_the_server_repeats_is_not_shown(serve, mask):
+    _, server = serve(key="Bearer another", client={"api_key": KEY})
+    with pytest.raises(MaskingError, match=r"HTTP 401, 'Unauthorized: Bearer \*\*\*'.*api_key"):
+        mask.generate(server, ASK, "auto")
+
+
+def test_a_password_in_the_url_is_used_and_not_shown(serve, mask, caplog):
+    caplog.set_level(logging.DEBUG)
+    fake, _ = serve(key="Basic " + b64encode(f"me:{KEY}".encode()).decode())
+    with Server(fake.url.replace("//", f"//me:{KEY}@"), MODEL) as server:
+        assert mask.generate(server, ASK, "none").text == "Hello."
+    assert KEY not in repr(server) + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "cause"),
+    [
+        ("localhost:8000", {}, "URL must look like"),
+        (f"http://localhost/v1?key={KEY}", {}, "no query"),
+        (f"http://localhost:{KEY}", {}, "URL must look like"),
+        ("http://localhost", {"api_key": f"{KEY}\n{KEY}"}, "no HTTP header can hold"),
+        ("http://localhost", {"timeout": 0}, "timeout must be"),
+        ("http://localhost", {"retries": -1}, "retries must be"),
+        ("http://localhost", {"cache_salt": KEY * 20}, "1 to 128 characters"),
+    ],
+)
+def test_bad_settings_are_refused(url, options, cause):
+    with pytest.raises(MaskingError, match=cause) as raised:
+        Server(url, MODEL, **options)
+    assert KEY not in str(raised.value)

@@ -1,0 +1,170 @@
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from masking.errors import MaskingError
+from masking.tools.catalog import Catalog
+from masking.tools.definitions import as_tools
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+
+class Unit(enum.Enum):
+    C = "celsius"
+    F = "fahrenheit"
+
+
+def weather(
+    city: str,
+    unit: Unit = Unit.C,
+    *,
+    days: Annotated[int, Field(ge=1, le=7)] = 1,
+    title: Literal["short", "long"] | None = None,
+) -> Decimal:
+    """Get the forecast.
+
+    It is cached for an hour.
+
+    Args:
+        city: Where.
+        days (int): How far ahead.
+
+    Returns:
+        The temperature.
+    """
+
+
+def numpy_style(city: str):
+    """Get the forecast.
+
+    Parameters
+    ----------
+    city : str
+        Where.
+    """
+
+
+async def sphinx_style(city: str):
+    """Get the forecast.
+
+    :param city: Where.
+    """
+
+
+class Browser:
+    def open(self, url, *args, schema: str = "https", _private: int = 0): ...
+
+
+class Node(BaseModel):
+    """Add a node.
+
+    Attributes:
+        children: Those below.
+    """
+
+    label: str = Field(alias="node-label", description="Its text.")
+    children: list[Node] = []
+
+
+@dataclass
+class Move:
+    x: int
+
+
+def accepts(definition, arguments):
+    (tool,) = as_tools([definition])
+    return Catalog([tool]).problem(tool.name, arguments, {}) is None
+
+
+def test_a_function_is_read_from_its_hints_and_docstring():
+    (tool,) = as_tools(weather)
+    assert (tool.name, tool.description) == (
+        "weather",
+        "Get the forecast.\n\nIt is cached for an hour.",
+    )
+    assert tool.parameters["required"] == ["city"]
+    assert list(tool.parameters["properties"]) == ["city", "unit", "days", "title"]
+    assert tool.parameters["properties"]["city"] == {"type": "string", "description": "Where."}
+    assert accepts(weather, {"city": "Oslo", "unit": "fahrenheit", "days": 7, "title": None})
+    for wrong in ({"days": 8}, {"unit": "C"}, {"title": "medium"}, {"other": 1}):
+        assert not accepts(weather, {"city": "Oslo", **wrong})
+
+
+@pytest.mark.parametrize("function", [numpy_style, sphinx_style])
+def test_other_docstring_styles_are_read(function):
+    (tool,) = as_tools([function])
+    assert tool.description == "Get the forecast."
+    assert tool.parameters["properties"]["city"]["description"] == "Where."
+
+
+def test_a_method_takes_what_its_caller_can_name():
+    (tool,) = as_tools([Browser().open])
+    assert (tool.name, tool.description) == ("open", "")
+    assert list(tool.parameters["properties"]) == ["url", "schema", "_private"]
+
+
+def test_what_a_partial_binds_is_hidden_from_the_model():
+    (tool,) = as_tools([functools.partial(weather, "Oslo", days=2)])
+    assert (tool.name, list(tool.parameters["properties"])) == ("weather", ["unit", "title"])
+
+
+def test_a_decorated_function_keeps_its_signature():
+    assert as_tools([functools.lru_cache(weather)]) == as_tools([weather])
+
+
+def test_keyword_arguments_open_the_object():
+    def run(command: str, **environment: str): ...
+
+    assert accepts(run, {"command": "ls", "LANG": "C"})
+    assert not accepts(run, {"command": "ls", "LANG": 1})
+
+
+def test_a_function_without_parameters_takes_no_arguments():
+    def ping(): ...
+
+    assert accepts(ping, {})
+    assert not accepts(ping, {"host": "a"})
+
+
+def test_a_recursive_model_has_its_properties_at_the_top():
+    (tool,) = as_tools([Node])
+    properties = tool.parameters["properties"]
+    assert (tool.name, tool.description) == ("Node", "Add a node.")
+    assert [field["description"] for field in properties.values()] == ["Its text.", "Those below."]
+    assert accepts(Node, {"node-label": "a", "children": [{"node-label": "b"}]})
+    assert not accepts(Node, {"node-label": "a", "children": [{}]})
+
+
+def test_a_dataclass_is_a_tool():
+    (tool,) = as_tools([Move])
+    assert (tool.name, tool.description, tool.parameters["required"]) == ("Move", "", ["x"])
+
+
+def unresolved(amount: Decimal): ...
+def opaque(browser: Browser): ...
+def positional(x: int, /): ...
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        (lambda x: x, "has no name"),
+        (unresolved, "'unresolved'.*'Decimal' is not defined"),
+        (opaque, "'opaque'.*Browser"),
+        (positional, "'x' is positional-only"),
+        (Browser, "'Browser'"),
+        (Browser.open, "'open'.*self"),
+        (Node(**{"node-label": "a"}), "has no 'name'"),
+    ],
+)
+def test_what_has_no_schema_is_refused(definition, cause):
+    with pytest.raises(MaskingError, match=cause) as raised:
+        as_tools([definition])
+    assert "\n" not in str(raised.value)
