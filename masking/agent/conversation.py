@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -79,7 +80,9 @@ class Conversation:
         self._variation = Variation(variation, variation_templates)
         self._template_kwargs = as_json(dict(template_kwargs or {}), "template_kwargs")
         self._context = begin(mask, system, messages, self._policy, self._template_kwargs)
-        self._key = uuid4().hex if key is None else str(key)
+        self._key = uuid4().hex if key is None else key
+        if not (isinstance(self._key, str) and re.fullmatch("[!-~]{1,200}", self._key)):
+            raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
         self._session = mask._session(model, self._key)
         self._model = model
         self._window = Window(window, compacts=bool(self._workspace))
@@ -233,7 +236,9 @@ class Conversation:
         """Set a breakpoint here, to `fork` from later."""
         self._refuse_while_owed("mark")
         if not isinstance(name, str) or name == SYSTEM:
-            raise MaskingError(f"A breakpoint's name is a string but {SYSTEM!r}, not {name!r}.")
+            raise MaskingError(
+                f"A breakpoint's name is any string other than {SYSTEM!r}, not {name!r}."
+            )
         self._session.mark(self.ids)
         self._context.marks[name] = len(self._context.parts)
 
@@ -244,7 +249,7 @@ class Conversation:
 
         Args:
             at: a name given to `mark`, or "system" for the end of the system prompt and tools.
-            workspace: one of its own. Stored results are copied there, unless `at` is "system".
+            workspace: one of its own. This one's files are copied there, unless `at` is "system".
         """
         marks = self._context.marks
         if at is not None and at not in marks:
@@ -252,7 +257,7 @@ class Conversation:
         fork = copy(self)
         fork._context = self._context.branch(len(self._context.parts) if at is None else marks[at])
         if workspace is not None:
-            fork._workspace = as_workspace(workspace)
+            fork._workspace = as_workspace(workspace, like=self._workspace)
             fork._workspace._check(self._mask._catalog)
             if self._workspace and at != SYSTEM:
                 fork._workspace._take_over(self._workspace)

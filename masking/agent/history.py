@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from masking.agent.context import Context, Entry, Part, Slot
@@ -25,7 +25,7 @@ def begin(
     template_kwargs: Mapping[str, Any],
 ) -> Context:
     """The context that holds these. The policy follows the messages as if it had been there."""
-    past = as_json(normalise(messages), "messages") if messages else []
+    past = as_json(normalise(messages), "messages", default=str) if messages else []
     head = [] if system is None else normalise([{"role": "system", "content": system}])
     if past and past[0]["role"] == "system":
         if head:
@@ -66,10 +66,10 @@ def after_results(policy: Policy, state: str, slots: Iterable[Slot]) -> str:
     return state
 
 
-def as_json(value: Any, name: str) -> Any:
+def as_json(value: Any, name: str, default: Callable[[Any], Any] | None = None) -> Any:
     """A copy that is sure to survive `save`, and that the caller can't change."""
     try:
-        return json.loads(json.dumps(value))
+        return json.loads(json.dumps(value, default=default))
     except (TypeError, ValueError, RecursionError) as error:
         raise MaskingError(f"{name} must hold plain JSON values: {error}.") from None
 

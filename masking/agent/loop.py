@@ -153,7 +153,11 @@ def _make_room(conversation: Conversation) -> Iterable[Compaction]:
 
 
 def _observe(conversation: Conversation, call: ToolCall, result: object) -> Observation:
-    conversation.observe(call, result)
+    try:
+        conversation.observe(call, result)
+    except Exception as error:
+        # Left pending, the call would be run a second time.
+        conversation.observe(call, MaskingError(f"The tool ran, but its result is lost. {error}"))
     return Observation(call, result)
 
 

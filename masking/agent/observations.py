@@ -61,7 +61,7 @@ def observation(
     """A call's result as it goes into the context."""
     keep = partial(workspace._store, suffix=".bin") if workspace else None
     text, failed, stated = render(result, keep)
-    source = source or find_url(call.arguments) or stated
+    source = well_formed(str(source)) if source else find_url(call.arguments) or stated
     file = None
     if workspace and len(text) > workspace.limit:
         file = workspace._store(text.encode())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from masking.agent.mermaid import diagram
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.errors import MaskingError, did_you_mean
 
@@ -114,21 +115,7 @@ class Policy:
 
     def mermaid(self) -> str:
         """The policy as a Mermaid state diagram."""
-        node = {name: f"s{n}" for n, name in enumerate(self._names)}
-        lines = []
-        for name in self._names:
-            lines.append(f"{node[name]}: {_escape(name)}")
-            if choice := self._choices.get(name):
-                shown = (
-                    f"{getattr(choice, '__name__', 'function')}()" if callable(choice) else choice
-                )
-                lines.append(f"{node[name]}: {_escape(str(shown).removeprefix('Choice.'))}")
-        lines.append(f"[*] --> {node[self._start]}")
-        for source, trigger, target, pattern in self._transitions():
-            label = _escape(f"{trigger} {pattern}".strip())
-            lines.append(f"{node[source]} --> {node[target]}: {label}")
-        lines += [f"{node[name]} --> [*]" for name in self._final]
-        return "\n    ".join(["stateDiagram-v2", *lines])
+        return diagram(self)
 
     def _repr_markdown_(self) -> str:
         return f"```mermaid\n{self.mermaid()}\n```"
@@ -236,8 +223,3 @@ def _call_transitions(given: Mapping[str, Mapping[str, str]] | None) -> Iterator
 
 def _matches(tool: str, pattern: str) -> bool:
     return tool == pattern or fnmatchcase(tool, pattern)
-
-
-def _escape(text: str) -> str:
-    """Write as entities whatever Mermaid could read as syntax."""
-    return "".join(c if c.isalnum() or c in " _,.'()=" else f"#{ord(c)};" for c in text)

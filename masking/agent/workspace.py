@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 RESULTS = "results"
 TODO = "todo.md"
+_MAX_BYTES = 100_000_000  # The tools hold a file in memory.
 _NOTE_ROOM = 60  # For the line that says that more follows.
 _EXCERPT = 60  # Characters shown on each side of a match.
 
@@ -149,10 +150,10 @@ class Workspace:
         return path
 
     def _take_over(self, other: Workspace) -> None:
-        """Copy what a context that grew up with `other` can refer to."""
+        """Copy the files of `other` that aren't here."""
         for name, file in other._walk("."):
-            if name.startswith(f"{RESULTS}/"):
-                with _explained("copy", name):
+            with _explained("copy", name):
+                if not self._locate(name).exists():
                     self._write(name, file.read_bytes())
 
     def _todo(self) -> str:
@@ -176,6 +177,8 @@ class Workspace:
         with _explained("read", path):
             if not file.is_file():
                 raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
+            if file.stat().st_size > _MAX_BYTES:
+                raise MaskingError(f"{path!r} is over {_MAX_BYTES:,} bytes. Use a smaller file.")
             return file.read_bytes().decode()
 
     def _write(self, path: str, data: bytes) -> None:
@@ -220,9 +223,15 @@ class Workspace:
         return text
 
 
-def as_workspace(value: Workspace | str | os.PathLike[str]) -> Workspace:
-    """Read a path as the workspace there."""
-    return value if isinstance(value, Workspace) else Workspace(value)
+def as_workspace(
+    value: Workspace | str | os.PathLike[str], like: Workspace | None = None
+) -> Workspace:
+    """Read a path as the workspace there, with the settings of `like` or else the defaults."""
+    if isinstance(value, Workspace):
+        return value
+    if like is None:
+        return Workspace(value)
+    return Workspace(value, limit=like.limit, preview=like.preview, recite_every=like.recite_every)
 
 
 def result_path(data: bytes, suffix: str = ".txt") -> str:

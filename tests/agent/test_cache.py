@@ -90,11 +90,8 @@ def test_our_work_per_step_has_not_grown_after_500_steps():
 
     act(conversation), act(conversation)
     early = lines_in_a_step()
-    # Most steps are grown on the context directly: the model's own time does grow with it.
-    pieces = list(conversation._context.pieces())[-2:]
-    for _ in range(495):
-        conversation._context.append(*pieces)
-    act(conversation)
+    for _ in range(496):
+        act(conversation)
     assert 0 < lines_in_a_step() <= early * 1.05
     assert len(conversation.stats.steps) == 500
 

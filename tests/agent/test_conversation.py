@@ -32,7 +32,7 @@ def test_ids_only_grow_and_decode_to_what_the_template_renders(setup):
     seen = [conversation.ids]
     for n in range(5):
         if n == 4:
-            conversation.add_user("Now close it. Café ☕")
+            conversation.add_user("Now close it. Café ☕ ")
         act(conversation, f"result {n}")
         seen.append(conversation.ids)
     assert all(a == b[: len(a)] and a != b for a, b in itertools.pairwise(seen))
@@ -186,7 +186,13 @@ def test_a_user_message_has_to_be_text(text):
 
 @pytest.mark.parametrize(
     "options",
-    [{"window": 0}, {"variation": "yes"}, {"policy": 3}, {"template_kwargs": {"a": object()}}],
+    [
+        {"window": 0},
+        {"key": "a\nb"},
+        {"variation": "yes"},
+        {"policy": 3},
+        {"template_kwargs": {"a": object()}},
+    ],
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises(MaskingError):

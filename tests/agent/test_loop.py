@@ -112,6 +112,13 @@ def test_a_run_compacts_in_one_go_when_the_window_is_nearly_full(run, tmp_path):
     assert all(c.swapped > 2 and c.tokens_before > 7200 for c in compactions)
 
 
+def test_a_result_that_cannot_be_shown_is_an_error_and_its_tool_runs_once(run):
+    conversation, events = scripted(CLOSE, "Sorry.", window=2000), []
+    outcome = run(conversation, {"browser_close": lambda: "x" * 9000}, on_event=events.append)
+    assert outcome.text == "Sorry." and "window is too full" in results(conversation)[0]
+    assert [e.result for e in events if isinstance(e, Observation)] == ["x" * 9000]
+
+
 def test_ctrl_c_in_a_tool_leaves_its_call_pending():
     def interrupted():
         raise KeyboardInterrupt

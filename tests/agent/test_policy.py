@@ -146,13 +146,12 @@ def test_mermaid():
     )
     assert [line.strip() for line in policy.mermaid().splitlines()] == [
         "stateDiagram-v2",
-        "s0: browse",
-        "s0: specified('browser_#42;')",
-        "s1: done",
-        "[*] --> s0",
-        "s0 --> s1: call browser_close",
-        "s1 --> s0: user",
-        "s1 --> [*]",
+        "browse: browse",
+        "browse: specified('browser_*')",
+        "[*] --> browse",
+        "browse --> done: call browser_close",
+        "done --> browse: user",
+        "done --> [*]",
     ]
 
 
@@ -160,3 +159,4 @@ def test_a_states_name_stays_text_in_mermaid():
     diagram = Policy({'a --> b\n<script>"```;': lambda _: "auto"}).mermaid()
     assert len(diagram.splitlines()) == 4 and diagram.count("-->") == 1
     assert not re.search('[<"`]', diagram)
+    assert "[*] --> _0" in Policy({"note": "auto"}).mermaid()

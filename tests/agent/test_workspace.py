@@ -107,6 +107,7 @@ def test_a_result_is_not_stored_through_a_link_that_leads_out(workspace, tmp_pat
         ("file_read", ["a.txt", -1], "0 or more"),
         ("file_read", ["picture"], "UTF-8"),
         ("file_search", ["a", "picture"], "UTF-8"),
+        ("file_read", ["huge"], "over 100,000,000 bytes"),
         ("file_search", [""], "no text"),
         ("file_list", ["nothing"], "no file or folder"),
         ("file_write", ["", "a"], "is a folder"),
@@ -119,6 +120,8 @@ def test_a_failure_is_clear_and_does_not_say_where_the_workspace_is(
 ):
     workspace.file_write("a.txt", "a")
     (workspace.root / "picture").write_bytes(b"\xff")
+    with (workspace.root / "huge").open("wb") as sparse:
+        sparse.truncate(10**8 + 1)
     with pytest.raises(MaskingError, match=message) as raised:
         getattr(workspace, tool)(*arguments)
     assert str(workspace.root) not in str(raised.value)
@@ -204,6 +207,7 @@ def test_a_fork_with_its_own_workspace_can_read_the_stored_results(workspace, tm
     act(conversation, PAGE * 9)
     fork = conversation.fork(workspace=tmp_path / "other")
     assert read_all(fork.workspace, path_in(results(fork)[0])) == PAGE * 9
+    assert fork.workspace.limit == workspace.limit
     assert conversation.fork("system", workspace=tmp_path / "new").workspace.files() == []
 
 
