@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -41,6 +42,8 @@ class KVCache:
         self.ragged = (
             self.croppable and "position_ids" in self._takes and core.is_backend_compatible()
         )
+        # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
+        self._stepwise = not self.croppable and any(hasattr(m, "dt_proj") for m in core.modules())
         self._held = np.ones((1, 0), dtype=bool)  # [row, column]: False in padding and gaps.
         self._checkpoints: dict[int, dict[int, Any]] = {}
         self._torn = False  # A pass was interrupted, so the layers may disagree.
@@ -63,6 +66,8 @@ class KVCache:
         travels with the inputs, so that a step makes one transfer.
         """
         shape = (len(chunks), max(map(len, chunks)))
+        if self._stepwise and self._held.size and shape[1] > 1:
+            return self._feed_stepwise(chunks, keep, cargo)
         ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         real = np.zeros(shape, dtype=bool)
         for row, (chunk, before) in enumerate(zip(chunks, self.ids, strict=True)):
@@ -71,7 +76,8 @@ class KVCache:
             positions[row, columns] = np.arange(len(before), len(before) + len(chunk))
         held = np.concatenate([self._held, real], axis=1)
         inputs = {"input_ids": ids, "position_ids": positions}
-        if not held.all():
+        # A model without attention needs to know of padding only while it is fed that padding.
+        if not (real if all(self.past.is_linear) else held).all():
             inputs["attention_mask"] = held.astype(np.int64)
         sent = _upload([*inputs.values(), *cargo], self.model.device)
         self._torn = True
@@ -164,6 +170,15 @@ class KVCache:
         self.ids, self._held = ids, held
         self._torn = False
 
+    def _feed_stepwise(
+        self, chunks: Sequence[Sequence[int]], keep: int, cargo: Sequence[Ints]
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        kept: deque[torch.Tensor] = deque(maxlen=keep)
+        for column in zip(*chunks, strict=True):
+            logits, sent = self.feed([[token] for token in column], 1, cargo)
+            kept.append(logits)
+        return torch.cat(list(kept), dim=1), sent
+
     def _crop(self, columns: int) -> None:
         # Not `layer.crop`, which counts from the end: after an interrupt, the layers' ends differ.
         self._held = self._held[:, :columns]
@@ -205,7 +220,8 @@ def _core(model: Any) -> Any:
             f"This needs a local language model, not a {type(model).__name__}. "
             "Load one with transformers.AutoModelForCausalLM.from_pretrained(name)."
         )
-    if core.config.is_encoder_decoder or not core._supports_default_dynamic_cache():
+    own_state = core.config.model_type == "recurrent_gemma"  # It keeps that in its modules.
+    if own_state or core.config.is_encoder_decoder or not core._supports_default_dynamic_cache():
         raise MaskingError(
             f"{type(core).__name__} doesn't use transformers' decoder cache. "
             "Use model.generate(..., logits_processor=[mask.processor(choice)]) with it."

@@ -69,9 +69,11 @@ class Drafter:
         if self._constraint.in_name(state):
             return self._name(call, last.get("name"))
         if tool and isinstance(state.place, ArgumentNode):
-            cursor = state.place.cursor
-            if cursor.quoted and len(call.rpartition(': "')[2]) > _LONG_STRING:
-                return _echo(call, self._escaped_prompt)
+            cursor, string = state.place.cursor, call.rpartition(': "')[2]
+            if not cursor.levels and (closed := cursor.text.decode()).strip():
+                return [(("}" + self._hints.closer).removeprefix(closed), 1)]
+            if cursor.quoted and (len(string) > _LONG_STRING or "\\" in string):
+                return _echo(string, self._escaped_prompt)
             before = last.get("arguments") if last.get("name") == tool.name else None
             top = Slot(tool.parameters, tool.parameters, before)
             ahead = list(Arguments(top, cursor, self._hints, call, earlier).ahead())
@@ -121,8 +123,9 @@ def _first(pieces: Iterable[Piece]) -> list[Piece]:
 def _echo(text: str, prompt: str) -> list[Piece]:
     """What followed the last time that the end of `text` was written, in it or in the prompt."""
     source = prompt + text
-    at = source.rfind(text[-_ECHO:], 0, -1) if len(text) >= _ECHO else -1
-    return [(source[at + _ECHO : at + _ECHO + _LOOKAHEAD], 0.85)] if at >= 0 else []
+    end = text[-_ECHO:]
+    at = source.rfind(end, 0, -1) if len(end) >= _ECHO // 2 else -1
+    return [(source[at + len(end) :][:_LOOKAHEAD], 0.85)] if at >= 0 else []
 
 
 def _last_call(turn: str) -> dict[str, Any]:

@@ -79,9 +79,8 @@ class Arguments:
         levels, quoted = self._cursor.levels, self._cursor.quoted
         read = self._cursor.text.decode(errors="ignore")
         if not levels:
-            if not read.strip():
-                yield " {".removeprefix(read), 1
-                yield from self._member(frozenset(), "")
+            yield " {".removeprefix(read), 1
+            yield from self._member(frozenset(), "")
             return
         at, written = levels[-1].at, levels[-1].keys
         if quoted and at is None:
@@ -91,7 +90,7 @@ class Arguments:
         elif not read and (written if at is None else isinstance(at, int) and at > 0):
             yield from self._after(self._call.removesuffix('"').rpartition('"')[2])
         else:
-            separator = ": " if isinstance(at, str) else ", " if read else ""
+            separator = ": " if isinstance(at, str) else ", " if read[:1] == "," else ""
             yield separator[len(read) :], 1
             started = read[len(separator) :]
             yield from self._member(written, "") if at is None else self._value(started)
@@ -156,7 +155,7 @@ class Arguments:
                 return
             else:
                 yield "]", 0.6
-        yield "}\n", 1
+        yield self._hints.closer, 1
 
     def _member(self, written: frozenset[str], started: str) -> Iterator[Piece]:
         """The next key, of which `started` is there, and the start of its value."""

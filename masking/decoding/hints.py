@@ -40,6 +40,7 @@ class Hints:
     def __init__(self, prompt: Sequence[int], automaton: Automaton) -> None:
         self._ids = prompt[-_RECENT:]
         self._automaton = automaton
+        self.closer = automaton.glue.frame.after  # What follows a call's arguments.
 
     @cached_property
     def recent(self) -> str:

@@ -24,8 +24,10 @@ _KINDS = {
             **_MAMBA,
         },
     ),
+    "mamba1": ("mamba", {"num_hidden_layers": 1}),
+    "mamba1_hybrid": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
 }
-KINDS = tuple(_KINDS)
+KINDS = ("full", "sliding", "hybrid")
 TOKENIZER = tokenizer("bytes")
 MASK = ToolMask(TOKENIZER, TOOLS)
 

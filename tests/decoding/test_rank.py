@@ -3,7 +3,16 @@ import torch
 
 from masking import Choice, MaskingError, ToolMask
 from masking.decoding import rank
-from tests.decoding.models import KINDS, MASK, TOKENIZER, build, header, probabilities, watching
+from tests.decoding.models import (
+    KINDS,
+    MASK,
+    TOKENIZER,
+    build,
+    header,
+    plain,
+    probabilities,
+    watching,
+)
 from tests.support import ASK, DEVICES, tool
 
 NAMES = ["a", "ab", "a_b_c", "browser_open", "browser_open_tab", "browser_close", "café", "shell"]
@@ -56,3 +65,13 @@ def test_one_tool_is_certain_and_none_is_an_error():
     assert MASK.rank(build(), ASK, Choice.specified("shell_run")) == [("shell_run", 1.0)]
     with pytest.raises(MaskingError, match="allows no tool"):
         MASK.rank(build(), ASK, "none")
+
+
+@pytest.mark.parametrize("kind", ["mamba1", "mamba1_hybrid"])
+def test_a_scan_that_restarts_on_several_tokens_is_fed_one_at_a_time(kind):
+    model = build(kind)
+    check(model, MASK, TOKENIZER, "required", MASK._bind("required").names)
+    batch, options = [ASK, ASK * 2], {"max_new_tokens": 25}
+    assert MASK.generate(model, batch, "required", **options) == plain(
+        model, batch, "required", **options
+    )

@@ -1,0 +1,91 @@
+"""One request, decoded in each way from the same cached prompt."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypedDict
+
+import torch
+
+from benchmarks.decoding.requests import Request
+from masking import Choice, ToolMask, Turn
+from masking.decoding.cache import KVCache, copy_past
+from masking.decoding.generate import one_writer
+from masking.decoding.loop import Allowance, decode
+from masking.decoding.options import Options
+
+ARMS = ("no mask", "plain processor", "forced tokens only", "mask.generate")
+CHOICE = Choice.required()
+LIMIT = 192
+
+
+class Cost(TypedDict):
+    tokens: int
+    passes: int
+    fed: int
+    seconds: float
+    same: bool
+    """Whether the ids are the plain processor's."""
+
+
+class Row(TypedDict):
+    id: str
+    prompt_tokens: int
+    prompt_seconds: float
+    arms: dict[str, Cost]
+
+
+def measure(model: Any, tokenizer: Any, request: Request, turn: int) -> Row:
+    """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
+    masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
+    prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
+    cache = KVCache(model)
+    _, _, prompt_seconds = _watch(model, lambda: cache.score(prompt[:-1]).argmax().tolist())
+    runs = {}
+    for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
+        runs[arm] = _watch(model, partial(_run, arm, masks[arm], cache, prompt))
+    arms = {
+        arm: Cost(
+            tokens=len(ids),
+            passes=len(widths),
+            fed=sum(widths),
+            seconds=seconds,
+            same=ids == runs["plain processor"][0],
+        )
+        for arm in ARMS
+        for ids, widths, seconds in [runs[arm]]
+    }
+    return Row(id=request.id, prompt_tokens=len(prompt), prompt_seconds=prompt_seconds, arms=arms)
+
+
+def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[int]:
+    """The ids that an arm writes after the prefill."""
+    model, constraint = cache.model, mask._bind(CHOICE)
+    keywords = {"max_new_tokens": LIMIT, "do_sample": False}
+    if arm in ("no mask", "plain processor"):
+        ids = torch.tensor([[*prompt, *constraint.prefill]], device=model.device)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            cache=copy_past(cache.past),
+            logits_processor=[mask.processor(CHOICE)] if arm == "plain processor" else [],
+            **keywords,
+        )
+        return list(output[0, ids.shape[1] :].tolist())
+    # What `mask.generate` runs, but on the cache that the other arms start from.
+    options = Options.read(model, keywords)
+    writer = one_writer(prompt, constraint, True, options)
+    allowance = Allowance() if arm == "mask.generate" else Allowance(0)
+    *_, (_, turn) = decode(cache.branch(len(prompt)), [writer], options, allowance)
+    assert isinstance(turn, Turn)
+    return turn.ids[len(constraint.prefill) :]
+
+
+def _watch(model: Any, run: Callable[[], Any]) -> tuple[Any, list[int], float]:
+    """The result, the tokens in each forward pass, and the seconds."""
+    widths: list[int] = []
+    embedding = model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel())):
+        start = time.perf_counter()
+        result = run()
+        return result, widths, round(time.perf_counter() - start, 4)

@@ -1,0 +1,32 @@
+import json
+from zipfile import ZipFile
+
+from benchmarks.decoding.measure import measure
+from benchmarks.decoding.report import table
+from benchmarks.decoding.requests import CATEGORIES, Request, draw
+from tests.decoding.models import TOKENIZER, scripted
+from tests.support import ASK, TOOLS, call
+
+
+def test_the_arms_write_the_same_call_in_ever_fewer_passes():
+    model = scripted(call("browser_open", {"url": "example.com"}), ASK)
+    row = measure(model, TOKENIZER, Request("one", ASK, TOOLS), turn=1)
+    free, plain, forced, fast = row["arms"].values()
+    assert all(arm["same"] for arm in row["arms"].values())
+    assert free["passes"] == plain["passes"] == plain["tokens"]
+    assert plain["passes"] > forced["passes"] > fast["passes"] == 1
+    assert f"| 1 | {plain['passes']}.0× |" in table([row])
+
+
+def test_the_splits_share_no_request(tmp_path):
+    function = {"name": "f", "parameters": {"type": "dict", "properties": {}}}
+    with ZipFile(tmp_path / "bfcl.whl", "w") as wheel:
+        for category in CATEGORIES:
+            entries = (
+                {"id": f"{category}_{n}", "question": [ASK], "function": [function]}
+                for n in range(6)
+            )
+            text = "\n".join(map(json.dumps, entries))
+            wheel.writestr(f"bfcl_eval/data/BFCL_v4_{category}.json", text)
+    tune, test = ({r.id for r in draw(tmp_path / "bfcl.whl", s, 99)} for s in ("tune", "test"))
+    assert len(tune) == len(test) == 9 and not tune & test
