@@ -66,12 +66,7 @@ class Conversation:
         cache_salt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        if not hasattr(mask, "_automaton"):
-            raise MaskingError(
-                f"mask must be a ToolMask, not a {type(mask).__name__}. "
-                "Write Conversation(model, ToolMask(tokenizer, tools))."
-            )
-        self._mask = mask
+        self._mask = _checked(mask)
         self._policy = as_policy("auto" if policy is None else policy)
         self._policy.check(mask)
         self._workspace = None if workspace is None else as_workspace(workspace)
@@ -87,8 +82,7 @@ class Conversation:
         self._model = model
         self._window = Window(window, compacts=bool(self._workspace))
         self._remote = hasattr(model, "_session")
-        # A local cache is this conversation's own, so it needs no salt.
-        self._salt = {"cache_salt": cache_salt} if self._remote and cache_salt is not None else {}
+        self._salt = cache_salt
         if not self._remote:
             self._measure()
         self._keep_marks()
@@ -252,7 +246,7 @@ class Conversation:
             workspace: one of its own. This one's files are copied there, unless `at` is "system".
         """
         marks = self._context.marks
-        if at is not None and at not in marks:
+        if at is not None and at not in list(marks):
             raise MaskingError(f"There is no breakpoint {at!r}. {did_you_mean(str(at), marks)}")
         fork = copy(self)
         fork._context = self._context.branch(len(self._context.parts) if at is None else marks[at])
@@ -290,7 +284,7 @@ class Conversation:
             policy: in place of the saved one. A policy's functions aren't saved.
             workspace: where the workspace is now, if it has moved.
         """
-        return saved.read(cls, path, model, mask, policy, workspace, cache_salt)
+        return saved.read(cls, path, model, _checked(mask), policy, workspace, cache_salt)
 
     def _results(self, slots: tuple[Slot, ...], state: str) -> Piece:
         entries = [slot.result for slot in slots if slot.result]
@@ -354,3 +348,11 @@ class Conversation:
     def _keep_marks(self) -> None:
         for parts in self._context.marks.values():
             self._session.mark(self._context.ids(parts))
+
+
+def _checked(mask: ToolMask) -> ToolMask:
+    if not hasattr(mask, "_automaton"):
+        raise MaskingError(
+            f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
+        )
+    return mask

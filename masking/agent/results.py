@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from datetime import date, time
 from enum import Enum
 from typing import Any, NamedTuple
@@ -18,8 +18,8 @@ Keep = Callable[[bytes], str]
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;])")
 _URL = re.compile(r"https?://\S{1,2000}", re.IGNORECASE)
 _URL_KEYS = ("url", "uri", "source", "source_url", "link", "href")
-_MCP_KEYS = {"content", "structuredContent", "structured_content", "isError", "is_error"}
-_MCP_KEYS |= {"_meta", "meta", "resultType", "result_type"}
+_ONLY_IN_MCP = {"structuredContent", "structured_content", "isError", "is_error"}
+_MCP_KEYS = {"content", "_meta", "meta", "resultType", "result_type", *_ONLY_IN_MCP}
 
 
 class Rendered(NamedTuple):
@@ -103,7 +103,7 @@ def _plain(value: Any, keep: Keep | None) -> Any:
             return _without_media(
                 {_text(_plain(k, keep)): _plain(v, keep) for k, v in value.items()}
             )
-        case list() | tuple() | range() | Iterator() | MappingView():
+        case Sequence() | Iterator() | MappingView():
             return [_plain(item, keep) for item in value]  # type: ignore[union-attr]
         case Set():
             return sorted((_plain(item, keep) for item in value), key=_json)
@@ -159,7 +159,7 @@ def _is_mcp_result(value: Any) -> bool:
     if not isinstance(value, dict) or not value.keys() <= _MCP_KEYS:
         return False
     content = value.get("content")
-    return isinstance(content, list) and (_are_blocks(content) if content else len(value) > 1)
+    return isinstance(content, list) and (_are_blocks(content) or bool(_ONLY_IN_MCP & value.keys()))
 
 
 def _are_blocks(values: list[Any]) -> bool:

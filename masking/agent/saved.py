@@ -74,7 +74,7 @@ class _Saved:
 
 def write(conversation: Conversation, path: str | os.PathLike[str]) -> None:
     """Save a conversation."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = Path(os.path.realpath(os.path.expanduser(_named(path))))
     mask, context, workspace = conversation._mask, conversation._context, conversation.workspace
     saved = _Saved(
         tokenizer=_tokenizer_digest(mask),
@@ -112,7 +112,7 @@ def read(
     cache_salt: str | None,
 ) -> C:
     """Load a conversation."""
-    name = os.fspath(path)
+    name = _named(path)
     saved = _parse(name)
     _check_mask(saved, mask, name)
     conversation = cls(
@@ -133,6 +133,12 @@ def read(
     return conversation
 
 
+def _named(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise MaskingError(f"Pass a file's path, such as 'run.json', not {path!r:.60}.")
+    return os.fspath(path)
+
+
 def _parse(name: str) -> _Saved:
     def damaged(cause: object) -> MaskingError:
         return MaskingError(f"{name} is damaged: {cause}. Load an earlier copy.")
@@ -145,9 +151,9 @@ def _parse(name: str) -> _Saved:
         raise damaged(f"it isn't whole JSON ({error})") from None
     if not isinstance(body, dict) or body.get("format") != FORMAT:
         raise MaskingError(f"{name} is not a saved conversation. Pass a file that save() wrote.")
-    if body.get("version") != VERSION:
+    if isinstance(version := body.get("version"), int) and version != VERSION:
         raise MaskingError(
-            f"{name} is in version {body.get('version')!r} of the format, and this release reads "
+            f"{name} is in version {version} of the format, and this release reads "
             f"version {VERSION}. Upgrade tool-masking."
         )
     if body.pop("sha256", None) != _digest(body):

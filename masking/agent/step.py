@@ -25,12 +25,14 @@ def take_step(
     conversation._refuse_while_owed("step")
     if "template_kwargs" in options:
         raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
+    options = {"cache_salt": conversation._salt} | options
+    # A local cache is this conversation's own, so it needs no salt.
+    if options["cache_salt"] is None or not conversation._remote:
+        del options["cache_salt"]
     if choice is None:
         choice = conversation._policy._choose(conversation.state, conversation)
     constraint = conversation._mask._bind(choice)
-    return _events(
-        conversation, conversation._context.last, constraint, conversation._salt | options
-    )
+    return _events(conversation, conversation._context.last, constraint, options)
 
 
 def _events(

@@ -199,6 +199,12 @@ def test_bad_settings_are_refused(options):
         scripted("Hi", **options)
 
 
+def test_a_servers_settings_do_no_harm_on_a_local_model():
+    conversation = scripted("Hi", cache_salt="a", key="mine")
+    assert conversation.step().text == conversation.step(cache_salt="b").text == "Hi"
+    assert conversation.key == "mine"
+
+
 def test_a_stream_commits_just_before_its_turn_and_not_if_it_is_dropped():
     conversation = scripted("Some words.")
     before = snapshot(conversation)

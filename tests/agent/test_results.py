@@ -74,6 +74,7 @@ BLOB = types.EmbeddedResource(
         ({"content": [{"type": "text", "text": "Hello"}]}, "Hello"),
         ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}}], "[image]"),
         (["Look:", IMAGE], '["Look:", {"text": "[image: image/png]", "type": "text"}]'),
+        ({"content": [], "meta": 1}, '{"content": [], "meta": 1}'),
         ({"content": ["a"], "id": 1}, '{"content": ["a"], "id": 1}'),
         ({"type": "text", "text": "a", "id": 1}, '{"id": 1, "text": "a", "type": "text"}'),
     ],
@@ -86,6 +87,7 @@ def test_a_result_becomes_text(result, text):
     ("result", "text"),
     [
         (KeyError("page"), "KeyError: 'page'"),
+        ({"content": [{"type": "new"}], "isError": True}, '[{"type": "new"}]'),
         (TimeoutError(), "TimeoutError"),
         (ValueError(object()), "ValueError: <object object>"),
         (MaskingError("No such file."), "No such file."),

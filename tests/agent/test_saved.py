@@ -150,6 +150,10 @@ def test_a_bad_path_is_a_clear_error(tmp_path, simple):
         load(tmp_path / "nothing.json", simple)
     with pytest.raises(MaskingError, match="Can't save"):
         simple.save(tmp_path)
+    with pytest.raises(MaskingError, match="file's path"):
+        simple.save(None)
+    with pytest.raises(MaskingError, match="model comes first"):
+        Conversation.load(tmp_path / "run.json", simple._mask, simple._model)
 
 
 @pytest.mark.parametrize(
