@@ -104,8 +104,10 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
 
     done = {record.id for record in run.records()}
     if left := [case for case in chosen if case.id not in done]:
-        progress = {"total": len(chosen), "initial": len(chosen) - len(left), "smoothing": 0}
-        for record in tqdm(_answer(left, options), unit="case", **progress):
+        total, answers = len(chosen), _answer(left, options)
+        for record in tqdm(
+            answers, total=total, initial=total - len(left), unit="case", smoothing=0
+        ):
             run.add(record)
         run.pack()
 
