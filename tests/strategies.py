@@ -4,7 +4,7 @@ import math
 
 from hypothesis import assume
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator, FormatChecker, validators
+from jsonschema import Draft202012Validator, validators
 
 KEYS = ["a", "ab", "b", "url", "name", "clé", 'q"t', "x y", "a/b", "日本"]
 NAMES = ["go", "go_on", "browser_open", "browser_close", "shell_run", "fs.read-all", "météo"]
@@ -33,7 +33,7 @@ values = st.recursive(
 def validator(schema):
     """Plain jsonschema for the schema's own draft, with formats asserted."""
     kind = validators.validator_for(schema, default=Draft202012Validator)
-    return kind(schema, format_checker=FormatChecker())
+    return kind(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
 
 
 def _keywords(fixed, **optional):

@@ -23,7 +23,7 @@ _LIMITS = LLParserLimits(
     max_items_in_row=200_000,
     step_max_items=5_000_000,
     initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=50_000_000,
+    step_lexer_fuel=20_000_000,
     max_lexer_states=1_000_000,
     precompute_large_lexemes=False,
     verbose_errors=False,
@@ -41,21 +41,24 @@ class GuidanceEngine:
     extra_keys: bool
 
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
-        grammar = self._grammar(prepare(tool, narrow, self.extra_keys).normal.root)
-        return self._grammar(any_object()) if grammar.failed else grammar
+        root = prepare(tool, narrow, self.extra_keys).normal.root
+        return self._grammar(root) or self._any_object()
 
     def gaps(self, tool: Tool) -> list[Gap]:
         normal = prepare(tool, {}, self.extra_keys).normal
         lark = Lark(normal.root, self.frame, self.key_order)
-        if error := LLMatcher(_BYTES, lark.text, log_level=0, limits=_LIMITS).get_error():
-            return [unenforced(tool, f"llguidance refuses its grammar ({error!r:.100})")]
+        if _start(lark, _BYTES) is None:
+            return [unenforced(tool, "the schema is too large for llguidance")]
         return gaps_of(tool, normal.relaxed + lark.relaxed)
 
-    def _grammar(self, root: Node) -> _Grammar:
-        text = Lark(root, self.frame, self.key_order).text
-        return _Grammar(
-            root, LLMatcher(_tokenizer(self.vocabulary), text, log_level=0, limits=_LIMITS)
-        )
+    def _grammar(self, root: Node) -> Grammar | None:
+        start = _start(Lark(root, self.frame, self.key_order), _tokenizer(self.vocabulary))
+        return start and _Grammar(root, start)
+
+    def _any_object(self) -> Grammar:
+        grammar = self._grammar(any_object())
+        assert grammar
+        return grammar
 
 
 class NamesOnlyEngine(GuidanceEngine):
@@ -63,18 +66,25 @@ class NamesOnlyEngine(GuidanceEngine):
 
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
         prepare(tool, narrow, self.extra_keys)  # An invalid schema is still an error.
-        return self._grammar(any_object())
+        return self._any_object()
 
     def gaps(self, tool: Tool) -> list[Gap]:
         prepare(tool, {}, self.extra_keys)
         return [unenforced(tool, "the engine is None")]
 
 
+def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
+    """A matcher at the start of the grammar, unless llguidance can't compile it."""
+    if lark.too_deep():
+        return None
+    matcher = LLMatcher(tokenizer, lark.text, log_level=0, limits=_LIMITS)
+    return None if matcher.is_error() else matcher
+
+
 class _Grammar(Paths):
     def __init__(self, root: Node, start: LLMatcher) -> None:
         super().__init__(root)
         self._start = start
-        self.failed = start.is_error()
 
     def matcher(self) -> Matcher:
         return _Matcher(self._start.deep_copy())

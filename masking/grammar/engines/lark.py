@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable
 
 from masking.grammar.engine import Frame
@@ -27,8 +28,11 @@ from masking.tools.schema.shapes import (
     reachable,
 )
 
-# llguidance tracks a remainder in its lexer, and its bounds pass through a float.
-_MAX_MODULUS, _MAX_STEP_DECIMALS, _MAX_EXACT = 10_000, 4, 10**15
+# llguidance tracks a remainder in its lexer, misreads `1.5` for a step with two decimals, and
+# takes its bounds as floats.
+_MAX_MODULUS, _MAX_EXACT = 10_000, 10**15
+_MAX_RECURSION = 1_000
+_RULE = re.compile(r"\bv[0-9]\w*")
 
 
 class Lark:
@@ -51,6 +55,19 @@ class Lark:
             self._rules[name] = [self._shape(s, f"{name}_{i}") for i, s in enumerate(node.shapes)]
         lines = [f"{name}: " + "\n | ".join(rule) for name, rule in self._rules.items() if rule]
         self.text = "\n".join(lines + [f"{name}: {body}" for body, name in self._terminals.items()])
+
+    def too_deep(self) -> bool:
+        """Whether llguidance, which compiles rules by recursion, could overflow its stack."""
+        if len(self._rules) <= _MAX_RECURSION:
+            return False
+        bodies = {name.removesuffix("::_"): " ".join(rule) for name, rule in self._rules.items()}
+        stack = [iter(["start"])]
+        while 0 < len(stack) <= _MAX_RECURSION:
+            if name := next((name for name in stack[-1] if name in bodies), None):
+                stack.append(iter(_RULE.findall(bodies.pop(name))))
+            else:
+                stack.pop()
+        return bool(stack)
 
     def _shape(self, shape: Shape, name: str) -> str:
         match shape:
@@ -88,7 +105,9 @@ class Lark:
             return self._lexeme(numbers.within_bounds(shape))
         if few := numbers.few_multiples(shape):
             return self._lexeme(few)
-        scale = next((10**n for n in range(_MAX_STEP_DECIMALS + 1) if step * 10**n % 1 == 0), None)
+        if multiples := numbers.fractional_multiples(step):
+            return self._lexeme(regular.both(numbers.within_bounds(shape), multiples))
+        scale = next((scale for scale in (1, 10) if step * scale % 1 == 0), None)
         if scale and step * scale <= _MAX_MODULUS:
             cap = _MAX_EXACT // (step * scale)
             first, last = shape.multiples(step)
@@ -140,7 +159,7 @@ class Lark:
         rules = members.in_order() if self._ordered else members.in_any_order()
         if not members.exact:
             why = f"has more keys than the {BITS} that the mask tracks, so a late one may repeat"
-            self.relaxed += shape.origin.blame(why, "properties", "propertyNames", "required")
+            self.relaxed += shape.origin.blame(why, "properties", "propertyNames", "required")[:1]
         return rules
 
 

@@ -41,6 +41,24 @@ def few_multiples(shape: Number) -> Regular | None:
     return either(*(word(text) for value in plain for text in spellings(value, shape.integer)))
 
 
+def fractional_multiples(step: Fraction) -> Regular | None:
+    """The multiples of a step like 0.01 or 0.25, which show in the decimals alone."""
+    places = next((n for n in range(1, 5) if step * 10**n % 1 == 0), None)
+    if step.numerator != 1 or places is None:
+        return None
+    if step.denominator == 10**places:
+        decimals = repeat(digit(0, 9), 1, places)
+    else:
+        ends = (f"{n:0{places}}" for n in range(0, 10**places, int(step * 10**places)))
+        decimals = either(*(word(end.rstrip("0") or "0") for end in ends))
+    whole = seq(repeat(digit(0, 9), 1), repeat(word(".0"), 0, 1))
+    # A float keeps 15 digits, and more could round to a number that is no multiple.
+    broken = seq(
+        repeat(digit(0, 9), 1, 15 - places), _POINT, decimals, repeat(digit(0, 0), 0, places)
+    )
+    return seq(repeat(_MINUS, 0, 1), either(whole, broken))
+
+
 @lru_cache(maxsize=1 << 10)
 def _within(low: Bound, high: Bound, integer: bool) -> Regular:
     first, last = Number(low, high).multiples(Fraction(1))
@@ -48,7 +66,7 @@ def _within(low: Bound, high: Bound, integer: bool) -> Regular:
     if integer:
         return integers
     if (first, last) == (-math.inf, math.inf):
-        return _any_number()
+        return either(any_number(), seq(repeat(_MINUS, 0, 1), _scientific(1e308, _LARGEST)))
     # Rounding keeps the order, so a text between two floats never reads as one outside them.
     least, most = _first_float(low), -_first_float((-high[0], -high[1]))
     return either(integers, _floats(least, most), seq(_MINUS, _floats(-most, -least)))
@@ -59,14 +77,20 @@ def _first_float(low: Bound) -> float:
     return nearest if (nearest, 0) >= low else math.nextafter(nearest, math.inf)
 
 
-def _any_number() -> Regular:
-    def exponent(digits: Regular) -> Regular:
-        return seq(_one_of("eE"), repeat(_one_of("+-"), 0, 1), digits)
+@cache
+def any_number() -> Regular:
+    """Every number below 1e308. Telling which of those above overflow takes far more states."""
 
-    decimals = repeat(seq(_POINT, _fraction("", None)), 0, 1)
-    usual = seq(_capped(0, math.inf), decimals, repeat(exponent(repeat(digit(0, 9), 1, 2)), 0, 1))
-    extreme = either(_scientific(_SMALLEST, 1e-99), _scientific(1e100, _LARGEST))
-    return seq(repeat(_MINUS, 0, 1), either(usual, extreme))
+    def optional(*parts: Regular) -> Regular:
+        return repeat(seq(*parts), 0, 1)
+
+    decimals, e = optional(_POINT, _fraction("", None)), _one_of("eE")
+    short = optional(e, optional(_one_of("+-")), repeat(digit(0, 9), 1, 2))
+    long = either(seq(_MINUS, _naturals(100, 324)), seq(optional(word("+")), _naturals(100, 307)))
+    unsigned = either(
+        seq(_capped(0, math.inf), decimals, short), seq(digit(1, 9), decimals, e, long)
+    )
+    return seq(optional(_MINUS), unsigned)
 
 
 def _one_of(characters: str) -> Regular:
@@ -119,8 +143,10 @@ def _naturals(low: int, high: int) -> Regular:
     narrow, wide = len(str(low)), len(str(high))
     if narrow == wide:
         return fixed_width(low, high, wide, 10)
-    between = seq(digit(1, 9), repeat(digit(0, 9), narrow, wide - 2))
-    return either(_naturals(low, 10**narrow - 1), between, _naturals(10 ** (wide - 1), high))
+    full = high == 10**wide - 1
+    longer = seq(digit(1, 9), repeat(digit(0, 9), narrow, wide - 2 + full))
+    longest = NOTHING if full else _naturals(10 ** (wide - 1), high)
+    return either(_naturals(low, 10**narrow - 1), longer, longest)
 
 
 def _fraction(low: str, high: str | None, room: int = MAX_DECIMALS) -> Regular:

@@ -21,7 +21,13 @@ from masking.tools.schema.normal import any_object
 from masking.tools.schema.regular import repeat, seq, word
 from masking.tools.schema.shapes import Node
 
-_EFFORTS = (Effort(3, 3), Effort(3, 2), Effort(2, 2), Effort(1, 2), Effort(1, 1))
+_EFFORTS = (
+    Effort(3, 3, 700),
+    Effort(3, 2, 1200),
+    Effort(2, 2, 1200),
+    Effort(1, 2, 2500),
+    Effort(1, 1, 8000),
+)
 _VOCABULARIES: WeakKeyDictionary[Vocabulary, Any] = WeakKeyDictionary()
 _BUILDING = Lock()
 
@@ -38,7 +44,7 @@ class OutlinesEngine:
         expression = self._expression(root)
         if expression is None:
             root = any_object()
-            expression = Expression(root, self.key_order, _EFFORTS[0])
+            expression = Expression(root, self.key_order, Effort(1, 2, 8000))
         before, after, beyond = map(word, self.frame)
         text = regex(seq(before, expression.language, after, repeat(beyond, 0, 1)))
         index = outlines_core.Index(text, _vocabulary(self.vocabulary))

@@ -36,7 +36,8 @@ from masking.tools.schema.shapes import (
 )
 
 # A state that takes most characters costs as much as _WIDE that take few.
-_WIDE, _MAX_STRING, _MAX_COST, _MAX_SIZE = 25, 900, 6_000, 300_000
+_WIDE = 25
+_MAX_STRING, _MAX_NAMES, _MAX_SIZE = 600, 2_000, 100_000
 _MAX_ITEMS, _MAX_KEYS = 8, 100
 _COMMA = word(", ")
 _TOO_LARGE = "would make outlines' automaton too large"
@@ -48,6 +49,8 @@ class Effort(NamedTuple):
     """The most keys that an object may have and still take them in any order."""
     depth: int
     """How often a recursive or free-form value may hold itself."""
+    budget: int
+    """About how many states the automaton may have. Each takes a few milliseconds to index."""
 
 
 class TooLarge(Exception):
@@ -71,7 +74,7 @@ class Expression:
 
     def _spend(self, cost: int) -> None:
         self._cost += cost
-        if self._cost > _MAX_COST:
+        if self._cost > self._effort.budget:
             raise TooLarge
 
     def _node(self, node: Node, where: Place) -> Regular:
@@ -88,23 +91,30 @@ class Expression:
         return language
 
     def _shape(self, shape: Shape, where: Place) -> Regular:
-        self._spend(_WIDE if isinstance(shape, Number) else 1)
+        self._spend(1)
         match shape:
             case Choices():
                 self._spend(len(shape.values))
                 texts = (text for v in shape.values for text in spelling.texts(v, shape.integer))
                 return either(*map(word, texts))
             case Number():
-                few = numbers.few_multiples(shape)
-                if shape.step and not few and not (shape.integer and shape.step == 1):
-                    self.relaxed += shape.origin.blame(_IRREGULAR, "multipleOf")
-                return few or numbers.within_bounds(shape)
+                return self._number(shape)
             case String():
                 return self._string(shape)
             case Array():
                 return self._array(shape, _inside(shape, "items", where))
             case Object():
                 return self._object(shape, _inside(shape, "properties", where))
+
+    def _number(self, shape: Number) -> Regular:
+        language = numbers.few_multiples(shape)
+        if shape.step and not language and not (shape.integer and shape.step == 1):
+            self.relaxed += shape.origin.blame(_IRREGULAR, "multipleOf")
+        if not shape.integer and (shape.low[0], shape.high[0]) == (-math.inf, math.inf):
+            language = numbers.any_number()
+        language = language or numbers.within_bounds(shape)
+        self._spend(int(language.longest) + language.size // 2)
+        return language
 
     def _string(self, shape: String) -> Regular:
         attempts = [
@@ -161,7 +171,7 @@ class Expression:
                 orders = [list(order) for order in permutations(pairs)]
                 self._spend((self._cost - before) * (len(orders) - 1))
             else:
-                why = "come in a fixed order, the schema's, under outlines"
+                why = "takes its keys in a fixed order, the schema's, under outlines"
                 keywords = ("properties", "required", "propertyNames", "enum", "const")
                 self.relaxed += shape.origin.blame(why, *keywords)[:1] or [(where, why)]
         members = either(*(_in_order(order, _listed(others, 1, math.inf)) for order in orders))
@@ -169,7 +179,7 @@ class Expression:
 
     def _other(self, shape: Object, names: Regular, node: Node, where: Place) -> Regular:
         undeclared = spelling.other_key(names, list(shape.properties))
-        found = _affordable(undeclared, _MAX_COST // 2)
+        found = _affordable(undeclared, _MAX_NAMES)
         if found is None:
             keywords = ("properties", "patternProperties", "propertyNames", "additionalProperties")
             self.relaxed += shape.origin.blame(_TOO_LARGE, *keywords) or [(where, _TOO_LARGE)]
@@ -231,7 +241,7 @@ def _flattened(
         for rest, ranges in moves[state].items():
             if rest is not state:
                 flat = _flattened(rest, moves, known, depth + 1)
-                if flat is None or flat.size > _MAX_COST:
+                if flat is None or flat.size > _MAX_NAMES:
                     return None
                 options.append(seq(regular.chars(ranges), flat))
         known[state] = seq(repeat(regular.chars(moves[state].get(state, ()))), either(*options))

@@ -89,7 +89,7 @@ def _string(schema: Schema) -> String:
         given = pattern(schema["pattern"])
         languages.append(given.language)
         if not given.exact:
-            why = "has a lookbehind, a back-reference or another part that the mask leaves out"
+            why = "has a part that the mask leaves out, such as a lookbehind or a back-reference"
             relaxed.append((Place.of(schema, "pattern"), why))
     if defined := format_pattern(schema.get("format", "")):
         languages.append(defined.language)

@@ -6,15 +6,16 @@ sketches say which keyword that concerns.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from masking.tools.schema import direct, unevaluated
 from masking.tools.schema.document import Schema
+from masking.tools.schema.hull import hulls
 from masking.tools.schema.limits import explodes
 from masking.tools.schema.negation import minus
-from masking.tools.schema.shapes import Choices, Origin, Place, identity
+from masking.tools.schema.shapes import Choices, Origin, Place, Scalar, identity
 from masking.tools.schema.sketches import (
     EVERYTHING,
     Aside,
@@ -117,14 +118,24 @@ class Expander:
     def _exclusive(self, schema: Schema) -> Iterator[Union]:
         terms, place = schema["oneOf"], Place.of(schema, "oneOf")
         unions = [self.expand(term) for term in terms]
-        choices = [s for union in unions for s in union if isinstance(s, Choices)]
-        counts = Counter(identity(value) for sketch in choices for value in sketch.values)
-        if len(choices) == sum(map(len, unions)) and set(counts.values()) <= {1}:
-            yield from unions  # A long list of titled constants needs no comparing in pairs.
+        if self._is_tagged(unions):  # Then a long list needs no comparing in pairs.
+            yield from unions
             return
         negations = [Not((term,), place) for term in terms]
         for i, union in enumerate(unions):
             yield self._excluding(union, *negations[:i], *negations[i + 1 :])
+
+    def _is_tagged(self, unions: list[Union]) -> bool:
+        """Whether the branches are distinct constants, or objects with those under one key."""
+        sketches = list(chain.from_iterable(unions))
+        objects = [sketch for sketch in sketches if isinstance(sketch, ObjectSketch)]
+        if not objects or len(objects) < len(sketches):
+            return _are_distinct(sketches)
+        tags = (key for key in objects[0].required if all(key in s.required for s in objects))
+        return any(
+            _are_distinct([tag for sketch in objects for tag in self._probe(sketch.terms(key))])
+            for key in tags
+        )
 
     def _conditional(self, schema: Schema) -> list[Union]:
         test, then, otherwise = (
@@ -140,32 +151,33 @@ class Expander:
         limit = max(_MAX_BRANCHES * self._thorough, len(these), len(those)) + len(EVERYTHING)
         product = []
         for a in these:
-            self.spend(len(those))
+            self.spend(1 + len(those) // 8)
             product += [met for b in those if (met := self._meet(a, b))]
             if len(product) > limit:
-                return self._product(these, _blurred(those))
+                return self._product(these, hulls(those, _TOO_MANY))
         return product
 
     def _meet(self, a: Sketch, b: Sketch) -> Sketch | None:
         met = meet(a, b)
         if isinstance(a, ObjectSketch) and isinstance(b, ObjectSketch) and met:
             assert isinstance(met, ObjectSketch)
-            self.spend((len(met.clauses) + len(met.listed) + len(met.unless)) // 16)
+            self.spend(1 + (len(met.clauses) + len(met.listed) + len(met.unless)) // 64)
             # A tag that two branches disagree on rules out their combination early.
             for key in met.required:
                 ours, theirs = a.terms(key), b.terms(key)
                 newly = (ours and key not in a.required) or (theirs and key not in b.required)
-                if ((ours and theirs) or newly) and self._is_empty(met.terms(key)):
+                if ((ours and theirs) or newly) and not self._probe(met.terms(key)):
                     return None
         return met
 
-    def _is_empty(self, terms: Terms) -> bool:
+    def _probe(self, terms: Terms) -> Union:
+        """Look at a child ahead of its turn, but only so deep, as it may be its own parent."""
         if self._probing >= _MAX_PROBE:
-            return False
+            return EVERYTHING
         self._probing += 1
-        empty = not self.expand(*terms)
+        union = self.expand(*terms)
         self._probing -= 1
-        return empty
+        return union
 
     def _excluding(self, union: Union, *negations: Not) -> Union:
         objects = [s for s in union if isinstance(s, ObjectSketch)]
@@ -179,7 +191,7 @@ class Expander:
         if not self._thorough:
             return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
         for taken in self.expand(*negation.terms):
-            self.spend(len(union))
+            self.spend(1 + len(union) // 8)
             rest = [way for kept in union for way in self._minus(kept, taken, place)]
             if len(rest) > max(_MAX_BRANCHES // 2, len(union)):
                 return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
@@ -206,7 +218,13 @@ class Expander:
         if not isinstance(way, ObjectSketch) or not isinstance(before, ObjectSketch):
             return True
         changed = [key for keys in way.clauses[len(before.clauses) :] for key in keys.properties]
-        return not any(key in way.required and self._is_empty(way.terms(key)) for key in changed)
+        return all(self._probe(way.terms(key)) for key in changed if key in way.required)
+
+
+def _are_distinct(sketches: Union) -> bool:
+    choices = [sketch for sketch in sketches if isinstance(sketch, Choices)]
+    values = [identity(value) for sketch in choices for value in sketch.values]
+    return len(choices) == len(sketches) and len(set(values)) == len(values)
 
 
 def _anything(listed: tuple[str, ...]) -> Union:
@@ -215,27 +233,12 @@ def _anything(listed: tuple[str, ...]) -> Union:
 
 def _branches(schema: Schema, keyword: str, unions: Iterable[Union]) -> Union:
     origin = Origin(unions=(Place.of(schema, keyword),))
-    return [noted(sketch, origin) for union in unions for sketch in union]
-
-
-def _blurred(union: Union) -> Union:
-    """One sketch for each type in `union`, which leaves the choice of a branch to validation."""
-    blurred: list[Sketch] = []
-    for plain in EVERYTHING:
-        alike = [sketch for sketch in union if type(sketch) is type(plain)]
-        if len(alike) <= 1:
-            blurred += alike
-            continue
-        if isinstance(plain, Choices):
-            values = {identity(v): v for s in alike if isinstance(s, Choices) for v in s.values}
-            plain = Choices(tuple(values.values()))
-        if objects := [sketch for sketch in alike if isinstance(sketch, ObjectSketch)]:
-            plain = ObjectSketch(
-                listed=tuple(dict.fromkeys(key for sketch in objects for key in sketch.listed)),
-                closes=all(sketch.closes for sketch in objects),
-                opens=any(sketch.opens for sketch in objects),
-            )
-        places = dict.fromkeys(p for s in alike for p in (*s.origin.unions, *s.origin.negations))
-        relaxed = tuple((place, _TOO_MANY) for place in places)
-        blurred.append(noted(plain, Origin(relaxed=relaxed, blurred=True)))
-    return blurred
+    rest: list[Sketch] = []
+    # Hundreds of titled constants are one enum.
+    values: dict[bool, dict[object, Scalar]] = {}
+    for sketch in chain.from_iterable(unions):
+        if isinstance(sketch, Choices) and not sketch.origin.relaxed:
+            values.setdefault(sketch.integer, {}).update({identity(v): v for v in sketch.values})
+        else:
+            rest.append(noted(sketch, origin))
+    return [*(Choices(tuple(v.values()), integer, origin) for integer, v in values.items()), *rest]

@@ -84,7 +84,7 @@ _SOURCES = {
     "iri-reference": _uri(relative=True, letters=_WIDE),
     "uri-template": _template(),
     "json-pointer": _POINTER,
-    "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})",
+    "relative-json-pointer": f"(?:0|[1-9][0-9]?)(?:#|{_POINTER})",
 }
 IRREGULAR = ("regex", "idn-hostname")
 """Formats that no pattern describes, which are only validated."""

@@ -13,7 +13,7 @@ from masking.tools.schema.direct import is_writable
 from masking.tools.schema.document import Schema, Subschema
 from masking.tools.schema.expansion import Expander
 from masking.tools.schema.keynames import regions
-from masking.tools.schema.limits import BadSchema, explodes
+from masking.tools.schema.limits import MAX_DEPTH, BadSchema, explodes, too_deep
 from masking.tools.schema.pruning import prune
 from masking.tools.schema.regular import ANYTHING, Regular
 from masking.tools.schema.shapes import (
@@ -76,14 +76,17 @@ class _Builder:
     def __init__(self, expander: Expander, extra_keys: bool) -> None:
         self.expander, self.extra_keys = expander, extra_keys
         self.nodes: dict[Terms, Node] = {}
-        self.pending: list[Terms] = []
+        self.pending: list[tuple[Terms, int]] = []
+        self.depth = 0
+        """Of the node that is being built. Nodes are built level by level."""
 
     def build(self, terms: Terms) -> Normal:
         root = Node()
         for sketch in self.expander.expand(*terms):
             if isinstance(sketch, ObjectSketch):
                 root.shapes += self.shapes(sketch, top=True)
-        for each in self.pending:
+        for each, depth in self.pending:
+            self.depth = depth
             sketches = self.expander.expand(*each)
             self.nodes[each].shapes = _tidy([s for sketch in sketches for s in self.shapes(sketch)])
         declared = {node: node.shapes for node in (root, *self.nodes.values())}
@@ -101,7 +104,9 @@ class _Builder:
     def node(self, terms: Terms) -> Node:
         if terms not in self.nodes:
             self.nodes[terms] = Node(free=not terms)
-            self.pending.append(terms)
+            self.pending.append((terms, self.depth + 1))
+            if self.depth > MAX_DEPTH:
+                raise too_deep()
         return self.nodes[terms]
 
     def shapes(self, sketch: Sketch, top: bool = False) -> list[Shape]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from masking.tools.schema.regular import ANYTHING, EMPTY, NOTHING, Ranges, Regul
 from masking.tools.schema.syntax import END, START, Class, Group, Item, Mark, NotEcma, Repeat, parse
 
 _SEARCH_SECONDS = 0.25
-_MAX_SIZE = 5_000
+_MAX_SIZE, _LONG = 5_000, 16
 _MAX_UNROLLED = 100_000  # The `regex` package unrolls repeats, with no timeout.
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
@@ -37,10 +38,7 @@ class Pattern:
                 unrolled *= int(count) or 1
         else:
             unrolled = _unrolled(self._tree)
-            translator = _Translator()
-            language = translator.search(self._tree)
-            if language.size <= _MAX_SIZE:
-                self.language, self.exact = language, translator.exact
+            self.language, self.exact = _translated(self._tree)
         if unrolled > _MAX_UNROLLED:
             raise ValueError("its repeats are too long")
         if not self.exact:
@@ -50,7 +48,7 @@ class Pattern:
     def _compiled(self) -> regex.Pattern[str]:
         try:
             return regex.compile(_written(self._tree) if self._tree else self.source)
-        except (regex.error, KeyError) as error:
+        except (regex.error, KeyError, RecursionError) as error:
             raise ValueError(str(error)) from None
 
     def search(self, text: str) -> bool:
@@ -111,6 +109,18 @@ def _asserts(item: Item) -> bool:
     return isinstance(item, Mark)
 
 
+def _translated(tree: Group) -> tuple[Regular, bool]:
+    """The strings in which the pattern matches, and whether there are no others among them."""
+    for counting in (True, False):
+        translator = _Translator(counting)
+        language = translator.search(tree)
+        if language.size > _MAX_SIZE:
+            break
+        if not translator.counted or not regular.swells(language):
+            return language, translator.exact
+    return ANYTHING, False
+
+
 class _Rest(NamedTuple):
     """What the rest of the string may be, at its start and further on."""
 
@@ -124,15 +134,15 @@ _FREE = _Rest(ANYTHING, ANYTHING)
 class _Translator:
     """Works from right to left, so that a lookahead is an intersection with what follows."""
 
-    def __init__(self) -> None:
-        self.exact = True
+    def __init__(self, counting: bool) -> None:
+        self.counting = counting
+        """Whether to keep the bounds of long repeats."""
+        self.exact, self.counted = True, False
 
     def search(self, tree: Group) -> Regular:
         first, later = self.before(tree, _FREE)
         if first is later:
-            return (
-                ANYTHING if later.nullable and not _asserts(tree) else regular.seq(ANYTHING, later)
-            )
+            return regular.seq(ANYTHING, later)
         return regular.either(first, regular.seq(regular.CHARACTER, ANYTHING, later))
 
     def before(self, item: Item, rest: _Rest) -> _Rest:
@@ -161,9 +171,10 @@ class _Translator:
         return rest
 
     def lookahead(self, group: Group, positive: bool, rest: _Rest) -> _Rest:
-        inner = _Translator()
+        inner = _Translator(self.counting)
         ahead = inner.before(group, _FREE)
         self.exact &= inner.exact
+        self.counted |= inner.counted
         if positive:
             return _Rest(*map(regular.both, rest, ahead))
         if inner.exact:  # The complement of too much would be too little.
@@ -176,6 +187,11 @@ class _Translator:
             case Class(ranges):
                 return regular.chars(ranges)
             case Repeat(inner, low, high):
+                if (low if high == math.inf else high) > _LONG:
+                    if self.counting:
+                        self.counted = True
+                    else:
+                        self.exact, low, high = False, min(low, 1), math.inf
                 return regular.repeat(self.taken(inner), low, high)
             case Group(opener, options) if opener not in _LOOKAROUNDS:
                 return regular.either(*(regular.seq(*map(self.taken, each)) for each in options))

@@ -35,7 +35,7 @@ def hides_siblings(schema: dict[str, Any], draft: int | None) -> bool:
 
 
 def _identifier(schema: dict[str, Any], draft: int | None) -> str:
-    identifier = schema.get("id" if draft == 4 else "$id")
+    identifier = schema.get("id" if draft == 4 or (not draft and "$id" not in schema) else "$id")
     return identifier if isinstance(identifier, str) and not hides_siblings(schema, draft) else ""
 
 
@@ -58,6 +58,7 @@ class References:
         self._named: dict[tuple[str, str], Site] = {}
         self.dynamic: dict[str, dict[str, Site]] = {}
         """The dynamic anchors of each resource. Draft 2019-09's one kind has the name ``."""
+        self._root = root
         self._index(root)
 
     def _index(self, site: Site) -> None:
@@ -87,6 +88,9 @@ class References:
             )
         if fragment.startswith("/"):
             target = _follow(self._named[uri, ""], fragment)
+            if target is None and reference.startswith("#"):
+                # Generators put an `id` on every subschema, and still point from the top.
+                target = _follow(self._root, fragment)
         else:
             target = self._named.get((uri, fragment))
         if target is None:

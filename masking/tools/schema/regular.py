@@ -21,7 +21,7 @@ Ranges: TypeAlias = tuple[tuple[int, int], ...]
 Op: TypeAlias = Literal["chars", "seq", "alt", "and", "not", "repeat"]
 
 UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
-_SEARCH_STEPS = 300
+_SEARCH_STEPS, _SWELL_STEPS = 300, 40
 _MATCH_SECONDS = 0.5
 
 
@@ -123,6 +123,9 @@ def seq(*parts: Regular) -> Regular:
     flat = _flat("seq", parts)
     if NOTHING in flat:
         return NOTHING
+    # Before a free ending, whatever is optional says nothing.
+    while len(flat) > 1 and flat[-1] is ANYTHING and flat[-2].nullable:
+        del flat[-2]
     return flat[0] if len(flat) == 1 else _make("seq", tuple(flat))
 
 
@@ -235,6 +238,16 @@ def is_empty(language: Regular) -> bool:
             if rest not in seen:
                 seen.add(rest)
                 heapq.heappush(frontier, (rest.shortest, -len(seen), rest))
+    return False
+
+
+def swells(language: Regular) -> bool:
+    """Whether some text makes the expression grow and grow, as `(a{1,99}){1,99}` does."""
+    state = language
+    for _ in range(_SWELL_STEPS):
+        state = max(moves(state), key=lambda rest: rest.size, default=NOTHING)
+        if state.size > 10 * language.size + 400:
+            return True
     return False
 
 

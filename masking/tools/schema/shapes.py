@@ -13,6 +13,8 @@ from masking.tools.schema.document import Schema
 from masking.tools.schema.regular import ANYTHING, Regular
 
 _T = TypeVar("_T")
+# A negation is enforced through constraints like these, and goes when they go.
+_NEGATED_INTO = {"maxLength", "maxItems", "maxProperties", "contains"}
 
 
 def union(these: tuple[_T, ...], those: tuple[_T, ...]) -> tuple[_T, ...]:
@@ -62,7 +64,9 @@ class Origin(NamedTuple):
         places = [
             Place.of(s, keyword) for s in self.schemas for keyword in keywords if keyword in s
         ]
-        return tuple((place, why) for place in (*places, *self.negations))
+        if not _NEGATED_INTO.isdisjoint(keywords):
+            places += self.negations
+        return tuple((place, why) for place in places)
 
 
 NOWHERE = Origin()
@@ -96,6 +100,11 @@ def exact(number: float) -> Fraction:
     return Fraction(number if isinstance(number, int) else repr(number))
 
 
+def _limit(bound: float) -> Fraction:
+    """A large float is compared with integers by its true value, not by its shortest text."""
+    return exact(bound) if abs(bound) < 2**53 else Fraction(bound)
+
+
 @dataclass(frozen=True)
 class Number:
     low: Bound = (-math.inf, 1)
@@ -114,9 +123,9 @@ class Number:
         """The least and the greatest n for which n times `step` is within the bounds."""
         (low, above), (high, below) = self.low, self.high
         if abs(low) != math.inf:
-            low = math.floor(exact(low) / step) + 1 if above else math.ceil(exact(low) / step)
+            low = math.floor(_limit(low) / step) + 1 if above else math.ceil(_limit(low) / step)
         if abs(high) != math.inf:
-            high = math.ceil(exact(high) / step) - 1 if below else math.floor(exact(high) / step)
+            high = math.ceil(_limit(high) / step) - 1 if below else math.floor(_limit(high) / step)
         return low, high
 
 

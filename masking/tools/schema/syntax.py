@@ -51,6 +51,7 @@ def _ranges(ends: str) -> Ranges:
     return merged((ord(a), ord(b)) for a, b in zip(ends[::2], ends[1::2], strict=True))
 
 
+_MAX_DEPTH = 64
 _SHORTHANDS = {
     "d": _ranges("09"),
     "w": _ranges("09AZ__az"),
@@ -85,7 +86,7 @@ def parse(source: str) -> Group:
 
 class _Parser:
     def __init__(self, source: str) -> None:
-        self.source, self.at = source, 0
+        self.source, self.at, self.depth = source, 0, 0
 
     def take(self, expression: str) -> re.Match[str] | None:
         found = _compiled(expression).match(self.source, self.at)
@@ -116,7 +117,11 @@ class _Parser:
 
     def atom(self) -> Item:
         if found := self.take(r"\((?:\?(?:[:=!]|<[=!]|P?<(\w+)>)|(?!\?))"):
+            self.depth += 1
+            if self.depth > _MAX_DEPTH:
+                raise ValueError("its groups nest too deeply")
             group = self.group(f"(?P<{found[1]}>" if found[1] else found[0])
+            self.depth -= 1
             if not self.take(r"\)"):
                 raise NotEcma("unbalanced parenthesis")
             return group
