@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -10,6 +11,9 @@ from masking.chat.shield import reveal
 from masking.chat.vocabulary import Vocabulary
 
 _LONG = 4096  # From this many characters on, a stretch of text is likely the list of tools.
+_CHUNK = 1 << 16  # On megabytes at once, a tokenizer slows down and takes a lot of memory.
+_MARGIN = 200
+_WORD_GAP = re.compile(r"(?<=\S) (?=\w)")
 
 
 class Encoder:
@@ -57,9 +61,10 @@ class Encoder:
         return ids
 
     def _text(self, hidden: str, at_start: bool) -> list[int]:
-        encoder = self._first if at_start else self._later
-        (encoding,) = encoder.encode_batch_fast([reveal(hidden)], add_special_tokens=False)
-        ids: list[int] = encoding.ids
+        first, *others = self._chunks(reveal(hidden))
+        ids = _ids(self._first if at_start else self._later, first)
+        for chunk in others:
+            ids += _ids(self._later, chunk)
         if self._renumber:
             ids = [self._renumber.get(i, i) for i in ids]
         if self._reserved.isdisjoint(ids):
@@ -67,8 +72,26 @@ class Encoder:
         # Some models can reach a marker from ordinary text, since it is in their own vocabulary.
         return [part for i in ids for part in (self._spell(i) if i in self._reserved else [i])]
 
+    def _chunks(self, text: str) -> Iterator[str]:
+        """`text`, cut between words where that is seen to leave the tokens as they are."""
+        start = 0
+        for near in range(_CHUNK, len(text), _CHUNK):
+            if gap := _WORD_GAP.search(text, near, near + _CHUNK // 2):
+                cut = gap.start()
+                left, right = text[cut - _MARGIN : cut], text[cut : cut + _MARGIN]
+                apart = _ids(self._later, left) + _ids(self._later, right)
+                if apart == _ids(self._later, left + right):
+                    yield text[start:cut]
+                    start = cut
+        yield text[start:]
+
     def _spell(self, token: int) -> list[int]:
         return [self._byte_tokens[b] for b in self._pieces[token] if b in self._byte_tokens]
+
+
+def _ids(encoder: Tokenizer, text: str) -> list[int]:
+    ids: list[int] = encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken
 
+from masking.chat import encoder
 from masking.chat.prompt import Chat
 from masking.chat.template import Template
 from masking.errors import MaskingError
@@ -26,6 +27,12 @@ def test_ordinary_text_gives_the_ids_of_apply_chat_template(setup, length):
 def test_a_catalog_of_any_size_is_listed_as_the_template_lists_it(setup, size):
     tools = [support.tool(f"t{i}", {"x": {"type": "string"}}) for i in range(size)]
     assert setup.chat(tools).encode(ASK) == setup.reference(ASK, tools)
+
+
+def test_a_long_text_is_encoded_in_chunks_to_the_same_ids(setup, monkeypatch):
+    monkeypatch.setattr(encoder, "_CHUNK", 256)
+    messages = [says("user", 'The quick fox: {"n": 1000000}  naïve 東京 x\n\n ' * 80)]
+    assert setup.chat().encode(messages) == setup.reference(messages)
 
 
 @pytest.mark.parametrize("system", [None, "Be brief.\n"])
