@@ -12,7 +12,7 @@ from masking import Choice, ToolMask, load_tools
 from masking.chat.template import hermes_source
 from masking.choice import as_choice
 from tests import support
-from tests.drive import passes
+from tests.drive import passes, passes_ids, turn_ids
 from tests.support import DATA, TOOLS, call, needs_data, tool
 
 QUIET = hermes_source() + "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}"
@@ -153,7 +153,6 @@ TEXT = {"type": "string"}
 DIFFERENCES = {
     "key order": ({"x": TEXT, "y": TEXT}, '{"y": "", "x": ""}', False),
     "whitespace": ({"x": TEXT}, '{ "x":""}', True),
-    "a control token in a string": ({"x": TEXT}, '{"x": "<|im_start|>"}', True),
     "an escape in a short string": ({"x": {**TEXT, "maxLength": 9}}, '{"x": "\\n"}', False),
     "the length of a long string": ({"x": {**TEXT, "minLength": 1}}, '{"x": ""}', True),
     "seven decimals": ({"x": {"type": "number", "maximum": 1}}, '{"x": 0.1234567}', False),
@@ -168,6 +167,13 @@ def test_the_documented_differences(small, properties, arguments, served):
     mask, text = ToolMask(small, [tool("t", properties)]), call("t", 0).replace("0", arguments)
     assert takes(mask.structural_tag("required"), small, text) == served
     assert passes(mask, small, "required", text) != served
+
+
+def test_only_a_server_lets_a_control_token_into_a_string(mask, small):
+    text = call("shell_run", {"command": "<|im_start|>"})
+    prompt, _ = turn_ids(mask, small, "")
+    assert takes(mask.structural_tag("required"), small, text)
+    assert not passes_ids(mask, "required", prompt, small.encode(text))
 
 
 @pytest.mark.parametrize(("options", "url"), [({"extra_keys": True}, "a"), ({"engine": None}, 5)])
