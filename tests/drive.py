@@ -1,20 +1,23 @@
 """Ways to drive a mask through its public API."""
 
+import json
 import random
+import re
 
 import torch
 
+from masking.grammar.lexicon import Lexicon
 from tests.support import ASK, tiny_model
 
 
 def turn_ids(mask, tokenizer, text, end=True):
     """A prompt, and then `text` as the tokenizer splits it there."""
     prompt = mask.prompt(ASK, "auto", prefill=False)["input_ids"][0].tolist()
-    # After a line break there is no start of a text for a tokenizer to put a space before.
-    before, both = (tokenizer.encode(t, add_special_tokens=False) for t in ("a\n", "a\n" + text))
-    written = both[len(before) :] if both[: len(before)] == before else None
-    if written is None:
-        written = mask._automaton.vocabulary.encode(text.encode())
+    # After an added token, there is no start of a text for the tokenizer to put a space before.
+    written = tokenizer.encode(tokenizer.eos_token + text, add_special_tokens=False)[1:]
+    vocabulary = mask._automaton.vocabulary
+    if not vocabulary.control.isdisjoint(written):
+        written = vocabulary.encode(vocabulary.as_tokenized(text).encode())
     return prompt, [*written, *([tokenizer.eos_token_id] if end else [])]
 
 
@@ -30,30 +33,48 @@ def passes_ids(mask, choice, prompt, turn):
 
 
 def random_walk(mask, choice, seed, limit=2000):
-    """The ids of a prompt and of a turn that an unruly model writes under the mask.
-
-    It leans toward punctuation, ever more so, as otherwise no string would ever close.
-    """
+    """The ids of a prompt and of a turn that an unruly model writes under the mask."""
     rng, constraint = random.Random(seed), mask._bind(choice)
-    automaton = constraint.automaton
-    pieces, lexicon = automaton.vocabulary.pieces, automaton.envelope(True, True, False).lexicon
     ids = mask.prompt(ASK, choice, prefill=False)["input_ids"][0].tolist()
-    state = constraint.start
+    state, planned = constraint.start, []
     for step in range(limit):
         allowed = constraint.allowed(state)
         assert len(allowed), "a dead end"
-        tokens = allowed.to_array(allowed.size).nonzero()[0]
-        if rng.random() < 0.3 + step / 150:
-            ends = [token for token in automaton.ends if token in allowed]
-            few = tokens if len(tokens) < 2000 else allowed.among(lexicon.quoting | lexicon.closing)
-            closing = [t for t in few if pieces[t].lstrip()[:1] in b"]}" and b"," not in pieces[t]]
-            hasty = [closing, allowed.among(lexicon.quoting)]
-            tokens = ends or hasty.pop(rng.random() < 0.15) or hasty.pop() or tokens
-        ids.append(int(tokens[rng.randrange(len(tokens))]))
-        if ids[-1] in automaton.ends:
+        planned = planned or _plan(constraint, state, rng)
+        if planned and planned[0] in allowed:
+            tokens = [planned.pop(0)]
+        else:
+            planned, hasty = [], rng.random() < 0.3 + step / 150
+            tokens = hasty and _closers(constraint.automaton, allowed, rng)
+            tokens = tokens or allowed.to_array(allowed.size).nonzero()[0]
+        ids.append(int(rng.choice(tokens)))
+        if ids[-1] in constraint.automaton.ends:
             break
         state = constraint.step(state, ids[-1])
     return ids
+
+
+def _plan(constraint, state, rng):
+    """What chance would never spell: the end of thinking, or a required key of an open object."""
+    encode, cursor = constraint.automaton.vocabulary.encode, getattr(state.place, "cursor", None)
+    if getattr(state.place, "thinking", False) and rng.random() < 0.1:
+        return encode(b"</think>")
+    if cursor and cursor.quoted and not cursor.text and cursor.levels[-1].at is None:
+        schema = json.dumps(constraint.tool(state).parameters, ensure_ascii=False)
+        lists = "".join(re.findall(r'"required": \[(.*?)\]', schema))
+        if keys := re.findall(r'"((?:[^"\\]|\\.)*")', lists):
+            return encode(rng.choice(keys).encode()) if rng.random() < 0.7 else []
+    return []
+
+
+def _closers(automaton, allowed, rng):
+    """Tokens that bring the end nearer. Without a lean toward them, no string would ever close."""
+    pieces, lexicon = automaton.vocabulary.pieces, Lexicon.of(automaton.vocabulary)
+    brackets = allowed.among(lexicon.usable) if len(allowed) < 2000 else []
+    brackets = [t for t in brackets if re.fullmatch(rb"[]}][^,]*", pieces[t])]
+    kinds = [brackets, allowed.among(lexicon.quoting)]
+    ends = [token for token in automaton.ends if token in allowed]
+    return ends or kinds.pop(rng.random() < 0.3) or kinds.pop()
 
 
 def hurried(model, tokenizer, boost=25.0):

@@ -51,9 +51,8 @@ def tables(results: Json) -> str:
 
 def plot(results: Json, path: Path) -> None:
     figure = Figure(figsize=(11, 6.2), layout="constrained")
-    for axes, (title, (unit, read)) in zip(
-        figure.subplots(2, 3).flat, _MEASURES.items(), strict=True
-    ):
+    for number, (title, (unit, read)) in enumerate(_MEASURES.items(), 1):
+        axes = figure.add_subplot(2, 3, number)
         for engine, by_size in results["engines"].items():
             points = {int(n): v for n, result in by_size.items() if (v := _value(read, result))}
             width = 2.5 if engine == OURS else 1.2

@@ -12,7 +12,7 @@ from benchmarks.speed.contenders import Ours
 from benchmarks.speed.measure import WORKING_SET, Bench, peak_memory, reset_peak_memory
 from benchmarks.speed.workload import Json
 
-_STRINGS = {"free": {"type": "string"}, "bounded": {"type": "string", "maxLength": 100_000}}
+_STRINGS: Json = {"free": {"type": "string"}, "bounded": {"type": "string", "maxLength": 100_000}}
 
 
 def times() -> Iterator[Json]:

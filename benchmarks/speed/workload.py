@@ -85,7 +85,7 @@ def _is_typed(schema: Json) -> bool:
 
 
 def _closed(schema: Json) -> Json:
-    closed = {key: schema[key] for key in ("type", "enum", "description") if key in schema}
+    closed: Json = {key: schema[key] for key in ("type", "enum", "description") if key in schema}
     if schema["type"] == "array":
         closed["items"] = _closed(schema["items"])
     if schema["type"] == "object":

@@ -12,6 +12,7 @@ from masking.choice import Mode
 @cache
 def render_prefill(mode: Mode, think: bool, layout: Layout, up_to_name: str) -> str:
     source = files("masking.templates").joinpath("prefill.jinja").read_text(encoding="utf-8")
-    return Template(source).render(
+    template: Template = Template(source)
+    return template.render(
         mode=mode, think=think, layout=layout, opener=CALL_OPEN, up_to_name=up_to_name
     )

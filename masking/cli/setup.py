@@ -58,7 +58,8 @@ def load_model(name: str, device: str | None) -> PreTrainedModel:
         model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     except (OSError, ValueError) as error:
         raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
-    return model.to(target)  # type: ignore[arg-type]
+    model.to(target)
+    return model
 
 
 def progress(message: str) -> None:

@@ -16,13 +16,13 @@ from masking.chat.prefill import render_prefill
 from masking.chat.vocabulary import Vocabulary
 from masking.choice import Choice
 from masking.grammar.arguments import ArgumentGraph, ArgumentNode
-from masking.grammar.engine import Engine, Path
+from masking.grammar.engine import Engine
 from masking.grammar.envelope import Envelope, Prose, Spot
 from masking.grammar.glue import Glue
 from masking.grammar.header import Header
 from masking.grammar.lexicon import Lexicon
 from masking.grammar.tokens import TokenSet
-from masking.grammar.trie import NameNode, NameTrie
+from masking.grammar.trie import NameNode, NameTrie, common_start
 from masking.tools.catalog import Catalog, Tool
 from masking.tools.selection import Selector
 
@@ -69,10 +69,13 @@ class Automaton:
         self.envelope = lru_cache(None)(self._envelope)
         self._schema = lru_cache(_MAX_GRAMMARS)(self._schema_of)
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
+        # Narrowed grammars are new at every step, and mustn't push the others out.
+        self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
 
     def arguments(self, tool: int, narrow: str) -> ArgumentNode:
         """Where a tool's arguments start. Tools with one schema share one grammar."""
-        return self._graph(self._schema(tool), narrow).start()
+        graphs = self._graph if narrow == "{}" else self._narrowed_graph
+        return graphs(self._schema(tool), narrow).start()
 
     def _bind(self, choice: Choice) -> Constraint:
         return Constraint(self, choice)
@@ -188,7 +191,7 @@ class Constraint:
         if self.choice.mode == "required" and not self.choice.think:
             # Keep only what the opener shares with a whole call, in case its last token merges.
             whole = vocabulary.encode(spelled + automaton.glue.stem.partition(">")[2].encode())
-            ids = [a for a, b in zip(ids, whole, strict=False) if a == b]
+            ids = common_start(ids, whole)
         return (*ids, *(() if self.choice.think else shared))
 
     @cached_property
@@ -216,7 +219,3 @@ class Constraint:
     def tool(self, state: State) -> Tool | None:
         """The tool whose arguments are being written."""
         return self.automaton.catalog.tools[state.tool] if state.tool >= 0 else None
-
-    def path(self, state: State) -> Path | None:
-        """Where in those arguments."""
-        return state.place.cursor.path if isinstance(state.place, ArgumentNode) else None

@@ -157,7 +157,7 @@ class Envelope:
         self.name, self.last = Spot(self), Spot(self)
         stem = glue.stem.encode()
         self.sequels = [gap + call for gap in (b"", b"\n", b"\n\n") for call in (b"", stem)]
-        self.between = Fixed(self, ((glue.frame.beyond.encode(), self.name),), may_end=True)
+        self.between = Fixed(self, ((glue.again.encode(), self.name),), may_end=True)
 
         call = (stem, self.name)
         self._in_call = self.fixed((stem.removeprefix(CALL_OPEN), self.name)) if calls else None

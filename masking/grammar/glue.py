@@ -22,6 +22,8 @@ class Glue(NamedTuple):
     after_name: str
     middle: str
     frame: Frame
+    again: str
+    """What leads from the end of one call through the `stem` of the next."""
 
     @classmethod
     def of(cls, layout: Layout, vocabulary: Vocabulary) -> "Glue":
@@ -31,8 +33,12 @@ class Glue(NamedTuple):
         assert first
         stem = vocabulary.as_tokenized(CALL_OPEN + opening)
         again = vocabulary.as_tokenized(CALL_CLOSE + layout.separator + CALL_OPEN + opening)
-        frame = Frame(lead, layout.after_arguments + CALL_CLOSE, again.removeprefix(CALL_CLOSE))
-        return cls(stem, before_name, between[: first.start()], between[first.start() :], frame)
+        again = again.removeprefix(CALL_CLOSE)
+        # No token runs on past a closer that is a token itself, so then that one is forced.
+        beyond = "" if CALL_CLOSE in vocabulary.tags else again
+        frame = Frame(lead, layout.after_arguments + CALL_CLOSE, beyond)
+        after_name, middle = between[: first.start()], between[first.start() :]
+        return cls(stem, before_name, after_name, middle, frame, again)
 
 
 def _cut_last(text: str) -> tuple[str, str]:

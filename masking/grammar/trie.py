@@ -32,7 +32,7 @@ class NameTrie:
 
     def by_rank(self, selected: Flags) -> bytes:
         """Flags in catalog order, put in the order that nodes look them up in."""
-        return selected[self._order].tobytes()
+        return selected.take(self._order).tobytes()
 
     def path(self, tool: int) -> list[int]:
         return self._paths[tool] + self._middle
@@ -46,9 +46,13 @@ class NameTrie:
 
     def shared_path(self, flags: bytes) -> list[int]:
         """The longest path that all flagged tools share, which the outer two decide."""
-        first, last = (self.path(self.ranked[rank]) for rank in (flags.find(1), flags.rfind(1)))
-        split = (n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
-        return first[: next(split, len(first))]
+        first, last = self.ranked[flags.find(1)], self.ranked[flags.rfind(1)]
+        return common_start(self.path(first), self.path(last))
+
+
+def common_start(one: list[int], other: list[int]) -> list[int]:
+    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differences, len(other))]
 
 
 class NameNode:

@@ -151,6 +151,13 @@ def test_a_free_form_object_takes_each_key_once(tokenizer, repeat):
     assert not passes(mask, tokenizer, "required", text.replace('"KEY"', repeat))
 
 
+def test_fixed_text_is_forced_token_by_token(granite):
+    mask = ToolMask(granite, TOOLS)
+    prompt, turn = turn_ids(mask, granite, CLOSE)
+    counts = mask.allowed(prompt + turn, Choice.specified("*_close", max_calls=1)).sum(1).tolist()
+    assert counts == [1] * len(turn)
+
+
 def prefill_ids(mask, choice):
     bare = mask.prompt(ASK, choice, prefill=False)["input_ids"].shape[1]
     return mask.prompt(ASK, choice)["input_ids"][0, bare:].tolist()
@@ -195,8 +202,8 @@ def test_an_empty_think_block_is_prefilled_and_may_also_be_generated(kind):
 def test_a_new_choice_compiles_nothing_and_a_schema_is_compiled_once(granite, monkeypatch):
     twins = [tool(f"twin_{n}", {"text": {"type": "string"}}) for n in range(3)]
     mask, compiled = ToolMask(granite, [*TOOLS, *twins]), []
-    compile_ = mask._engine.compile
-    monkeypatch.setattr(mask._engine, "compile", lambda t, n: compiled.append(t) or compile_(t, n))
+    engine, compile_ = type(mask._engine), type(mask._engine).compile
+    monkeypatch.setattr(engine, "compile", lambda *args: compiled.append(1) or compile_(*args))
     for pattern in ("browser_*", "shell_*", "twin_*"):
         assert passes(
             mask, granite, Choice.specified(pattern), '<tool_call>\n{"name": "', end=False
