@@ -87,21 +87,39 @@ class _Grammar(Paths):
         self._start = start
 
     def matcher(self) -> Matcher:
-        return _Matcher(self._start.deep_copy())
+        return _Matcher(self._start)
 
 
 class _Matcher:
-    def __init__(self, inner: LLMatcher) -> None:
-        self._inner = inner
+    """llguidance caches its last unforced mask by position, and a rollback doesn't clear that.
+
+    Another text of the same length can then get the old mask. So after a rollback, a mask that
+    equals the cached one is computed again by a new matcher.
+    """
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start, self._inner = start, start.deep_copy()
+        self._tokens: list[int] = []
+        self._cached = b""
+        self._rolled_back = False
 
     def consume(self, tokens: Sequence[int]) -> None:
+        self._tokens += tokens
         self._inner.consume_tokens(list(tokens))
 
     def rollback(self, count: int) -> None:
+        del self._tokens[len(self._tokens) - count :]
         self._inner.rollback(count)
+        self._rolled_back = True
 
     def bitmask(self) -> bytes | None:
         bitmask = self._inner.compute_bitmask()
+        if not self._inner.compute_ff_bytes():
+            if self._rolled_back and bitmask == self._cached:
+                self._inner = self._start.deep_copy()
+                self._inner.consume_tokens(self._tokens)
+                bitmask = self._inner.compute_bitmask()
+            self._cached, self._rolled_back = bitmask, False
         return None if self._inner.is_error() else bitmask
 
 
