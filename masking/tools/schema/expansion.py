@@ -152,7 +152,11 @@ class Expander:
         product = []
         for a in these:
             self.spend(1 + len(those) // 8)
-            product += [met for b in those if (met := self._meet(a, b))]
+            for b in those:
+                # Outside a union, an object without a value is kept, so that it can be reported.
+                choosing = self._probing or a.origin.unions or b.origin.unions
+                if met := self._meet(a, b) if choosing else meet(a, b):
+                    product.append(met)
             if len(product) > limit:
                 return self._product(these, hulls(those, _TOO_MANY))
         return product

@@ -1,0 +1,1 @@
+"""How exactly each engine masks the JSON Schema Test Suite."""
