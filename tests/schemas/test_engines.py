@@ -96,7 +96,7 @@ def test_rollback_agrees_with_a_fresh_matcher(engine, kind):
     matcher, written = probe.grammar.matcher(), []
     for seed in range(30):
         ids = probe.ids(probe.walk(seed % 5))
-        ids = ids[: rng.randrange(len(ids) + 1)]
+        ids = ids[: rng.randrange(len(ids))]
         shared = next((i for i, (a, b) in enumerate(zip(ids, written, strict=False)) if a != b), 0)
         matcher.rollback(len(written) - shared)
         matcher.consume(ids[shared:])

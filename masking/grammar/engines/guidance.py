@@ -53,7 +53,7 @@ class GuidanceEngine:
 
     def _grammar(self, root: Node) -> Grammar | None:
         start = _start(Lark(root, self.frame, self.key_order), _tokenizer(self.vocabulary))
-        return start and _Grammar(root, start)
+        return None if start is None else _Grammar(root, start)
 
     def _any_object(self) -> Grammar:
         grammar = self._grammar(any_object())
