@@ -60,7 +60,7 @@ def latency(model: Any, tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]
 
     with torch.no_grad():
         model(torch.arange(64, device=model.device)[None])  # Pages the weights in.
-    ToolMask(tokenizer, TOOLS).check()  # Builds what all masks over a tokenizer share.
+    tokens(tokenizer, steps[:1])  # Builds what all masks over a tokenizer share.
     seconds: dict[str, list[float]] = {name: [] for name in ARMS}
     with _scripted(model, tokenizer, steps), model.register_forward_hook(clock):
         for name, arm in ARMS.items():
