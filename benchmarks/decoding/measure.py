@@ -1,9 +1,8 @@
 """One request, decoded in each way from the same cached prompt."""
 
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import torch
 
@@ -17,6 +16,8 @@ from masking.decoding.options import Options
 ARMS = ("no mask", "plain processor", "forced tokens only", "mask.generate")
 CHOICE = Choice.required()
 LIMIT = 192
+
+Clock: TypeAlias = Callable[[], float]
 
 
 class Cost(TypedDict):
@@ -35,15 +36,15 @@ class Row(TypedDict):
     arms: dict[str, Cost]
 
 
-def measure(model: Any, tokenizer: Any, request: Request, turn: int) -> Row:
+def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Clock) -> Row:
     """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
     masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
     cache = KVCache(model)
-    _, _, prompt_seconds = _watch(model, lambda: cache.score(prompt[:-1]).argmax().tolist())
+    _, _, prompt_seconds = _watch(model, clock, lambda: cache.score(prompt[:-1]).argmax().tolist())
     runs = {}
     for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
-        runs[arm] = _watch(model, partial(_run, arm, masks[arm], cache, prompt))
+        runs[arm] = _watch(model, clock, partial(_run, arm, masks[arm], cache, prompt))
     arms = {
         arm: Cost(
             tokens=len(ids),
@@ -81,11 +82,11 @@ def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[in
     return turn.ids[len(constraint.prefill) :]
 
 
-def _watch(model: Any, run: Callable[[], Any]) -> tuple[Any, list[int], float]:
+def _watch(model: Any, clock: Clock, run: Callable[[], Any]) -> tuple[Any, list[int], float]:
     """The result, the tokens in each forward pass, and the seconds."""
     widths: list[int] = []
     embedding = model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel())):
-        start = time.perf_counter()
+        start = clock()
         result = run()
-        return result, widths, round(time.perf_counter() - start, 4)
+        return result, widths, round(clock() - start, 4)

@@ -49,6 +49,12 @@ class KVCache:
         self._torn = False  # A pass was interrupted, so the layers may disagree.
         self.checkpoint()
 
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. A model with offloaded weights fetches them from the CPU itself."""
+        device: torch.device = self.model.device
+        return torch.device("cpu") if device.type == "meta" else device
+
     def check_width(self, width: int) -> None:
         """Refuse a mask whose tokens go up to `width`, if the model's don't."""
         if self._width < width:
@@ -79,7 +85,7 @@ class KVCache:
         # A model without attention needs to know of padding only while it is fed that padding.
         if not (real if all(self.past.is_linear) else held).all():
             inputs["attention_mask"] = held.astype(np.int64)
-        sent = _upload([*inputs.values(), *cargo], self.model.device)
+        sent = _upload([*inputs.values(), *cargo], self.device)
         self._torn = True
         logits = self.forward(dict(zip(inputs, sent, strict=False)), keep)
         self._held = held
@@ -100,12 +106,12 @@ class KVCache:
             del keywords[name]
         logits: torch.Tensor = self.model(**keywords, cache=self.past, use_cache=True).logits
         # A model that is spread over devices may answer from another one than it is fed on.
-        return logits[:, -keep:].to(self.model.device)
+        return logits[:, -keep:].to(self.device)
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order. A row may be named more than once."""
         if self._held.size:
-            self.past.reorder_cache(torch.tensor(rows, device=self.model.device))
+            self.past.reorder_cache(torch.tensor(rows, device=self.device))
         self.ids = [list(self.ids[row]) for row in rows]
         self._held = self._held[list(rows)]
 

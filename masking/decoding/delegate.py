@@ -37,10 +37,11 @@ def delegate(
     if len(writers) == 1 and can_resume(options):
         yield from ((0, event) for event in _resume(cache, tokenizer, writers[0], options))
         return
-    output, held = _generate(cache.model, tokenizer, writers, options)
+    output, held = _generate(cache, tokenizer, writers, options)
     prompts = _prompt_cache(cache.model, writers, getattr(output, "cache", None), held)
+    sequences = getattr(output, "sequences", output)  # `custom_generate` may give just those.
     for index, writer in enumerate(writers):
-        ids = _turn(writer, output.sequences[index, held.shape[1] :])
+        ids = _turn(writer, sequences[index, held.shape[1] :])
         own = prompts.branch(len(writer.prompt), index) if prompts else KVCache(cache.model)
         for event in _replay(writer, ids, own, {}):
             yield index, event
@@ -61,10 +62,10 @@ def _resume(cache: KVCache, tokenizer: Any, writer: Writer, options: Options) ->
     past = copy_past(cache.past)
     if options.uses("num_beams"):
         past.reorder_cache(torch.zeros(options.settings["num_beams"], dtype=torch.long))
-        output, _ = _generate(cache.model, tokenizer, [writer], options, cache=past)
+        output, _ = _generate(cache, tokenizer, [writer], options, cache=past)
     else:
         extra = {"cache": past, "output_logits": True}
-        output, _ = _generate(cache.model, tokenizer, [writer], options, **extra)
+        output, _ = _generate(cache, tokenizer, [writer], options, **extra)
         known.update(enumerate((row[0] for row in output.logits), len(writer.prefill)))
         fed = output.sequences[0, : int(past.get_seq_length())].tolist()
         cache.adopt(past, [fed], np.ones((1, len(fed)), dtype=bool))
@@ -73,7 +74,7 @@ def _resume(cache: KVCache, tokenizer: Any, writer: Writer, options: Options) ->
 
 
 def _generate(
-    model: Any, tokenizer: Any, writers: Sequence[Writer], options: Options, **extra: Any
+    cache: KVCache, tokenizer: Any, writers: Sequence[Writer], options: Options, **extra: Any
 ) -> tuple[Any, Any]:
     """What `model.generate` returns, and the attention mask of the left-padded prompts."""
     first = writers[0]
@@ -92,8 +93,8 @@ def _generate(
     if options.uses("stop_strings"):
         keywords.setdefault("tokenizer", tokenizer)
     keywords |= {
-        "input_ids": ids.to(model.device),
-        "attention_mask": torch.from_numpy(held).long().to(model.device),
+        "input_ids": ids.to(cache.device),
+        "attention_mask": torch.from_numpy(held).long().to(cache.device),
         # Last, so that no other processor can lift a ban.
         "logits_processor": LogitsProcessorList([*(keywords.get("logits_processor") or ()), mask]),
         "max_new_tokens": first.most - len(first.prefill),
@@ -102,7 +103,7 @@ def _generate(
         "pad_token_id": pad,
         "return_dict_in_generate": True,
     }
-    return model.generate(**keywords), held.repeat(options.copies, axis=0)
+    return cache.model.generate(**keywords), held.repeat(options.copies, axis=0)
 
 
 def _check_assistant(model: Any, options: Options) -> None:

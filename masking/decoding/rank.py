@@ -91,14 +91,13 @@ def _score_tree(cache: KVCache, group: Sequence[Node]) -> torch.Tensor:
     hidden[:, :length] = False
     for row, node in enumerate(nodes):
         hidden[row, [length + column[node[: depth + 1]] for depth in range(len(node))]] = False
-    model = cache.model
+    dtype = cache.model.dtype
     inputs = {
         "input_ids": torch.tensor([[node[-1] for node in nodes]]),
         "position_ids": torch.tensor([[length + len(node) - 1 for node in nodes]]),
-        "attention_mask": torch.from_numpy(hidden)[None, None].to(model.dtype)
-        * torch.finfo(model.dtype).min,
+        "attention_mask": torch.from_numpy(hidden)[None, None].to(dtype) * torch.finfo(dtype).min,
     }
-    logits = cache.forward({name: t.to(model.device) for name, t in inputs.items()}, len(group))
+    logits = cache.forward({name: t.to(cache.device) for name, t in inputs.items()}, len(group))
     cache.rewind(length)
     return logits[0]
 

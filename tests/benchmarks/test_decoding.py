@@ -1,4 +1,5 @@
 import json
+from itertools import count
 from zipfile import ZipFile
 
 from benchmarks.decoding.measure import measure
@@ -10,7 +11,7 @@ from tests.support import ASK, TOOLS, call
 
 def test_the_arms_write_the_same_call_in_ever_fewer_passes():
     model = scripted(call("browser_open", {"url": "example.com"}), ASK)
-    row = measure(model, TOKENIZER, Request("one", ASK, TOOLS), turn=1)
+    row = measure(model, TOKENIZER, Request("one", ASK, TOOLS), 1, count().__next__)
     free, plain, forced, fast = row["arms"].values()
     assert all(arm["same"] for arm in row["arms"].values())
     assert free["passes"] == plain["passes"] == plain["tokens"]
