@@ -80,7 +80,7 @@ class ToolMask:
         )
         self._automaton = Automaton(self._catalog, vocabulary, layout, glue, self._engine, ends)
         self._options: dict[str, Any] = {
-            "template": template,
+            "template": self._chat.given,
             "key_order": key_order,
             "extra_keys": extra_keys,
             "engine": engine,

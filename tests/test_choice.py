@@ -58,6 +58,8 @@ def test_openai_tool_choice_values(value, choice):
         (lambda: "browser_*", "not a choice"),
         (lambda: {"type": "function"}, "names no function"),
         (lambda: {"type": "allowed_tools", "mode": "required", "tools": []}, "lists no tool"),
+        (lambda: {"type": "function", "name": "shell_*"}, "matches no tool"),
+        (lambda: Choice.required("shell_*"), "Use Choice.specified"),
         (lambda: Choice.specified(["a", "b"]), "unpack"),
         (lambda: Choice.auto(max_calls=0), r"Choice.none\(\)"),
         (lambda: Choice.auto(think=-1), "think must be"),

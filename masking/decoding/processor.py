@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,9 @@ class MaskProcessor(LogitsProcessor):
     def reset(self) -> None:
         """Forget the last rows. Nothing needs this, but `outlines.Generator` calls it."""
         self._rows, self._shape = [], (0, 0)
+
+    def __deepcopy__(self, memo: object) -> MaskProcessor:
+        return copy(self)  # Its rows are replaced and never edited, and the rest is shared anyway.
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.FloatTensor:
         count, length = input_ids.shape
@@ -144,6 +148,12 @@ def _check_prompt(constraint: Constraint, turn: list[int], spill: bytes) -> None
     state = constraint.start_after(spill)
     for at, token in enumerate(turn):
         if token not in constraint.allowed(state):
+            if token in automaton.vocabulary.control:
+                raise MaskingError(
+                    "The prompt has padding or an end of turn after its assistant header, so no "
+                    "call can follow. Pad on the left (padding_side='left'), or build the prompt "
+                    "with mask.prompt(messages, choice)."
+                )
             written, bad = (
                 automaton.vocabulary.decode(ids).decode(errors="replace")
                 for ids in (turn[:at], [token])

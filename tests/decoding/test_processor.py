@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def assert_only_calls(mask, rows, prefix="browser_"):
         {"do_sample": True, "temperature": 1.5, "top_k": 5, "top_p": 0.9},
         {"do_sample": True, "num_return_sequences": 3},
         {"num_beams": 3, "num_return_sequences": 2},
-        {"num_beams": 3, "do_sample": True},
+        {"num_beams": 3, "do_sample": True, "length_penalty": 0.0},
         {"prompt_lookup_num_tokens": 4},
         {"min_new_tokens": 190},
         {"no_repeat_ngram_size": 2},
@@ -236,6 +237,26 @@ def test_a_prompt_without_an_open_turn_is_refused(mask, tokenizer, history):
     ids = tokenizer.apply_chat_template([*ASK, *history], return_dict=False)
     with pytest.raises(MaskingError, match="no assistant header"):
         next_tokens(mask.processor("auto"), ids, len(tokenizer))
+
+
+def test_padding_on_the_right_is_named_as_the_cause(mask, tokenizer):
+    prompt, _ = turn_ids(mask, tokenizer, "")
+    with pytest.raises(MaskingError, match="padding_side='left'"):
+        next_tokens(mask.processor(BROWSE), [*prompt, tokenizer.pad_token_id], len(tokenizer))
+
+
+def test_a_processor_can_be_deep_copied(mask, model):
+    processor = mask.processor(BROWSE)
+    first = run(mask, model, processor=processor)
+    assert torch.equal(run(mask, model, processor=deepcopy(processor)), first)
+
+
+def test_a_pickle_holds_the_template_and_not_its_path(tokenizer, tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_text(support.TEMPLATE_WITH_EMPTY_THINK)
+    pickled = pickle.dumps(ToolMask(tokenizer, TOOLS, template=path))
+    path.unlink()
+    assert pickle.loads(pickled).prefill("none").startswith("<think>")
 
 
 def test_a_mask_can_be_pickled_and_shared_between_threads(mask, tokenizer):
