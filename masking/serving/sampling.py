@@ -1,5 +1,6 @@
 """transformers' generation options, as the fields of a completion request."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -23,6 +24,13 @@ _FIELDS = {
 _COUNTS = ("max_new_tokens", "max_length", "num_return_sequences")
 _WHOLE = (*_COUNTS, "top_k", "min_new_tokens", "seed")
 _KNOWN = (*_COUNTS, *_FIELDS, "do_sample", "cache_salt", "prefill")
+# Code that was written for a local model passes these, and none of them changes a turn.
+_INERT = ("pad_token_id", "bos_token_id", "use_cache")
+# In extra_body, these would be overwritten without a word, or change what a reply means.
+_OURS = (
+    *("model", "prompt", "response_format", "stop_token_ids", "max_tokens", "temperature"),
+    *("stream", "stream_options", "return_token_ids", "n", "echo"),
+)
 
 
 class Sampling:
@@ -34,7 +42,7 @@ class Sampling:
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if not _is_inert(name, value)}
         if unknown := [name for name in given if name not in _KNOWN]:
             raise MaskingError(
                 f"{unknown[0]} can't be used with a Server, which takes {', '.join(_KNOWN)}. "
@@ -82,6 +90,24 @@ def check_salt(salt: object) -> dict[str, Any]:
             "secrets.token_urlsafe() makes a good one."
         )
     return {"cache_salt": salt}
+
+
+def check_extra_body(fields: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of the fields that a caller adds to every request."""
+    try:
+        copied: dict[str, Any] = json.loads(json.dumps({**(fields or {})}, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MaskingError(f"extra_body must be a dict of JSON values: {error}.") from None
+    if taken := [name for name in _OURS if name in copied]:
+        raise MaskingError(
+            f"extra_body can't set {taken[0]!r}: each request does. Remove it, and pass "
+            "generation options, such as temperature or max_new_tokens, to generate or step."
+        )
+    return copied
+
+
+def _is_inert(name: str, value: object) -> bool:
+    return value is None or name in _INERT or (name == "num_beams" and value == 1)
 
 
 def _number(name: str, value: object) -> Any:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from masking.errors import MaskingError
-from masking.serving.sampling import check_salt
+from masking.serving.identity import Sample, identify
+from masking.serving.sampling import check_extra_body, check_salt
 from masking.serving.session import ServerSession
-from masking.serving.transport import Fault, NoSuchRoute, Transport
+from masking.serving.transport import Fault, Transport
 
 if TYPE_CHECKING:
     from masking.chat.prompt import Chat
@@ -67,7 +68,7 @@ class Server:
             raise MaskingError(f"retries must be a whole number, 0 or more, not {retries!r}.")
         key = os.environ.get("MASKING_API_KEY") if api_key is None else api_key
         self._model = model
-        self._defaults = {**(extra_body or {}), **check_salt(cache_salt)}
+        self._defaults = check_extra_body(extra_body) | check_salt(cache_salt)
         self._transport = Transport(base_url, key, timeout, retries)
         self._windows: dict[tuple[int, ...], int | None] = {}
 
@@ -92,32 +93,20 @@ class Server:
     def _session(self, chat: Chat, tags: Tags, key: str | None) -> ServerSession:
         return ServerSession(self, chat, tags, key)
 
-    def _verify(self, text: str, ids: Sequence[int]) -> int | None:
-        """Make sure, once, that the server reads `text` as `ids`. Returns its context window."""
-        known = tuple(ids)
+    def _verify(self, sample: Sample) -> int | None:
+        """Make sure, once, that the server has the sample's tokenizer. Returns its window."""
+        known = tuple(sample.ids)
         if known not in self._windows:
-            theirs, window = self._transport.retry(lambda: self._tokenize(text))
-            if theirs[-len(ids) :] != list(ids):  # A server may put its start token first.
+            found = identify(self._transport, {**self._defaults, "model": self._model}, sample)
+            if found is None:
+                raise self._no_ids()
+            if not found.same_tokenizer:
                 raise MaskingError(
-                    f"{self!r} has another tokenizer than the mask: it splits a sample text into "
-                    "other ids. Build the mask with the tokenizer of the model that it serves."
+                    f"{self!r} has another tokenizer than the mask: it has other ids for a sample "
+                    "text. Build the mask with the tokenizer of the model that it serves."
                 )
-            self._windows[known] = window
+            self._windows[known] = found.window
         return self._windows[known]
-
-    def _tokenize(self, text: str) -> tuple[list[int], int | None]:
-        body = {"model": self._model, "prompt": text, "add_special_tokens": False}
-        try:
-            replies = list(self._transport.post("/tokenize", body, {}))
-        except NoSuchRoute:  # Not every router passes it on, but a completion echoes its prompt.
-            body |= {"max_tokens": 1, "return_token_ids": True}
-            replies = list(self._transport.post("/v1/completions", self._defaults | body, {}))
-        match replies:
-            case [{"tokens": [*ids], "max_model_len": int(window)}] if window > 0:
-                return ids, window
-            case [{"tokens": [*ids]} | {"choices": [{"prompt_token_ids": [*ids]}]}]:
-                return ids, None
-        raise self._no_ids()
 
     def _complete(
         self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None

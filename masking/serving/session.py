@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from masking.errors import MaskingError
 from masking.grammar.reader import Reader
 from masking.serving.audit import Audit
+from masking.serving.identity import Sample
 from masking.serving.sampling import Sampling
 from masking.session import Usage
 from masking.turn import Event, Turn
@@ -37,7 +38,9 @@ class ServerSession:
     @cached_property
     def window(self) -> int | None:
         """The server's context length. Asking for it first checks the server's tokenizer."""
-        return self._server._verify(*self._chat.fingerprint)
+        return self._server._verify(
+            Sample(*self._chat.fingerprint, self._tags.automaton.vocabulary)
+        )
 
     def mark(self, ids: Sequence[int]) -> None:
         """A server keeps every prefix that it has room for."""

@@ -36,8 +36,8 @@ class Fault(Exception):
         self.retry_after = retry_after
 
 
-class NoSuchRoute(MaskingError):
-    """The server doesn't offer this path."""
+class Refusal(MaskingError):
+    """The server won't take this request, though it may take another."""
 
 
 class Transport:
@@ -53,6 +53,8 @@ class Transport:
         except ImportError:
             raise MaskingError("Server needs httpx. Install 'tool-masking[server]'.") from None
         self.url, login = _split(base_url)
+        if not isinstance(api_key, str | None):
+            raise MaskingError(f"api_key must be a string, not {type(api_key).__name__}.")
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise MaskingError(
@@ -158,7 +160,7 @@ class Transport:
         if status in (408, 429) or (status >= 500 and status != 501):
             return Fault(cause, retry_after)
         hint = _HINTS.get(status, "Change what it objects to.")
-        kind = NoSuchRoute if status in (404, 405, 501) else MaskingError
+        kind = MaskingError if status == 401 else Refusal
         return kind(f"The server at {self.url} refused the request with {cause}. {hint}")
 
 
@@ -193,6 +195,5 @@ def _split(base_url: str) -> tuple[str, tuple[str, str] | None]:
         )
     path = parts.path.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
     login = (unquote(parts.username or ""), unquote(parts.password or ""))
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", login if any(
-        login
-    ) else None
+    root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+    return root, login if any(login) else None

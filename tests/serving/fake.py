@@ -30,16 +30,23 @@ class Reply:
 class FakeServer(ThreadingHTTPServer):
     """Answers with `script`, in order, and then with `default(request)`.
 
+    Args:
+        tokenize: the status of /tokenize.
+        text_prompts: "echoed" as ids, "taken" without that, or "refused".
+
     Attributes:
         requests: the headers and the body of each completion that was asked for.
     """
 
     request_queue_size = 128
 
-    def __init__(self, tokenizer, *script, window=4096, tokenize=True, key=None):
+    def __init__(
+        self, tokenizer, *script, window=4096, tokenize=200, text_prompts="echoed", key=None
+    ):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.tokenizer, self.window, self.tokenize, self.key = tokenizer, window, tokenize, key
+        self.text_prompts = text_prompts
         self.script = [reply if isinstance(reply, Reply) else Reply(reply) for reply in script]
         self.default = lambda request: Reply()
         self.requests, self.paths, self.cache = [], [], []
@@ -85,7 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         sent = self.headers.get("authorization")
         if server.key and sent != server.key:
             return self.answer(401, {"error": f"Unauthorized: {sent}"})
-        if self.path == "/tokenize" and server.tokenize:
+        if self.path == "/tokenize" and server.tokenize != 200:
+            return self.answer(server.tokenize, {"detail": "Not here"})
+        if self.path == "/tokenize":
             ids = server.encode(body["prompt"])
             return self.answer(
                 200, {"count": len(ids), "max_model_len": server.window, "tokens": ids}
@@ -96,9 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(
                 404, {"error": {"message": f"The model `{body['model']}` is absent."}}
             )
-        if isinstance(body["prompt"], str):
-            echo = {"text": "", "token_ids": [0], "prompt_token_ids": server.encode(body["prompt"])}
-            return self.answer(200, {"choices": [echo]})
+        if not body.get("stream"):
+            return self.sample(body)
         if len(body["prompt"]) + body.get("max_tokens", 16) > server.window:
             return self.answer(400, {"error": {"message": "max_tokens is too large.", "code": 400}})
         with server.lock:
@@ -110,6 +118,17 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.status != 200:
             return self.answer(reply.status, reply.body, reply.retry_after)
         return self.complete(body, reply)
+
+    def sample(self, body):
+        server, prompt = self.server, body["prompt"]
+        if isinstance(prompt, str) and server.text_prompts == "refused":
+            return self.answer(400, {"error": {"message": "The prompt must be token ids."}})
+        ids = server.encode("<|im_start|>é, the quick brown fox.")[: body["max_tokens"]]
+        text = server.tokenizer.decode(ids, skip_special_tokens=True)
+        choice = {"text": text, "token_ids": ids}
+        if server.text_prompts == "echoed":
+            choice["prompt_token_ids"] = server.encode(prompt)
+        return self.answer(200, {"choices": [choice]})
 
     def answer(self, status, body, retry_after=None):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()

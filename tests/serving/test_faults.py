@@ -39,6 +39,14 @@ IGNORED = [
     (Choice.auto(), call("browser_open", {"url": "a", "made_up": 1}), "arguments that"),
     (Choice.auto(narrow={"browser_open": {"url": {"const": "a"}}}), OPEN, "arguments that"),
 ]
+# What a server offers, and how many requests it takes to check its tokenizer.
+OFFERS = [
+    ({}, 1),
+    ({"tokenize": 404}, 2),
+    ({"tokenize": 403}, 2),
+    ({"tokenize": 404, "text_prompts": "taken"}, 3),
+    ({"tokenize": 404, "text_prompts": "refused"}, 3),
+]
 
 
 def started(server, mask):
@@ -70,19 +78,20 @@ def test_a_stream_stops_before_it_names_a_forbidden_call(serve, mask):
     assert {type(event) for event in events} == {TextDelta}
 
 
-@pytest.mark.parametrize("tokenize", [True, False], ids=["tokenize", "echo"])
+@pytest.mark.parametrize(("offers", "asked"), OFFERS)
 @pytest.mark.parametrize("kind", ["smol", "legacy"])
-def test_another_tokenizer_is_found_before_the_first_step(serve, mask, kind, tokenize):
-    fake, server = serve(tokenizer=support.tokenizer(kind), tokenize=tokenize)
+def test_another_tokenizer_is_found_before_the_first_step(serve, mask, kind, offers, asked):
+    fake, server = serve(tokenizer=support.tokenizer(kind), **offers)
     with pytest.raises(MaskingError, match="another tokenizer"):
         started(server, mask).step("auto")
-    assert not fake.requests
+    assert (len(fake.paths), fake.requests) == (asked, [])
 
 
-def test_a_router_without_tokenize_is_checked_through_a_completion(serve, mask):
-    fake, server = serve(tokenize=False)
+@pytest.mark.parametrize(("offers", "asked"), OFFERS)
+def test_the_tokenizer_is_checked_once_by_whatever_the_server_offers(serve, mask, offers, asked):
+    fake, server = serve(**offers)
     assert [mask.generate(server, ASK, "none").text for _ in range(2)] == ["Hello."] * 2
-    assert fake.paths == ["/tokenize", *["/v1/completions"] * 3]
+    assert len(fake.paths) == asked + 2
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
@@ -198,6 +207,10 @@ def test_a_password_in_the_url_is_used_and_not_shown(serve, mask, caplog):
         (f"http://localhost/v1?key={KEY}", {}, "no query"),
         (f"http://localhost:{KEY}", {}, "URL must look like"),
         ("http://localhost", {"api_key": f"{KEY}\n{KEY}"}, "no HTTP header can hold"),
+        ("http://localhost", {"api_key": KEY.encode()}, "must be a string, not bytes"),
+        ("http://localhost", {"extra_body": {"temperature": 1}}, "can't set 'temperature'"),
+        ("http://localhost", {"extra_body": {"a": {1}}}, "dict of JSON values"),
+        ("http://localhost", {"extra_body": KEY}, "dict of JSON values"),
         ("http://localhost", {"timeout": 0}, "timeout must be"),
         ("http://localhost", {"retries": -1}, "retries must be"),
         ("http://localhost", {"cache_salt": KEY * 20}, "1 to 128 characters"),

@@ -111,6 +111,13 @@ def test_options_that_cannot_be_honoured_are_refused(serve, mask, options, cause
     assert not fake.requests
 
 
+def test_options_that_change_no_turn_change_no_request(serve, mask):
+    fake, server = serve()
+    mask.generate(server, ASK, "none")
+    mask.generate(server, ASK, "none", num_beams=1, pad_token_id=0, use_cache=True)
+    assert fake.bodies[0] == fake.bodies[1]
+
+
 def test_the_limit_is_cut_to_the_servers_window(serve, mask):
     fake, server = serve(window=len(prompt_of(mask)) + 50)
     assert mask.generate(server, ASK, "none").text == "Hello."
