@@ -16,6 +16,16 @@ _MEDIA_PARTS = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("video", "video_url"), "video"),
 }
+_PAYLOAD_KEYS = {"data", "source", "base64", "file_id", *_MEDIA_PARTS}
+# A record with other keys than these is a tool's own data, which merely has a "type" too.
+_PART_KEYS = {
+    *("type", "text", "url", "path", "detail", "mimeType", "mime_type", "id"),
+    *("annotations", "_meta", "meta", "cache_control", "citations", "logprobs"),
+}
+_MCP_RESULT_KEYS = {
+    *("content", "structuredContent", "structured_content", "isError", "is_error"),
+    *("_meta", "meta", "resultType", "result_type"),
+}
 
 
 def normalise(messages: Sequence[Any]) -> list[Message]:
@@ -82,6 +92,9 @@ def _result(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     parts = [_plain(part) for part in (content if isinstance(content, list | tuple) else [content])]
+    match parts:
+        case [{"content": [*inner]} as whole] if whole.keys() <= _MCP_RESULT_KEYS:
+            parts = [_plain(part) for part in inner]
     if not any(_result_part(part) is not None for part in parts):
         return _json(content, where)
     texts = [part if isinstance(part, str) else _result_part(part) for part in parts]
@@ -90,9 +103,12 @@ def _result(content: object, where: str) -> str:
 
 def _result_part(part: object) -> str | None:
     match part:
-        case {"type": str(kind)} if kind in _MEDIA_PARTS:
-            return f"[{_MEDIA_PARTS[kind]}]"
-        case {"type": str()}:
+        case {"type": "resource", "resource": {"blob": str()}}:
+            return "[resource]"
+        case {"type": str(kind), **rest} if kind in _MEDIA_PARTS:
+            if rest.keys() & _PAYLOAD_KEYS or rest.keys() <= _PART_KEYS:
+                return f"[{_MEDIA_PARTS[kind]}]"
+        case {"type": str(), **rest} if rest.keys() <= _PART_KEYS:
             return _part_text(part)
     return None
 

@@ -45,11 +45,19 @@ def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Tem
     if calls is not None:
         return own, replace(_read_turn(own, control), **calls)
     ours = Template(hermes_source(), own.variables)
-    with suppress(MaskingError):
+    try:
         layout = _read_turn(own, control)
         frame = _read_frame(own, layout, control)
         return replace(ours, variables={"frame": frame}), layout
-    return ours, _read_turn(ours, control)
+    except MaskingError:
+        with suppress(MaskingError):
+            return ours, _read_turn(ours, control)
+        if own.source:
+            raise  # What is wrong with the model's own frame, and not with ChatML in its place.
+    raise MaskingError(
+        "This tokenizer has no chat template, and lacks the special tokens <|im_start|> and "
+        "<|im_end|> that ours needs. Use an instruction-tuned model's, or pass template=."
+    )
 
 
 def _read_calls(template: Template) -> dict[str, str] | None:
@@ -122,7 +130,10 @@ def _read_frame(template: Template, layout: Layout, control: re.Pattern[str]) ->
     user = _after(between, layout.end).lstrip()
     end_user = _after(text, USER["content"]).partition(layout.header)[0]
     if not control.match(user) or user not in text.partition(USER["content"])[0]:
-        raise MaskingError("The template has no header for a user's turn.")
+        raise MaskingError(
+            "The chat template has no header for a user's turn that starts with a special token "
+            "of this tokenizer, so there is nowhere to put results. Pass another as template=."
+        )
     system = user.replace("user", "system")
     with suppress(TemplateFailure):  # Some templates refuse a system message.
         text = template.render([SYSTEM, USER], None)

@@ -58,7 +58,7 @@ class _Dialect:
     def fingerprint(self) -> tuple[str, list[int]]:
         # Fine-tunes of one model differ in their markers, and other models in everything.
         wanted = self.layout.header + self.layout.end + "".join(TAGS)
-        text = f'{wanted}Open "https://example.com/?q=1024" in {{tabs: [3, 45]}}; naïve 東京.'
+        text = f'{wanted}東京, naïve {{tabs: [3, 45]}}; open "https://example.com/?q=1024" and'
         return text, self.encoder.encode(text, at_start=True)
 
     @cached_property
@@ -81,6 +81,7 @@ class Chat:
 
     Attributes:
         layout: how the template lays out an assistant turn.
+        given: the `template` argument, with a path replaced by the source that it held.
     """
 
     def __init__(
@@ -90,19 +91,18 @@ class Chat:
         template: str | os.PathLike[str] | None = None,
     ) -> None:
         vocabulary = Vocabulary.of(tokenizer)
-        if template is not None and template != HERMES:
-            source = template = given_source(template)
-        else:
-            source = own_source(tokenizer) or ""
+        self.given = None if template is None else given_source(template)
+        impose = self.given == HERMES
+        source = own_source(tokenizer) if self.given is None or impose else self.given
         special = tokenizer.special_tokens_map
-        key = (source, template == HERMES, str(special))
+        key = (source, impose, str(special))
         known = _DIALECTS.setdefault(vocabulary, {})
         if key not in known:
             encoder = Encoder(tokenizer.backend_tokenizer, vocabulary)
-            known[key] = _Dialect(encoder, Template(source, special), template == HERMES)
+            known[key] = _Dialect(encoder, Template(source, special), impose)
         self._dialect = known[key]
         self._listing = Listing(self._dialect.template, self._dialect.shield, tools)
-        self._arguments = (tokenizer, tools, template)
+        self._arguments = (tokenizer, tools, self.given)
         self.layout = self._dialect.layout
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -157,11 +157,21 @@ class Chat:
         return self._dialect.before_header(prompt)
 
     def _hide(self, messages: Sequence[Any]) -> list[Message]:
-        return [self._dialect.shield.message(message) for message in normalise(messages)]
+        try:
+            return [self._dialect.shield.message(message) for message in normalise(messages)]
+        except RecursionError:
+            raise MaskingError(
+                "A message is nested too deeply, or holds itself. Pass that part as text."
+            ) from None
 
     def _variables(self, template_kwargs: Variables) -> dict[str, Any]:
         """`template_kwargs`, hidden: they can hold untrusted text, such as documents."""
-        if taken := [name for name in _OURS if name in (template_kwargs or {})]:
+        given = {} if template_kwargs is None else template_kwargs
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise MaskingError(
+                f"template_kwargs must be a dict of variables by their names, not {given!r:.60}."
+            )
+        if taken := [name for name in _OURS if name in given]:
             raise MaskingError(f"template_kwargs can't set {taken[0]!r}: the mask does. Remove it.")
-        hidden: dict[str, Any] = self._dialect.shield.data(template_kwargs or {})
+        hidden: dict[str, Any] = self._dialect.shield.data(given)
         return hidden

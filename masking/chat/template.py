@@ -59,15 +59,15 @@ def hermes_source() -> str:
     return files("masking.templates").joinpath("hermes.jinja").read_text(encoding="utf-8")
 
 
-def own_source(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    """The template that `tokenizer` uses for a prompt with tools, if it has one."""
+def own_source(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The template that `tokenizer` uses for a prompt with tools. Empty if it has none."""
     own = tokenizer.chat_template
-    return (own.get("tool_use") or own.get("default") if isinstance(own, dict) else own) or None
+    return (own.get("tool_use") or own.get("default") if isinstance(own, dict) else own) or ""
 
 
 def given_source(template: str | os.PathLike[str]) -> str:
-    """The Jinja source that `template` is, or that it is the path of."""
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
+    """The Jinja source that `template` is, or that it is the path of. `HERMES` stays as it is."""
+    if isinstance(template, str) and (template == HERMES or "{{" in template or "{%" in template):
         return template
     try:
         return Path(template).expanduser().read_text(encoding="utf-8-sig")

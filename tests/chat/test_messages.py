@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 from pydantic import BaseModel
@@ -9,6 +10,12 @@ from tests.chat.templates import calls, says
 
 TEXT = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+PNG = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+BLOB = {"uri": "file:///a.png", "blob": "AAAA"}
+RECORDS = [
+    {"type": "video", "title": "Cats", "url": "a.example"},
+    {"type": "text", "text": "Hi", "author": "b"},
+]
 
 
 class SdkMessage(BaseModel):
@@ -32,6 +39,11 @@ class SdkMessage(BaseModel):
         (says("tool", {"text": "é", "n": 1}), says("tool", '{"text": "é", "n": 1}')),
         (says("tool", ["a", 1]), says("tool", '["a", 1]')),
         (says("tool", 0), says("tool", "0")),
+        (says("tool", {"content": [*TEXT, PNG], "isError": False}), says("tool", "a\nb\n[image]")),
+        (says("tool", [{"type": "resource", "resource": BLOB}]), says("tool", "[resource]")),
+        (says("tool", [{"type": "image"}, {**PNG, "alt": "a"}]), says("tool", "[image]\n[image]")),
+        (says("tool", RECORDS), says("tool", json.dumps(RECORDS))),
+        (says("tool", {"content": [1]}), says("tool", '{"content": [1]}')),
     ],
 )
 def test_a_message_is_normalised_and_left_as_it_was(given, expected):

@@ -156,3 +156,22 @@ def test_the_date_is_fixed_unless_it_is_given(smol):
     chat = Chat(smol, TOOLS, "{{ strftime_now('%Y-%m-%d') }}" + hermes_source())
     assert smol.decode(chat.encode(ASK)).startswith("2025-01-01")
     assert smol.decode(chat.encode(ASK, {"strftime_now": lambda _: "May"})).startswith("May")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "has no chat template"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}### Reply:", "ends with '### Reply"),
+    ],
+)
+def test_when_ours_does_not_fit_either_the_error_is_about_the_models_own(source, cause):
+    with pytest.raises(MaskingError, match=cause):
+        Chat(with_template("granite", source), TOOLS)
+
+
+def test_a_template_file_is_kept_as_its_source(smol, tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text(hermes_source())
+    given = [Chat(smol, TOOLS, template).given for template in (path, "hermes", None)]
+    assert given == [hermes_source(), "hermes", None]

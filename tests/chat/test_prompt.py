@@ -121,3 +121,16 @@ def test_another_process_gives_the_same_ids():
     root = Path(support.__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
     assert printed.strip() == str(Setup("smol").chat().encode(HISTORY))
+
+
+@pytest.mark.parametrize("variables", ["documents", {1: "a"}])
+def test_template_kwargs_that_are_no_variables_are_refused(smol, variables):
+    with pytest.raises(MaskingError, match="template_kwargs must be a dict"):
+        Chat(smol, as_tools(support.TOOLS)).encode(support.ASK, variables)
+
+
+def test_a_message_that_holds_itself_is_refused(smol):
+    message = says("user", "a")
+    message["parent"] = message
+    with pytest.raises(MaskingError, match="holds itself"):
+        Chat(smol, as_tools(support.TOOLS)).encode([message])
