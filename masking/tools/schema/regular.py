@@ -71,7 +71,8 @@ def _make(
             facts = low == 0 or nullable[0], low * shortest[0], high * (longest[0] or 1)
     size = 1 + sum(p.size for p in parts)
     plain = op not in ("and", "not") and all(p.plain for p in parts)
-    return _INTERNED.setdefault(key, Regular(op, parts, ranges, low, high, *facts, size, plain))
+    made = Regular(op, parts, ranges, low, high, facts[0], facts[1], facts[2], size, plain)
+    return _INTERNED.setdefault(key, made)
 
 
 NOTHING = _make("alt")
