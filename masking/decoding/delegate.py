@@ -74,7 +74,7 @@ def _resume(cache: KVCache, tokenizer: Any, writer: Writer, options: Options) ->
 
 
 def _generate(
-    cache: KVCache, tokenizer: Any, writers: Sequence[Writer], options: Options, **extra: Any
+    cache: KVCache, tokenizer: Any, writers: Sequence[Writer], options: Options, /, **extra: Any
 ) -> tuple[Any, Any]:
     """What `model.generate` returns, and the attention mask of the left-padded prompts."""
     first = writers[0]
