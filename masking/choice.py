@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NoReturn, TypeAlias, cast, get_args
 
 from masking.errors import MaskingError
 
@@ -62,13 +63,15 @@ class Choice:
     @classmethod
     def required(
         cls,
-        *,
+        *unexpected: NoReturn,
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
         think: bool | int = False,
         narrow: Narrow | None = None,
     ) -> Choice:
         """Calls only."""
+        if unexpected:
+            raise MaskingError("Choice.required takes no patterns. Use Choice.specified for that.")
         return _make("required", (), deny, max_calls, think, narrow)
 
     @classmethod
@@ -114,11 +117,11 @@ def as_choice(value: ChoiceLike) -> Choice:
         case Choice():
             return value
         case "auto" | "required" | "none":
-            return Choice(value)
+            return Choice(cast(Mode, value))
         case {"type": "function"}:
             return Choice.specified(_function_name(value))
-        case {"type": "allowed_tools"}:
-            match value.get("allowed_tools", value):
+        case {"type": "allowed_tools", **fields}:
+            match fields.get("allowed_tools", fields):
                 case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
                     names = [_function_name(tool) for tool in tools]
                     if names:
@@ -135,7 +138,7 @@ def as_choice(value: ChoiceLike) -> Choice:
 def _function_name(value: object) -> str:
     match value:
         case {"function": {"name": str(name)}} | {"name": str(name)}:
-            return name
+            return re.sub(r"[*?[]", r"[\g<0>]", name)  # A name from a request is never a glob.
     raise MaskingError(
         f"{value!r} names no function. Write {{'type': 'function', 'function': {{'name': ...}}}}."
     )
@@ -157,9 +160,9 @@ def _make(
     )
 
 
-def _patterns(given: object) -> tuple[str, ...]:
+def _patterns(given: Any) -> tuple[str, ...]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
-    patterns = tuple(given) if several else (given,)  # type: ignore[arg-type]
+    patterns = tuple(given if several else [given])
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise MaskingError(

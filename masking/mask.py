@@ -99,8 +99,11 @@ class ToolMask:
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise MaskingError(f"Can't load a tokenizer from {str(name)!r}: {cause}") from error
+            cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+            raise MaskingError(
+                f"Can't load a tokenizer from {str(name)!r}: {cause}. Give a model's name on the "
+                "Hugging Face Hub, or a folder that holds its tokenizer.json."
+            ) from error
         return cls(tokenizer, tools, **options)
 
     def prompt(

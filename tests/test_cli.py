@@ -1,6 +1,7 @@
 """The `masking call` and `masking demo` commands."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -64,6 +65,8 @@ def test_call_says_when_it_was_cut_off(masking):
         (["--tools", "invalid.json", "--allow", "shell_*"], "invalid.json"),
         (["--tools", "tools.json", "--device", "abacus"], "--device cpu"),
         (["--tools", "tools.json", "--model", "./no/such/folder"], "./no/such/folder"),
+        (["--tools", "tools.json", "--model", "."], "tokenizer.json"),
+        (["--tools", "tools.json", "--server", ""], "URL"),
         (["--tools", "tools.json", "--max-new-tokens", "0"], "1 or more"),
     ],
 )
@@ -71,6 +74,13 @@ def test_an_error_is_one_line(masking, args, says):
     code, out, err = masking("call", *args, "Hi")
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert err.startswith("masking: ") and says in err
+
+
+def test_damaged_weights_are_an_error_too(masking, model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "model.safetensors").write_bytes(b"cut")
+    code, _, err = masking("demo", "--model", str(copy))
+    assert code == 1 and err.splitlines()[-1].startswith("masking: Can't load a model")
 
 
 def test_the_demo_shows_every_mode(masking):

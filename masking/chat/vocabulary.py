@@ -39,7 +39,8 @@ class Vocabulary:
         added = backend.get_added_tokens_decoder()
         self.pieces = _pieces(backend)
         self.size = len(self.pieces)
-        self.tags = {token.content: i for i, token in added.items() if token.content in TAGS}
+        found = _found_anywhere(backend)
+        self.tags = {text: i for text, i in found.items() if text in TAGS}
         markup = {
             i
             for i, token in added.items()
@@ -103,7 +104,7 @@ class Vocabulary:
     def _exact(self, ids: list[int], data: bytes) -> list[int]:
         if not self._renumber.keys().isdisjoint(ids):
             ids = [self._renumber.get(i, i) for i in ids]
-        if self.control.isdisjoint(ids) and b"".join([self.pieces[i] for i in ids]) == data:
+        if self.control.isdisjoint(ids) and b"".join(map(self.pieces.__getitem__, ids)) == data:
             return ids
         # Keep the tokens that do match, and spell the bytes between them one by one.
         exact, at = [], 0
@@ -174,6 +175,17 @@ def _spell_sentencepiece(token: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
 
+def _found_anywhere(backend: Tokenizer) -> dict[str, int]:
+    """The added tokens that the tokenizer picks out wherever they stand.
+
+    A normalizer that prepends a space does so to a normalized token too. That one is then only
+    found after a space, where no template puts a tag.
+    """
+    prepends = any(step["type"] == "Prepend" for step in _steps(backend.normalizer))
+    added = backend.get_added_tokens_decoder().items()
+    return {token.content: i for i, token in added if not (prepends and token.normalized)}
+
+
 def _gaps(backend: Tokenizer) -> re.Pattern[str] | None:
     """Matches each added token after which the tokenizer slips in a space, if it does that."""
     steps = _steps(backend.normalizer) + _steps(backend.pre_tokenizer)
@@ -184,7 +196,7 @@ def _gaps(backend: Tokenizer) -> re.Pattern[str] | None:
         for step in steps
     ):
         return None
-    added = "|".join(re.escape(t.content) for t in backend.get_added_tokens_decoder().values())
+    added = "|".join(map(re.escape, _found_anywhere(backend)))
     return re.compile(f"(?:{added})(?! |{added}|\\Z)")
 
 

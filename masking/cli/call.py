@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     if args.system is not None:
         messages.insert(0, {"role": "system", "content": args.system})
     length = mask.prompt(messages, choice)["input_ids"].shape[1]
-    if args.server:
+    if args.server is not None:
         from masking.serving.server import Server
 
         model: object = Server(args.server, args.model)
@@ -35,8 +35,8 @@ def _choice(args: argparse.Namespace) -> Choice:
     if args.mode == "auto":
         return Choice.auto(*args.allow, **keywords)
     if args.mode == "none":
-        if args.allow:
-            raise MaskingError("--mode none allows no tool. Drop --allow, or use --mode auto.")
+        if args.allow or args.deny:
+            raise MaskingError("--mode none allows no tool. Drop --allow and --deny, or the mode.")
         return Choice.none(think=args.think)
     if args.allow or args.mode == "specified":
         return Choice.specified(*args.allow, **keywords)

@@ -43,6 +43,7 @@ def load_mask(args: argparse.Namespace) -> ToolMask:
 
 def load_model(name: str, device: str | None) -> PreTrainedModel:
     import torch
+    from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM
 
     try:
@@ -56,7 +57,7 @@ def load_model(name: str, device: str | None) -> PreTrainedModel:
         # Most CPUs have no half-precision arithmetic, and emulate it slowly.
         dtype = torch.float32 if target.type == "cpu" else "auto"
         model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
     model.to(target)
     return model

@@ -101,15 +101,17 @@ def _naming(tool: Tool) -> Iterator[None]:
     try:
         yield
     except BadSchema as error:
-        raise MaskingError(f"{_subject(tool)} has a schema that can't be used: {error}") from None
+        where = subject(tool.name, tool.source)
+        raise MaskingError(f"{where} has a schema that can't be used: {error}") from None
 
 
-def _subject(tool: Tool) -> str:
-    return f"{tool.source}: tool {tool.name!r}" if tool.source else f"Tool {tool.name!r}"
+def subject(name: str, source: str | None) -> str:
+    """How an error names a tool."""
+    return f"{source}: tool {name!r}" if source else f"Tool {name!r}"
 
 
 class Catalog:
-    """Tools by name. Only the limits are checked up front: a schema is read at its first use."""
+    """Tools by name. A schema is read at its first use."""
 
     def __init__(self, tools: Sequence[Tool], *, extra_keys: bool = False) -> None:
         if not tools:
@@ -125,8 +127,6 @@ class Catalog:
         if len(self.index) < len(self.names):
             raise _duplicate(self.tools)
         for tool in self.tools:
-            with _naming(tool):
-                serialised(tool.parameters)
             _warn_if_uncallable(tool)
 
     def problem(
@@ -199,7 +199,8 @@ def _warn_if_uncallable(tool: Tool) -> None:
     for key in required:
         if isinstance(key, str) and properties.get(key, others) is False:
             warnings.warn(
-                f"{_subject(tool)} requires {key!r}, which its schema forbids, so every call to it "
-                "will be rejected. Declare it under /properties, or take it out of /required.",
+                f"{subject(tool.name, tool.source)} requires {key!r}, which its schema forbids, so "
+                "every call to it will be rejected. Declare it under /properties, or take it out "
+                "of /required.",
                 stacklevel=4,
             )

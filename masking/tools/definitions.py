@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from masking.errors import MaskingError
-from masking.tools.catalog import Tool
+from masking.tools.catalog import Tool, subject
+from masking.tools.schema.limits import BadSchema, serialised
 
 MAX_NAME = 256
 
 # OpenAI, Anthropic and the MCP SDK's objects, and MCP on the wire.
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_ANY_SCHEMA_KEY = frozenset(_SCHEMA_KEYS)
 # Templates write a name between quotes as it is, and the mask must be able to spell it.
 _UNFIT_IN_NAME = re.compile(r'["\\<>\x00-\x1f\x7f-\x9f\ud800-\udfff]|[^\S ]|^ | $')
 _SHAPES = "an OpenAI, Anthropic or MCP definition, a typed function or a pydantic model"
@@ -43,11 +45,13 @@ def _unwrap(given: Any, source: str | None, in_list: bool = False) -> list[Any]:
 
     A list may hold whole catalogs, such as the pages of a `tools/list`.
     """
-    subject = source or "tools"
+    holder = source or "tools"
     match given:
+        case dict() if _is_tool(given):  # The usual case, ahead of the slower patterns.
+            return [given]
         case {"jsonrpc": _, "error": error} if error:
             raise MaskingError(
-                f"{subject} holds a JSON-RPC error, not tools: {error!r:.200}. List them again."
+                f"{holder} holds a JSON-RPC error, not tools: {error!r:.200}. List them again."
             )
         case {"result": inner} | {"tools": inner} | {"functions": inner} if not _is_tool(given):
             return _unwrap(inner, source)
@@ -64,15 +68,15 @@ def _unwrap(given: Any, source: str | None, in_list: bool = False) -> list[Any]:
         case Iterable() if not isinstance(given, str | bytes):
             return [tool for item in given for tool in _unwrap(item, source, in_list=True)]
     hint = "" if source else " To read a file, use load_tools(path)."
-    raise MaskingError(f"{subject} holds {given!r:.60}, not a list of tools.{hint}")
+    raise MaskingError(f"{holder} holds {given!r:.60}, not a list of tools.{hint}")
 
 
 def _is_tool(given: Mapping[str, Any]) -> bool:
-    return any(key in given for key in _SCHEMA_KEYS)
+    return not _ANY_SCHEMA_KEY.isdisjoint(given)
 
 
 def _copy(tool: Tool) -> Tool:
-    return replace(tool, parameters=json.loads(json.dumps(tool.parameters)))
+    return replace(tool, parameters=_snapshot(tool.parameters, subject(tool.name, tool.source)))
 
 
 def _read(definition: Any, where: str, source: str | None) -> Tool:
@@ -89,7 +93,7 @@ def _read(definition: Any, where: str, source: str | None) -> Tool:
         )
     if not name:
         raise MaskingError(f"{where} has an empty name. Give it one.")
-    where = f"{source}: tool {name!r}" if source else f"Tool {name!r}"
+    where = subject(name, source)
     if not _is_tool(fields):
         _refuse_hidden_schema({**fields, **definition}, where)
     description = fields.get("description")
@@ -109,15 +113,16 @@ def _schema(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
             f"{where} has {fields[key]!r:.60} at /{key}. Write a JSON Schema of an object, "
             'such as {"type": "object", "properties": {...}}.'
         )
+    return _snapshot(fields[key], where)
+
+
+def _snapshot(schema: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A copy in plain JSON values, if the schema is within the limits."""
     try:
-        schema: dict[str, Any] = json.loads(json.dumps(fields[key], default=_as_dict))
-    except RecursionError:
-        raise MaskingError(f"{where} nests too deeply under /{key}. Flatten the schema.") from None
-    except (TypeError, ValueError) as error:
-        raise MaskingError(
-            f"{where} has a schema under /{key} that isn't JSON: {error}. Use plain JSON values."
-        ) from None
-    return schema
+        copy: dict[str, Any] = json.loads(serialised(schema))
+    except BadSchema as error:
+        raise MaskingError(f"{where} has a schema that can't be used: {error}") from None
+    return copy
 
 
 def _refuse_hidden_schema(fields: Mapping[str, Any], where: str) -> None:
@@ -133,12 +138,6 @@ def _refuse_hidden_schema(fields: Mapping[str, Any], where: str) -> None:
                 f"{where} has a schema at /{key}, where it would be ignored. "
                 "Put it beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
             )
-
-
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds {value!r:.60}")
-    return dict(value)
 
 
 def _check_name(name: str, where: str) -> None:

@@ -1,6 +1,9 @@
 """What each kind of turn may hold."""
 
+from copy import deepcopy
+
 import pytest
+from tokenizers import normalizers
 
 from masking import Choice, ToolMask
 from tests import support
@@ -149,6 +152,20 @@ def test_a_free_form_object_takes_each_key_once(tokenizer, repeat):
     text = call("keep", {"data": {"a": 1, "": {"a": 2}, "KEY": 3}})
     assert passes(mask, tokenizer, "required", text.replace('"KEY"', '"ab"'))
     assert not passes(mask, tokenizer, "required", text.replace('"KEY"', repeat))
+
+
+def test_tags_that_a_tokenizer_only_finds_after_a_space_are_spelled_out():
+    tokenizer = deepcopy(support.tokenizer("sentencepiece"))
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    mask = ToolMask(tokenizer, TOOLS)
+    ids = tokenizer.encode(f"<|im_start|>assistant\n{OPEN}\n{RUN}<|im_end|>")
+    allowed = mask.allowed(ids, "required")
+    assert allowed[range(len(allowed)), ids[-len(allowed) :]].all()
+    assert len(mask.parse(ids).calls) == 2
 
 
 def test_fixed_text_is_forced_token_by_token(granite):

@@ -1,6 +1,7 @@
 """How large a schema may be, and the error for one that can't be used."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from masking.tools.schema.keywords import subschemas
@@ -8,7 +9,14 @@ from masking.tools.schema.keywords import subschemas
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds {value!r:.60}")
+    return dict(value)
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_dict).encode
 
 
 class BadSchema(Exception):
@@ -35,11 +43,11 @@ def serialised(document: Any) -> str:
     except RecursionError:
         raise too_deep() from None
     except (TypeError, ValueError) as error:
-        raise BadSchema("", f"it is not JSON: {error}. Use plain JSON values.") from None
+        raise BadSchema("", f"it isn't JSON: {error}. Use plain JSON values.") from None
     if len(text) > MAX_BYTES // 4 and len(text.encode(errors="replace")) > MAX_BYTES:
         raise BadSchema("", "it is larger than the limit of 1 MB. Shorten it, or split the tool.")
-    if isinstance(document, dict) and text.count("{") > MAX_DEPTH:
-        level = [document]
+    if text.count("{") > MAX_DEPTH and text.startswith("{"):
+        level = [json.loads(text)]
         for _ in range(MAX_DEPTH + 1):
             level = [inner for schema in level for _, inner in subschemas(schema)]
         if level:
