@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from masking.grammar.automaton import Constraint
     from masking.grammar.tokens import TokenSet
 
-_LONGEST_NAME = 48  # In tokens. A model that has not closed the quote by then isn't naming a tool.
+_LONGEST_NAME = 24  # In tokens. A model that has not closed the quote by then isn't naming a tool.
+_NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
 
 
 class Pressure(NamedTuple):
@@ -99,7 +101,7 @@ class Name:
         position, token = self.detour
         ids = [*self._ids[:position], token]
         while ids[-1] not in self._vocabulary.control and len(ids) < position + _LONGEST_NAME:
-            if any(end in self._spell(ids) for end in (b'"', b"\n")):
+            if _NOT_IN_A_NAME.search(self._spell(ids)):
                 break
             ids.append(int(cache.score([*before, *ids][len(cache.ids[0]) :]).argmax()))
         return self._text([i for i in ids if i not in self._vocabulary.control]) or None
@@ -108,4 +110,4 @@ class Name:
         return self._vocabulary.decode(ids)[self._lead :]
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self._spell(ids).partition(b'"')[0].partition(b"\n")[0].decode(errors="replace")
+        return _NOT_IN_A_NAME.split(self._spell(ids))[0].decode(errors="ignore")

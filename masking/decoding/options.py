@@ -64,7 +64,13 @@ class Options:
         """Merge and check the keywords of `generate` or `stream`."""
         given = dict(keywords)
         guard = given.pop("max_masked_mass", None)
-        given = _set_in(given.pop("generation_config", None)) | given
+        config = given.pop("generation_config", None)
+        if not isinstance(config, GenerationConfig | None):
+            raise MaskingError(
+                f"generation_config is a transformers.GenerationConfig, not a "
+                f"{type(config).__name__}. You can also pass its options as keywords."
+            )
+        given = _set_in(config) | given
         settings = _FAST | _set_in(model.generation_config) | given
         options = cls(given, settings, guard)
         options._check()

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     certain: bool
     """Whether the token is forced or prefilled. If not, it is a guess that the model may refuse."""
     in_name: bool
+    """From the opening quote on. `Name` decides which of these positions count."""
 
     @property
     def needs_logits(self) -> bool:

@@ -136,6 +136,7 @@ def test_an_assistant_with_another_tokenizer_is_refused():
     [
         ({"cache_implementation": "paged"}, "Continuous batching"),
         ({"continuous_batching_config": object()}, "Continuous batching"),
+        ({"generation_config": {"do_sample": True}}, "as keywords"),
         ({"max_new_tokens": 0}, "max_new_tokens must be"),
         ({"max_new_tokens": 2.5}, "max_new_tokens must be"),
         ({"num_return_sequences": 2}, "do_sample=True"),

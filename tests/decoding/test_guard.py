@@ -1,5 +1,7 @@
 """The masked mass, and the guard against substitutions."""
 
+import re
+
 import pytest
 
 from masking import CallEnd, Choice, ToolMask
@@ -70,14 +72,21 @@ def test_the_wanted_name_may_share_a_prefix_or_be_invented(wanted):
 
 
 def test_the_wanted_name_is_what_the_model_writes_unmasked():
-    model = build()
-    prompts = [ASK, ASK * 2]
-    turns = MASK.generate(model, prompts, ONLY_CLOSE, max_masked_mass=0.5)
-    for messages, turn in zip(prompts, turns, strict=True):
-        inputs = MASK.prompt(messages, Choice.specified("browser_close", "shell_run"))
-        free = model.generate(**inputs, max_new_tokens=48)[0, inputs["input_ids"].shape[1] :]
-        text = TOKENIZER.decode(free, skip_special_tokens=True)
-        assert turn.rejected[0].name == text.partition('"')[0].partition("\n")[0] != ""
+    prompts, names = [ASK, ASK * 2], []
+    for model in (build(seed=seed) for seed in range(4)):
+        turns = MASK.generate(model, prompts, ONLY_CLOSE, max_masked_mass=0.5)
+        for messages, turn in zip(prompts, turns, strict=True):
+            inputs = MASK.prompt(messages, Choice.specified("browser_close", "shell_run"))
+            free = model.generate(**inputs, max_new_tokens=24)[0, inputs["input_ids"].shape[1] :]
+            text = TOKENIZER.decode(free).replace("\ufffd", "")
+            names.append(re.match(r'[^\x00- \x7f"\\<>]*', text)[0] or None)
+            assert turn.rejected[0].name == names[-1]
+    assert any(names)
+
+
+def test_the_search_for_the_wanted_name_stops_at_what_no_name_holds():
+    model = scripted(call("go</tool_call>\x07 and so on", {}), ASK)
+    assert MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5).rejected[0].name == "go"
 
 
 def test_only_the_call_over_the_limit_is_rejected():
