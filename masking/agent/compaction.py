@@ -2,31 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from masking.agent.context import Context, Entry
 from masking.agent.history import encode_past
 from masking.agent.observations import reference, whole_text
 from masking.agent.stats import Compaction
 from masking.agent.workspace import Workspace, result_path
+from masking.errors import MaskingError
 
 if TYPE_CHECKING:
+    from masking.agent.conversation import Conversation
     from masking.mask import ToolMask
 
 
-def compacted(
-    context: Context,
-    keep: int,
-    mask: ToolMask,
-    workspace: Workspace,
-    template_kwargs: Mapping[str, Any],
-) -> Context:
+def compact(conversation: Conversation, keep: int) -> Compaction | None:
+    """Swap all results but those of the last `keep` turns."""
+    if not conversation.workspace:
+        raise MaskingError(
+            "compact moves results to files, so it needs a workspace. "
+            "Start with Conversation(..., workspace=folder)."
+        )
+    if type(keep) is not int or keep < 0:
+        raise MaskingError(f"keep is a number of steps, 0 or more, not {keep!r}.")
+    return _adopt(conversation, _roomy(conversation, conversation.workspace, keep))
+
+
+def compact_if_due(conversation: Conversation) -> Compaction | None:
+    """Compact if the window is nearly full, and the room gained is worth the cache lost."""
+    window, used = conversation._measure(), conversation._context.last.end
+    if not (conversation.workspace and window.is_nearly_full(used)):
+        return None
+    context = _roomy(conversation, conversation.workspace, keep=1)
+    worth_it = window.is_worth_compacting(used, context.last.end)
+    return _adopt(conversation, context) if worth_it else None
+
+
+def _adopt(conversation: Conversation, context: Context) -> Compaction | None:
+    if context is conversation._context:
+        return None
+    conversation._resume(context)
+    return context.compactions[-1]
+
+
+def _roomy(conversation: Conversation, workspace: Workspace, keep: int) -> Context:
+    """The latest results go too, if no step could be taken with them."""
+    context = _compacted(conversation, workspace, keep)
+    cramped = conversation._measure().is_cramped(context.last.end)
+    return _compacted(conversation, workspace, 0) if cramped else context
+
+
+def _compacted(conversation: Conversation, workspace: Workspace, keep: int) -> Context:
     """A new context in which only the last `keep` turns have their results in full.
 
-    If there is nothing to swap, it is `context` itself. What the model wrote keeps its ids.
+    If there is nothing to swap, it is the present one. What the model wrote keeps its ids.
     """
+    context, mask = conversation._context, conversation._mask
     new = Context(marks=dict(context.marks))
     turns = swapped = 0
     for ids, part in context.pieces():
@@ -37,10 +69,9 @@ def compacted(
             entries.append(_swap(entry, mask, workspace) if old and entry.swappable else entry)
             swapped += entries[-1] is not entry
         if swapped > before and part.given:
-            ids = encode_past(mask, new, entries, template_kwargs)
+            ids = encode_past(mask, new.parts[0], entries, conversation._template_kwargs)
         elif swapped > before:
-            messages = [entry.message for entry in entries]
-            ids = mask._chat.continuation(messages, new.last.role, template_kwargs)
+            ids, _ = conversation._encode(entries, new.last.role, part.state)
         new.append((ids, replace(part, entries=tuple(entries))))
     if not swapped:
         return context

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -70,6 +70,9 @@ class Context:
     compactions: tuple[Compaction, ...] = ()
     _ids: list[int] = field(default_factory=list)
     """An interrupted append can leave ids past the last part's end. They don't count."""
+    _call_ids: set[str] = field(default_factory=set)
+    _searched: int = 0
+    """The number of parts whose calls are in `_call_ids`."""
 
     @property
     def last(self) -> Part:
@@ -78,6 +81,15 @@ class Context:
     def ids(self, parts: int | None = None) -> list[int]:
         """A new list of the ids of so many parts, or of all."""
         return self._ids[: self.parts[-1 if parts is None else parts - 1].end]
+
+    def call_ids(self) -> Set[str]:
+        """The ids of all calls so far. A rejected call's is only in its answer."""
+        for part in self.parts[self._searched :]:
+            for message in (entry.message for entry in part.entries):
+                made = (call.get("id") for call in message.get("tool_calls", ()))
+                self._call_ids.update(map(str, [message.get("tool_call_id"), *made]))
+        self._searched = len(self.parts)
+        return self._call_ids
 
     def pieces(self) -> Iterator[Piece]:
         """Each part with its ids."""

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from masking.agent import loop, saved
-from masking.agent.compaction import compacted
-from masking.agent.context import SYSTEM, Context, Entry, Part, Piece, Role, Slot
-from masking.agent.history import after_results, as_json, begin
-from masking.agent.observations import Variation, observation
+from masking.agent.answers import answer, refuse_while_owed
+from masking.agent.compaction import compact
+from masking.agent.context import SYSTEM, Context, Entry, Part, Piece, Role
+from masking.agent.history import as_json, begin
+from masking.agent.observations import Variation
 from masking.agent.policy import Chooser, Policy, as_policy
 from masking.agent.stats import Compaction, Stats, total
 from masking.agent.step import take_step
@@ -23,7 +24,7 @@ from masking.agent.workspace import Workspace, as_workspace
 from masking.chat.messages import normalise
 from masking.choice import ChoiceLike
 from masking.errors import MaskingError, did_you_mean
-from masking.turn import Event, RejectedCall, ToolCall, Turn
+from masking.turn import Event, ToolCall, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -74,7 +75,6 @@ class Conversation:
             self._workspace._check(mask._catalog)
         self._variation = Variation(variation, variation_templates)
         self._template_kwargs = as_json(dict(template_kwargs or {}), "template_kwargs")
-        self._context = begin(mask, system, messages, self._policy, self._template_kwargs)
         self._key = uuid4().hex if key is None else key
         if not (isinstance(self._key, str) and re.fullmatch("[!-~]{1,200}", self._key)):
             raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
@@ -85,7 +85,7 @@ class Conversation:
         self._salt = cache_salt
         if not self._remote:
             self._measure()
-        self._keep_marks()
+        self._resume(begin(mask, system, messages, self._policy, self._template_kwargs))
 
     @property
     def ids(self) -> list[int]:
@@ -134,7 +134,7 @@ class Conversation:
 
     def add_user(self, text: str) -> None:
         """Append a user's message."""
-        self._refuse_while_owed("add_user")
+        refuse_while_owed(self, "add_user")
         if not isinstance(text, str | list):
             raise MaskingError(f"add_user takes text, not {text!r:.60}.")
         (message,) = normalise([{"role": "user", "content": text}])
@@ -170,20 +170,7 @@ class Conversation:
         Args:
             source: the URL that the result came from, if neither it nor the call says so.
         """
-        last = self._context.last
-        at, call = self._open_slot(call)
-        entry = observation(call, result, source, self._workspace, self._variation, last.turns + at)
-        slots = (*last.slots[:at], Slot(call, entry), *last.slots[at + 1 :])
-        # With a workspace, `compact` can always take a result out again.
-        if not self._workspace:
-            self._window.admit_text(last.end, entry.message["content"], self._mask)
-        ids, part = self._results(slots, last.state)
-        if not self._workspace:
-            self._window.admit(last.end, len(ids))
-        if all(slot.result for slot in slots):
-            self._context.append((ids, part))
-        else:
-            self._context.parts[-1] = replace(last, slots=slots)
+        answer(self, call, result, source)
 
     def run(
         self,
@@ -224,11 +211,11 @@ class Conversation:
         Errors stay. So do the results of the last `keep` steps, unless the window would still be
         too full for a step. The next step computes the context again from the first swap on.
         """
-        return self._adopt(self._compacted(keep))
+        return compact(self, keep)
 
     def mark(self, name: str) -> None:
         """Set a breakpoint here, to `fork` from later."""
-        self._refuse_while_owed("mark")
+        refuse_while_owed(self, "mark")
         if not isinstance(name, str) or name == SYSTEM:
             raise MaskingError(
                 f"A breakpoint's name is any string other than {SYSTEM!r}, not {name!r}."
@@ -286,68 +273,20 @@ class Conversation:
         """
         return saved.read(cls, path, model, _checked(mask), policy, workspace, cache_salt)
 
-    def _results(self, slots: tuple[Slot, ...], state: str) -> Piece:
-        entries = [slot.result for slot in slots if slot.result]
-        return self._encode(entries, "assistant", after_results(self._policy, state, slots))
-
     def _encode(self, entries: list[Entry], after: Role, state: str) -> Piece:
         messages = [entry.message for entry in entries]
         ids = self._mask._chat.continuation(messages, after, self._template_kwargs)
         return ids, Part(messages[-1]["role"], tuple(entries), state)
 
-    def _open_slot(self, given: ToolCall | str) -> tuple[int, ToolCall]:
-        wanted = getattr(given, "id", given)
-        for at, slot in enumerate(self._context.last.slots):
-            call = slot.call
-            fits = call and call.id == wanted and call.name == getattr(given, "name", call.name)
-            if call and fits and not slot.result:
-                return at, call
-        if isinstance(given, RejectedCall):
-            raise MaskingError(
-                f"{wanted} was rejected, and the model has been told why. Observe only turn.calls."
-            )
-        raise MaskingError(
-            f"No result is owed for {wanted!r:.80}: that call is unknown, or has its result. "
-            f"Pending: {self._owed() or 'none'}."
-        )
-
-    def _owed(self) -> str:
-        return ", ".join(f"{call.name} ({call.id})" for call in self.pending)
-
-    def _refuse_while_owed(self, action: str) -> None:
-        if owed := self._owed():
-            raise MaskingError(
-                f"A result is still owed for {owed}. Call observe(call, result) before {action}."
-            )
-
-    def _compacted(self, keep: int) -> Context:
-        if not self._workspace:
-            raise MaskingError(
-                "compact moves results to files, so it needs a workspace. "
-                "Start with Conversation(..., workspace=folder)."
-            )
-        if type(keep) is not int or keep < 0:
-            raise MaskingError(f"keep is a number of steps, 0 or more, not {keep!r}.")
-        settings = self._mask, self._workspace, self._template_kwargs
-        context = compacted(self._context, keep, *settings)
-        if self._measure().is_cramped(context.last.end):
-            return compacted(self._context, 0, *settings)
-        return context
-
-    def _adopt(self, context: Context) -> Compaction | None:
-        if context is self._context:
-            return None
-        self._context = context
-        self._keep_marks()
-        return context.compactions[-1]
-
     def _measure(self) -> Window:
         self._window = replace(self._window, most=self._session.window)
         return self._window
 
-    def _keep_marks(self) -> None:
-        for parts in self._context.marks.values():
-            self._session.mark(self._context.ids(parts))
+    def _resume(self, context: Context) -> None:
+        """Go on from `context`, and have the cache keep its breakpoints."""
+        self._context = context
+        for parts in context.marks.values():
+            self._session.mark(context.ids(parts))
 
 
 def _checked(mask: ToolMask) -> ToolMask:

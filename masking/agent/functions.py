@@ -55,6 +55,8 @@ class Toolbox:
 
 
 def _by_name(tools: Tools) -> dict[str, Function]:
+    if isinstance(tools, str):
+        raise MaskingError("run takes the tools' functions. Give the task to add_user first.")
     if isinstance(tools, Mapping):
         named = dict(tools)
     else:

@@ -31,29 +31,29 @@ def begin(
         if head:
             raise MaskingError("messages has a system prompt, and so has system=. Drop one.")
         head = [past.pop(0)]
-    opening = mask._chat.opening(head[0]["content"] if head else None, template_kwargs)
-    context = Context()
-    context.append((opening, Part("opening", tuple(map(Entry, head)), policy._start)))
+    context, opening = Context(), Part("opening", tuple(map(Entry, head)), policy._start)
+    context.append((_opening(mask, head, template_kwargs), opening))
     if past:
         entries, slots, state = _replay(past, mask, policy)
         part = Part(entries[-1].message["role"], entries, state, slots, given=True)
-        context.append((encode_past(mask, context, entries, template_kwargs), part))
+        context.append((encode_past(mask, opening, entries, template_kwargs), part))
     return context
 
 
 def encode_past(
-    mask: ToolMask, context: Context, entries: Iterable[Entry], template_kwargs: Mapping[str, Any]
+    mask: ToolMask, opening: Part, entries: Iterable[Entry], template_kwargs: Mapping[str, Any]
 ) -> list[int]:
-    """The ids of a history, as the template renders it after the context's opening."""
-    opening = context.parts[0]
-    messages = [entry.message for entry in (*opening.entries, *entries)]
-    ids = mask._chat.history(messages, template_kwargs)
-    if ids[: opening.end] != context.ids(1):
+    """The ids of a history, as the template renders it after the system prompt and the tools."""
+    head = [entry.message for entry in opening.entries]
+    ids = mask._chat.history([*head, *(entry.message for entry in entries)], template_kwargs)
+    # Not the context's own opening: a loaded one may list the tools in another order or wording.
+    start = _opening(mask, head, template_kwargs)
+    if ids[: len(start)] != start:
         raise MaskingError(
             "The chat template changes the system prompt for these messages, so the conversation "
             "can't grow by appending. Give the mask template='hermes'."
         )
-    return ids[opening.end :]
+    return ids[len(start) :]
 
 
 def after_results(policy: Policy, state: str, slots: Iterable[Slot]) -> str:
@@ -72,6 +72,10 @@ def as_json(value: Any, name: str, default: Callable[[Any], Any] | None = None) 
         return json.loads(json.dumps(value, default=default))
     except (TypeError, ValueError, RecursionError) as error:
         raise MaskingError(f"{name} must hold plain JSON values: {error}.") from None
+
+
+def _opening(mask: ToolMask, head: list[Message], template_kwargs: Mapping[str, Any]) -> list[int]:
+    return mask._chat.opening(head[0]["content"] if head else None, template_kwargs)
 
 
 def _replay(

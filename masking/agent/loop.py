@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from masking.agent.compaction import compact_if_due
 from masking.agent.functions import Toolbox, Tools
 from masking.agent.stats import Compaction
 from masking.agent.step import take_step
@@ -58,9 +59,10 @@ def run(
     options: dict[str, Any],
 ) -> Outcome:
     toolbox = Toolbox(tools, conversation)
+    _check(max_steps, on_event)
 
     def emit(event: RunEvent) -> None:
-        if on_event:
+        if on_event is not None:
             _refuse_awaitable(on_event(event), "on_event")
 
     with closing(_drive(conversation, max_steps, options)) as items:
@@ -69,10 +71,7 @@ def run(
                 emit(item)
                 continue
             for call, function in toolbox.bind(item):
-                try:
-                    result = function()
-                except Exception as error:
-                    result = error
+                result = _attempt(function)
                 _refuse_awaitable(result, f"The tool {call.name!r}")
                 emit(_observe(conversation, call, result))
     return item
@@ -87,14 +86,15 @@ async def arun(
     options: dict[str, Any],
 ) -> Outcome:
     toolbox = Toolbox(tools, conversation)
+    _check(max_steps, on_event)
 
     async def emit(event: RunEvent) -> None:
-        if on_event:
+        if on_event is not None:
             await _settled(on_event(event))
 
     async def answer(call: ToolCall, function: Callable[[], object]) -> None:
         try:
-            result = await _settled(await asyncio.to_thread(function))
+            result = await _settled(await asyncio.to_thread(_attempt, function))
         except Exception as error:
             result = error
         await emit(_observe(conversation, call, result))
@@ -118,12 +118,17 @@ async def arun(
     return item
 
 
+def _check(max_steps: int, on_event: Callback) -> None:
+    if type(max_steps) is not int or max_steps < 0:
+        raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
+    if on_event is not None and not callable(on_event):
+        raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
+
+
 def _drive(
     conversation: Conversation, max_steps: int, options: dict[str, Any]
 ) -> Generator[RunEvent | list[ToolCall] | Outcome, None, None]:
     """The events, the calls that must be answered before it goes on, and last the outcome."""
-    if type(max_steps) is not int or max_steps < 0:
-        raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
     policy, turn, steps = conversation._policy, None, 0
     while True:
         if calls := conversation.pending:
@@ -132,7 +137,8 @@ def _drive(
         if final or steps == max_steps:
             yield Outcome("final" if final else "max_steps", turn, steps)
             return
-        yield from _make_room(conversation)
+        if compaction := compact_if_due(conversation):
+            yield compaction
         goes_on = policy._after(conversation.state, "reply")
         for event in take_step(conversation, **options):
             turn = event if isinstance(event, Turn) else turn
@@ -143,13 +149,12 @@ def _drive(
             return
 
 
-def _make_room(conversation: Conversation) -> Iterable[Compaction]:
-    window, used = conversation._measure(), conversation._context.last.end
-    if conversation.workspace and window.is_nearly_full(used):
-        context = conversation._compacted(keep=1)
-        worth_it = window.is_worth_compacting(used, context.last.end)
-        if worth_it and (compaction := conversation._adopt(context)):
-            yield compaction
+def _attempt(function: Callable[[], object]) -> object:
+    """What a tool returns or raises. Raised through a future, a StopIteration would hang it."""
+    try:
+        return function()
+    except Exception as error:
+        return error
 
 
 def _observe(conversation: Conversation, call: ToolCall, result: object) -> Observation:

@@ -54,7 +54,7 @@ class Policy:
         states: Mapping[str, ChoiceLike | Chooser],
         *,
         start: str | None = None,
-        final: str | Iterable[str] = (),
+        final: str | Iterable[str] | None = None,
         on_user: Mapping[str, str] | None = None,
         on_reply: Mapping[str, str] | None = None,
         on_call: Mapping[str, Mapping[str, str]] | None = None,
@@ -64,7 +64,7 @@ class Policy:
             raise MaskingError(f"A policy needs states, as {{name: choice}}, not {states!r}.")
         self._choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
         self._start = next(iter(states)) if start is None else start
-        self._final = (final,) if isinstance(final, str) else tuple(final)
+        self._final = (final,) if isinstance(final, str) else tuple(final or ())
         self._names = tuple(dict.fromkeys([*states, *self._final]))
         given = [
             *(Transition(s, "user", t) for s, t in _items(on_user, "on_user")),
@@ -106,12 +106,15 @@ class Policy:
                     f"In the policy's state {source!r}: on_call's pattern {pattern!r} matches no "
                     f"tool. {did_you_mean(pattern, tools)}"
                 )
-        self._check_reachable(
-            lambda t: (
-                t.trigger != "call"
-                or any(_matches(tool, t.pattern) for tool in allowed.get(t.source, ()))
-            )
-        )
+
+        def can_fire(transition: Transition) -> bool:
+            source, trigger, _, pattern = transition
+            if trigger == "call":
+                return any(_matches(tool, pattern) for tool in allowed.get(source, ()))
+            mode = getattr(self._choices.get(source), "mode", None)
+            return trigger != "reply" or mode not in ("required", "specified")
+
+        self._check_reachable(can_fire)
 
     def mermaid(self) -> str:
         """The policy as a Mermaid state diagram."""

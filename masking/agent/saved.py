@@ -16,7 +16,7 @@ from masking.agent.atomic import write_atomically
 from masking.agent.context import SYSTEM, Context, Part
 from masking.agent.policy import Chooser, Policy, Transition, from_transitions
 from masking.agent.stats import Compaction
-from masking.agent.workspace import Workspace
+from masking.agent.workspace import Workspace, built_in
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.errors import MaskingError
 
@@ -59,6 +59,7 @@ class _Saved:
     tokenizer: str
     header: str
     tools: dict[str, str]
+    built_in: list[str]
     key: str
     window: int | None
     template_kwargs: dict[str, Any]
@@ -80,6 +81,7 @@ def write(conversation: Conversation, path: str | os.PathLike[str]) -> None:
         tokenizer=_tokenizer_digest(mask),
         header=mask._chat.layout.header,
         tools=_tool_digests(mask),
+        built_in=built_in(mask._catalog),
         key=conversation.key,
         window=conversation._window.asked,
         template_kwargs=conversation._template_kwargs,
@@ -128,8 +130,7 @@ def read(
         template_kwargs=saved.template_kwargs,
     )
     parts = _under(conversation._policy, saved, name)
-    conversation._context = Context(parts, saved.marks, saved.compactions, saved.ids)
-    conversation._keep_marks()
+    conversation._resume(Context(parts, saved.marks, saved.compactions, saved.ids))
     return conversation
 
 
@@ -182,7 +183,9 @@ def _check_mask(saved: _Saved, mask: ToolMask, name: str) -> None:
             f"{saved.header!r}. Give the mask the same template."
         )
     tools = _tool_digests(mask)
-    if differing := sorted({tool for tool, _ in saved.tools.items() ^ tools.items()}):
+    # Another release may word the file tools otherwise, and no user could undo that.
+    ours = {*saved.built_in} & {*built_in(mask._catalog)}
+    if differing := sorted({tool for tool, _ in saved.tools.items() ^ tools.items()} - ours):
         tool = differing[0]
         how = "is new" if tool not in saved.tools else "differs" if tool in tools else "is missing"
         more = f", with {len(differing) - 1} more differences" if differing[1:] else ""

@@ -6,6 +6,8 @@ from collections.abc import Generator
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from masking.agent.answers import encode_results, refuse_while_owed
+from masking.agent.call_ids import with_unused_ids
 from masking.agent.context import Entry, Part, Piece, Slot
 from masking.agent.observations import recital, rejection
 from masking.agent.stats import Tokens
@@ -22,7 +24,7 @@ def take_step(
     conversation: Conversation, choice: ChoiceLike | None = None, **options: Any
 ) -> Generator[Event, None, None]:
     """The events of one step. Misuse is refused here, and not at the first event."""
-    conversation._refuse_while_owed("step")
+    refuse_while_owed(conversation, "step")
     if "template_kwargs" in options:
         raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
     options = {"cache_salt": conversation._salt} | options
@@ -46,7 +48,8 @@ def _events(
     window = conversation._measure()
     limited = window.limit(len(prompt) + len(constraint.prefill), conversation._model, options)
     order: dict[str, int] = {}
-    for event in conversation._session.stream(prompt, constraint, **limited):
+    events = conversation._session.stream(prompt, constraint, **limited)
+    for event in with_unused_ids(events, conversation._context.call_ids()):
         if isinstance(event, CallEnd):
             order.setdefault(event.call.id, len(order))
         if isinstance(event, Turn):
@@ -79,4 +82,6 @@ def _pieces(
         state = conversation._policy._after(state, "reply") or state
     usage = Tokens(*conversation._session.usage, written=len(turn.ids))
     written = ids, Part("assistant", (Entry(turn.to_message()),), state, slots, usage)
-    return [written, conversation._results(slots, state)] if slots and not turn.calls else [written]
+    if slots and not turn.calls:
+        return [written, encode_results(conversation, slots, state)]
+    return [written]

@@ -62,9 +62,9 @@ class Window:
         room = self.size - used - 1  # A turn that is cut off still gets its end.
         if room < 1:
             raise self.full(used)
-        config = options.get("generation_config", getattr(model, "generation_config", None))
-        limit = options.get("max_new_tokens", getattr(config, "max_new_tokens", None))
-        limit = _DEFAULT_LIMIT if limit is None else limit
+        limit, total = (_setting(name, model, options) for name in ("max_new_tokens", "max_length"))
+        if limit is None:
+            limit = total - used if isinstance(total, int) else _DEFAULT_LIMIT
         too_high = isinstance(limit, int) and limit > room
         return {**options, "max_new_tokens": room} if too_high else options
 
@@ -83,5 +83,13 @@ class Window:
     @property
     def _way_out(self) -> str:
         if self.compacts:
-            return "Call compact(), or fork from an earlier breakpoint"
+            return "Call compact(), and if that frees too little, fork from an earlier breakpoint"
         return "Fork from an earlier breakpoint, or start with a workspace and use compact()"
+
+
+def _setting(name: str, model: object, options: dict[str, Any]) -> Any:
+    """A generation option: the keyword, over a passed config, over the model's."""
+    if name in options:
+        return options[name]
+    configs = options.get("generation_config"), getattr(model, "generation_config", None)
+    return getattr(configs[0], name, None) or getattr(configs[1], name, None)

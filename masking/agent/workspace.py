@@ -6,15 +6,17 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from hashlib import sha256
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
 from masking.agent.atomic import write_atomically
 from masking.errors import MaskingError
+from masking.tools.definitions import as_tools
 
 if TYPE_CHECKING:
     from masking.tools.catalog import Catalog
@@ -70,8 +72,7 @@ class Workspace:
         """The paths of all files, sorted: an `enum` for `Choice(narrow=...)`."""
         return [name for name, _ in self._walk(".")]
 
-    # These docstrings are the tools' descriptions. They are part of every prompt, so a
-    # conversation that was saved before a change to them won't load after it.
+    # These docstrings are the tools' descriptions, and so part of every prompt.
 
     def file_read(
         self,
@@ -232,6 +233,18 @@ def as_workspace(
     if like is None:
         return Workspace(value)
     return Workspace(value, limit=like.limit, preview=like.preview, recite_every=like.recite_every)
+
+
+def built_in(catalog: Catalog) -> list[str]:
+    """The names of the catalog's tools that are a workspace's, as this release describes them."""
+    ours = _descriptions()
+    return [t.name for t in catalog.tools if (t.original_name, t.description, t.parameters) in ours]
+
+
+@cache
+def _descriptions() -> list[tuple[str, str, dict[str, Any]]]:
+    without_folder = object.__new__(Workspace)
+    return [(t.name, t.description, t.parameters) for t in as_tools(without_folder.tools)]
 
 
 def result_path(data: bytes, suffix: str = ".txt") -> str:

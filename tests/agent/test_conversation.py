@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+from transformers import GenerationConfig
 
 from masking import Choice, Conversation, MaskingError, TextDelta, ToolCall, ToolMask, Turn
 from tests import support
@@ -256,6 +257,26 @@ def test_a_history_finds_its_open_call_by_id():
     assert conversation.pending == [first]
     conversation.observe(first, "one")
     assert results(conversation) == ["one", "two"]
+
+
+def test_a_call_never_gets_the_id_of_one_in_a_given_history():
+    def after(call_id):
+        made = {"id": call_id, "name": "browser_close", "arguments": {}}
+        history = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "ok"}]
+        return scripted(OPEN, messages=history)
+
+    taken = after("any").step().calls[0].id
+    *events, turn = after(taken).stream()
+    assert {getattr(event, "call", event).id for event in events} == {turn.calls[0].id} != {taken}
+
+
+@pytest.mark.parametrize("limit", ["max_length", "generation_config"])
+def test_a_narrow_window_leaves_a_lower_max_length_in_force(limit):
+    start = len(scripted("").ids) + len(plain_mask()._chat.header("user"))
+    conversation = scripted("Many more words than three.", window=start + 200)
+    given = {"max_length": start + 3, "generation_config": GenerationConfig(max_length=start + 3)}
+    turn = conversation.step(**{limit: given[limit]})
+    assert (len(turn.ids), turn.finish) == (3, "length")
 
 
 def test_two_system_prompts_are_refused():

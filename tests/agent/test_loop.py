@@ -78,10 +78,19 @@ def test_a_missing_function_is_an_error_and_the_run_can_be_resumed(run):
     assert run(conversation, FUNCTIONS).text == "Done."
 
 
-@pytest.mark.parametrize("options", [{"tools": support.TOOLS}, {"tools": 3}, {"max_steps": -1}])
-def test_bad_arguments_are_refused_before_any_step(run, options):
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": support.TOOLS}, "Pass functions"),
+        ({"tools": 3}, "Pass functions"),
+        ({"tools": "Open the page."}, "add_user"),
+        ({"max_steps": -1}, "max_steps"),
+        ({"on_event": []}, "on_event"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_step(run, options, message):
     conversation = scripted(OPEN)
-    with pytest.raises(MaskingError):
+    with pytest.raises(MaskingError, match=message):
         run(conversation, **options)
     assert not conversation.stats.steps
 
@@ -117,6 +126,14 @@ def test_a_result_that_cannot_be_shown_is_an_error_and_its_tool_runs_once(run):
     outcome = run(conversation, {"browser_close": lambda: "x" * 9000}, on_event=events.append)
     assert outcome.text == "Sorry." and "window is too full" in results(conversation)[0]
     assert [e.result for e in events if isinstance(e, Observation)] == ["x" * 9000]
+
+
+def test_a_stop_iteration_in_a_tool_is_an_error_like_any_other():
+    tools = {"browser_close": lambda: next(iter(()))}
+    blocking, threaded = scripted(CLOSE, "Sorry."), scripted(CLOSE, "Sorry.")
+    blocking.run(tools)
+    asyncio.run(asyncio.wait_for(threaded.arun(tools), 60))
+    assert results(blocking) == results(threaded) == ["Error: StopIteration"]
 
 
 def test_ctrl_c_in_a_tool_leaves_its_call_pending():

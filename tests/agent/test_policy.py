@@ -131,6 +131,7 @@ def test_a_policy_follows_a_given_history():
             {"on_call": {"work": {"browser_close": "done"}}, "final": "done"},
             "'done' is unreachable",
         ),
+        ({"work": "required"}, {"on_reply": {"work": "end"}, "final": "end"}, "'end' is unreach"),
     ],
 )
 def test_a_faulty_policy_is_refused_up_front(states, keywords, message):

@@ -7,9 +7,20 @@ from pathlib import Path
 import pytest
 
 from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
-from masking.agent import saved
+from masking.agent import saved, workspace
 from tests import support
-from tests.agent.support import OPEN, RUN, SCROLL, act, plain_mask, results, scripted, snapshot
+from tests.agent.support import (
+    OPEN,
+    RUN,
+    SCROLL,
+    act,
+    mask_for,
+    plain_mask,
+    results,
+    scripted,
+    snapshot,
+)
+from tests.chat.templates import calls, says
 from tests.support import TOOLS, tiny_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -81,6 +92,50 @@ def test_the_version_1_fixture_opens(granite):
     assert stored in reference and conversation.workspace.file_read(stored, 0, 12) == "A long page."
     assert conversation.state == "report"
     assert not conversation.step(max_new_tokens=3).calls
+
+
+@pytest.fixture
+def reword(monkeypatch):
+    """Call it to move on to a release that describes a file tool in other words."""
+
+    def later_release():
+        monkeypatch.setattr(Workspace.file_list, "__doc__", "Show the files.")
+        workspace._descriptions.cache_clear()
+
+    yield later_release
+    workspace._descriptions.cache_clear()
+
+
+@pytest.mark.parametrize("attached", [True, False])
+def test_a_file_opens_in_a_release_that_words_the_file_tools_otherwise(path, reword, attached):
+    folder = path.parent / "files"
+    original = scripted(OPEN, mask=mask_for(folder), workspace=folder if attached else None)
+    original.save(path)
+    reword()
+    later = mask_for(folder)
+    assert saved._tool_digests(later) != saved._tool_digests(original._mask)
+    assert load(path, original, mask=later).ids == original.ids
+
+
+def test_a_users_own_file_tool_is_not_taken_for_a_built_in_one(path):
+    folder = Workspace(path.parent / "files")
+    tools = [*TOOLS, support.tool("file_read"), *folder.tools[1:]]
+    own, ours = ToolMask(support.tokenizer("bytes"), tools), mask_for(folder)
+    for before, after in (own, ours), (ours, own):
+        original = scripted(OPEN, mask=before)
+        original.save(path)
+        with pytest.raises(MaskingError, match="'file_read' differs"):
+            load(path, original, mask=after)
+
+
+def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_order(path):
+    history = [says("user", "Go"), calls({"url": "a"}), says("tool", "word " * 99)]
+    original = scripted("Hi", messages=history, workspace=path.parent / "files")
+    original.save(path)
+    tools = [*original.workspace.tools, *TOOLS]
+    loaded = load(path, original, mask=ToolMask(support.tokenizer("bytes"), tools))
+    assert loaded.compact(keep=0).swapped == original.compact(keep=0).swapped == 1
+    assert loaded.ids == original.ids
 
 
 def test_a_policys_function_has_to_be_given_again(path):

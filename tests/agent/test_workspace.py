@@ -202,6 +202,24 @@ def test_compaction_reaches_into_a_given_history_and_leaves_open_calls_open(work
     assert read_all(workspace, path_in(results(conversation)[0])) == PAGE
 
 
+@pytest.mark.parametrize("limit", [None, 3], ids=["run", "cut off"])
+def test_a_call_id_does_not_repeat_when_compaction_brings_back_a_length(workspace, limit):
+    conversation = scripted(OPEN, workspace=workspace)
+    act(conversation, PAGE)
+    first = act(conversation, max_new_tokens=limit)
+    (earlier,) = first.calls + first.rejected
+    header = conversation._mask._chat.header("user")
+    length = int(earlier.id.split("_")[1]) - len(header)
+    conversation.compact()
+    probe = conversation.fork()
+    probe.add_user("~")
+    conversation.add_user("~" * (1 + length - len(probe.ids)))
+    assert len(conversation.ids) == length
+    assert conversation.step().calls[0].id != earlier.id
+    with pytest.raises(MaskingError):
+        conversation.observe(earlier, "late")
+
+
 def test_a_fork_with_its_own_workspace_can_read_the_stored_results(workspace, tmp_path):
     conversation = scripted(OPEN, workspace=workspace)
     act(conversation, PAGE * 9)
