@@ -48,7 +48,9 @@ def main() -> None:
     setup |= {"python": platform.python_version(), "threads": torch.get_num_threads()}
     out = args.out or Path(__file__).parent / "results" / f"{args.dtype}.json"
     out.parent.mkdir(parents=True, exist_ok=True)
-    results = json.loads(out.read_text()) if args.resume and out.exists() else {"setup": setup}
+    results: dict[str, Any] = {"setup": setup}
+    if args.resume and out.exists():
+        results = json.loads(out.read_text())
     if results["setup"] != setup:
         parser.error(f"{out} was measured with another set-up. Leave out --resume.")
     rows = results.setdefault("requests", [])

@@ -66,7 +66,7 @@ class Trace(tuple[Position, ...]):
         )
 
 
-def trace(model: Any, ids: Sequence[int], constraint: Constraint, pad: int | None = None) -> Trace:
+def trace(model: Any, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
     automaton, cache = constraint.automaton, KVCache(model)
     cache.check_width(automaton.width)
