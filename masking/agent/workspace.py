@@ -158,11 +158,13 @@ class Workspace:
                     self._write(name, file.read_bytes())
 
     def _todo(self) -> str:
-        """The start of `todo.md`, or nothing if there is none that the model could read."""
+        """The start of `todo.md`, or why it can't be read, or nothing if there is none."""
+        if not os.path.isfile(self.root / TODO):
+            return ""
         try:
             return self.file_read(TODO).removeprefix("\ufeff").replace("\r\n", "\n").strip()
-        except MaskingError:
-            return ""
+        except MaskingError as error:
+            return f"[{error}]"
 
     def _locate(self, path: str) -> Path:
         with _explained("find", path):

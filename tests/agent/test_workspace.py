@@ -250,6 +250,15 @@ def test_a_todo_from_a_windows_editor_is_recited_like_any_other(workspace):
     assert conversation.messages[-2]["content"].endswith(":\n- é\n- b")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_todo_that_cannot_be_read_says_why(workspace, encoding):
+    (workspace.root / "todo.md").write_text("- é", encoding=encoding)
+    conversation = scripted("Hm.", workspace=workspace)
+    for _ in range(4):
+        conversation.step()
+    assert "Can't read 'todo.md': only UTF-8" in conversation.messages[-2]["content"]
+
+
 def test_narrow_keeps_a_path_to_the_files_that_exist(workspace):
     def existing(conversation):
         paths = {"enum": conversation.workspace.files()}
