@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class MaskingError(Exception):
     """Something was asked that can't be done. The message gives the cause and the way out."""
 
+    def __str__(self) -> str:
+        """One line, whatever text or `repr` the message quotes."""
+        return " ".join(line.strip() for line in super().__str__().splitlines())
+
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to `word`, however far they are."""

@@ -17,3 +17,10 @@ def test_every_package_is_listed_for_the_wheel():
 def test_every_public_name_resolves():
     assert [getattr(masking, name).__name__ for name in masking.__all__] == masking.__all__
     assert not hasattr(masking, "Automaton")
+
+
+def test_an_error_reads_as_one_line():
+    assert (
+        str(masking.MaskingError("Not Model(\n  layers\n). Swap them."))
+        == "Not Model( layers ). Swap them."
+    )

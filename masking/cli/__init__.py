@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         import_module(f"masking.cli.{args.command}").run(args)
     except MaskingError as error:
-        print("masking:", *str(error).splitlines(), file=sys.stderr)
+        print(f"masking: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

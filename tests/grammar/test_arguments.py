@@ -47,7 +47,7 @@ def test_shared_states_allow_what_a_new_matcher_allows(tools):
                 matcher.consume(written)
                 fresh = lexicon.token_set(matcher.bitmask()).to_array(len(BYTES))
                 ours = constraint.allowed(state).to_array(len(BYTES))
-                if state.place.cursor.before_later_key:  # Repeated keys are banned on top.
+                if state.place.cursor.rivals:  # Repeats are banned on top.
                     fresh &= ours | ~lexicon.quoting
                 assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
                 written.append(token)
