@@ -22,8 +22,8 @@ Json: TypeAlias = dict[str, Any]
 SCENARIOS = {
     "allowed": "The right tool is allowed",
     "withheld": "The right tool is withheld",
-    "history": "The history calls withheld tools, and the right tool is allowed",
-    "repeat": "The history calls withheld tools, and the right tool is withheld",
+    "history": "Allowed, after calls to tools now withheld",
+    "repeat": "Withheld, after calls to tools now withheld",
 }
 ANSWERABLE = ("allowed", "history")
 UNANSWERABLE = ("withheld", "repeat")

@@ -41,7 +41,7 @@ def outcomes(records: Sequence[Record], mode: str, title: str) -> Figure:
     for number, (scenario, group) in enumerate(groups.items()):
         axes = figure.add_subplot(rows, columns, number + 1)
         _stack(axes, group, mode)
-        axes.set_title(f"{SCENARIOS[scenario]} (n = {len(group)})", fontsize=9.5, loc="left")
+        axes.set_title(f"{SCENARIOS[scenario]} (n = {len(group)})", fontsize=10.5, loc="left")
         axes.tick_params(labelleft=number % 2 == 0, left=False)
     handles = [Patch(color=colour, label=label) for label, (_, colour) in _BARS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
@@ -84,6 +84,6 @@ def guard(records: Sequence[Record], limit: float, title: str) -> Figure:
         axes.set(title=f"Choice.{mode}(subset)", xlabel="max_masked_mass", xlim=(0, 1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=8, loc="center")
+        axes.legend(fontsize=8, loc="center left")
     figure.suptitle(f"{title}: the substitution guard", fontweight="bold")
     return figure
