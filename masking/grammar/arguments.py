@@ -12,6 +12,7 @@ from masking.chat.vocabulary import Vocabulary
 from masking.grammar.cursor import Cursor
 from masking.grammar.engine import Grammar, Matcher
 from masking.grammar.lexicon import Lexicon
+from masking.grammar.repeats import repeating
 from masking.grammar.scanner import CALL_CLOSE, Region, Scan, scan
 from masking.grammar.tokens import TokenSet
 
@@ -59,13 +60,9 @@ class ArgumentGraph:
         """The tokens that may come next. There are none if the engine has given up."""
         if node.allowed is None:
             allowed = self._lexicon.token_set(self._bitmask(node) or b"\0")
-            if node.cursor.before_later_key:
-                # No grammar can keep the keys of an open-ended object apart.
-                quoting = allowed.among(self._lexicon.quoting)
-                repeating = [t for t in quoting if self._read(node, t).repeats_key]
-                if len(repeating) < len(allowed):
-                    allowed = allowed.without(repeating)
-            node.allowed = allowed
+            banned = repeating(node.cursor, allowed, self._grammar, self._lexicon, self._pieces)
+            # A repeat that nothing can avoid is left to validation, which beats a dead end.
+            node.allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
         return node.allowed
 
     def allowed_in_last_call(self, node: ArgumentNode) -> TokenSet:
@@ -90,7 +87,7 @@ class ArgumentGraph:
         at, beyond = self._scan(node, token)
         if beyond is not None:
             return beyond
-        cursor = self._read(node, token)
+        cursor = node.cursor.read(self._pieces[token], self._grammar)
         free = cursor.in_free_string(self._grammar)
         # How the engine splits forced text depends on the token before it.
         key = (cursor, -1 if free else token)
@@ -99,9 +96,6 @@ class ArgumentGraph:
             child = ArgumentNode(self, node, token, node.depth + 1, cursor, at, free)
             self._nodes[key] = child
         return child
-
-    def _read(self, node: ArgumentNode, token: int) -> Cursor:
-        return node.cursor.read(self._pieces[token], self._grammar)
 
     def _scan(self, node: ArgumentNode, token: int) -> tuple[Scan, bytes | None]:
         """The position after a token and, if that closed the call, the bytes left over."""

@@ -13,6 +13,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from masking.grammar.engine import Grammar, Path
+from masking.tools.schema.regular import Regular
 
 _WHOLE_CHARACTERS = re.compile(
     rb"(?:[^\\\x80-\xff]+|\\[^u]|\\u(?!d[89ab])....|\\u....\\u...."
@@ -27,7 +28,8 @@ class _Level(NamedTuple):
     """An open object or array."""
 
     at: str | int | None  # The key or index whose value comes next. None before a key.
-    keys: frozenset[str] = frozenset()
+    distinct: Regular | None  # See `Grammar.distinct`.
+    keys: frozenset[str] = frozenset()  # Or an array's strings, if they are `distinct`.
     memory: bytes = b""  # A digest of the values so far on which the future depends.
 
 
@@ -40,23 +42,33 @@ class Cursor(NamedTuple):
     """What was read since the last bracket, quote or value, and isn't yet in `digest`."""
     digest: bytes = b""
     """The whole characters so far of a string whose content matters."""
-    repeats_key: bool = False
+    repeats: bool = False
+    """Whether the last `read` closed a key, or a string in a set, that was there before."""
 
     @property
     def path(self) -> Path:
         return tuple(level.at for level in self.levels if level.at is not None)
 
     @property
-    def before_later_key(self) -> bool:
-        """Whether a key that is being written, or comes next, could repeat an earlier one."""
-        return bool(self.levels and self.levels[-1].at is None and self.levels[-1].keys)
+    def rivals(self) -> tuple[Regular, frozenset[str]] | None:
+        """What the string that is open or comes next may be, and those that it must not repeat."""
+        if not self.levels:
+            return None
+        at, distinct, keys, _ = self.levels[-1]
+        return (distinct, keys) if distinct and keys and not isinstance(at, str) else None
+
+    @property
+    def begun(self) -> tuple[str, bytes]:
+        """The whole characters of a string that has `rivals`, and the bytes of one more."""
+        end = whole.end() if (whole := _WHOLE_CHARACTERS.match(self.text)) else 0
+        return _decoded(self.text[:end]), self.text[end:]
 
     def in_free_string(self, grammar: Grammar) -> bool:
         """Whether more characters would leave the cursor as it is."""
         return self._in_value_string and not self.text and grammar.free_string(self.path)
 
     def read(self, data: bytes, grammar: Grammar) -> Cursor:
-        cursor, start = self, 0
+        cursor, start = self._replace(repeats=False) if self.repeats else self, 0
         for end, byte in enumerate(data):
             if byte in b'",{}[]':
                 cursor = cursor._punctuate(cursor.text + data[start:end], byte, grammar)
@@ -65,11 +77,15 @@ class Cursor(NamedTuple):
         if cursor._in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
             digest = b"" if grammar.free_string(cursor.path) else _digest(digest, whole[0])
             text = text[whole.end() :]
-        return Cursor(cursor.levels, cursor.quoted, text, digest, cursor.repeats_key)
+        return Cursor(cursor.levels, cursor.quoted, text, digest, cursor.repeats)
 
     @property
     def _in_value_string(self) -> bool:
-        return self.quoted and self.levels[-1].at is not None
+        """Whether a string is open that is never compared with others, so isn't kept whole."""
+        if not self.quoted:
+            return False
+        at, distinct, _, _ = self.levels[-1]
+        return isinstance(at, str) or (at is not None and not distinct)
 
     def _punctuate(self, text: bytes, byte: int, grammar: Grammar) -> Cursor:
         levels, quoted, _, digest, repeats = self
@@ -77,37 +93,45 @@ class Cursor(NamedTuple):
             escaped = (len(text) - len(text.rstrip(b"\\"))) % 2
             if byte != _QUOTE or escaped:
                 return Cursor(levels, True, text + bytes([byte]), digest, repeats)
-            if levels[-1].at is None:
-                key, (_, keys, memory) = json.loads('"' + text.decode() + '"'), levels[-1]
-                top = _Level(key, keys | {key}, memory)
-                return Cursor((*levels[:-1], top), repeats_key=repeats or key in keys)
+            if not self._in_value_string:
+                key, (at, distinct, keys, memory) = _decoded(text), levels[-1]
+                top = _Level(key if at is None else at, distinct, keys | {key}, memory)
+                levels, repeats = (*levels[:-1], top), repeats or key in keys
+                if at is None:
+                    return Cursor(levels, repeats=repeats)
             levels = _settle(levels, b'"' + _digest(digest, text), grammar)
-            return Cursor(levels, repeats_key=repeats)
+            return Cursor(levels, repeats=repeats)
         if not levels and (byte != _OPEN_OBJECT or text.startswith(_CLOSED)):
-            return Cursor(text=text + bytes([byte]))  # The frame around the arguments.
-        if byte == _QUOTE:
-            return Cursor(levels, True, repeats_key=repeats)
-        if byte in (_OPEN_OBJECT, _OPEN_ARRAY):
             return Cursor(
-                (*levels, _Level(0 if byte == _OPEN_ARRAY else None)), repeats_key=repeats
-            )
+                text=text + bytes([byte]), repeats=repeats
+            )  # The frame around the arguments.
+        if byte == _QUOTE:
+            return Cursor(levels, True, repeats=repeats)
+        if byte in (_OPEN_OBJECT, _OPEN_ARRAY):
+            array = byte == _OPEN_ARRAY
+            top = _Level(0 if array else None, grammar.distinct(self.path, array))
+            return Cursor((*levels, top), repeats=repeats)
         if scalar := text.strip(b":, "):
             levels = _settle(levels, scalar, grammar)
         if byte == _COMMA:
-            return Cursor(levels, text=b",", repeats_key=repeats)
-        (at, keys, memory), levels = levels[-1], levels[:-1]
+            return Cursor(levels, text=b",", repeats=repeats)
+        (at, _, keys, memory), levels = levels[-1], levels[:-1]
         if not levels:
-            return Cursor(text=_CLOSED)
+            return Cursor(text=_CLOSED, repeats=repeats)
         value = repr((at, sorted(keys), memory)).encode()
-        return Cursor(_settle(levels, value, grammar), repeats_key=repeats)
+        return Cursor(_settle(levels, value, grammar), repeats=repeats)
 
 
 def _settle(levels: tuple[_Level, ...], value: bytes, grammar: Grammar) -> tuple[_Level, ...]:
     """Move past a finished value, and remember it only if the future depends on it."""
-    at, keys, memory = levels[-1]
+    at, distinct, keys, memory = levels[-1]
     if not grammar.independent(Cursor(levels).path):
         memory = _digest(memory, repr(at).encode() + value)
-    return (*levels[:-1], _Level(at + 1 if isinstance(at, int) else None, keys, memory))
+    return (*levels[:-1], _Level(at + 1 if isinstance(at, int) else None, distinct, keys, memory))
+
+
+def _decoded(text: bytes) -> str:
+    return str(json.loads(f'"{text.decode()}"'))
 
 
 def _digest(previous: bytes, data: bytes) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from masking.tools.catalog import Gap, Tool
+from masking.tools.schema.regular import Regular
 
 Path: TypeAlias = tuple[str | int, ...]
 """Where a value stands in the arguments: its keys and array indices from the top."""
@@ -39,7 +40,8 @@ class Matcher(Protocol):
 class Grammar(Protocol):
     """The arguments of one tool.
 
-    The two questions let the mask treat different texts as one state. False is always safe.
+    `free_string` and `independent` let the mask treat different texts as one state. For both,
+    False is always safe.
     """
 
     def matcher(self) -> Matcher:
@@ -50,6 +52,12 @@ class Grammar(Protocol):
 
     def independent(self, path: Path) -> bool:
         """Whether the same texts may follow the value at `path`, whichever value it is."""
+
+    def distinct(self, path: Path, array: bool) -> Regular | None:
+        """The keys of the object at `path`, or the strings in the array, if none may repeat.
+
+        It may hold more strings than can be written. None leaves repeats to the engine.
+        """
 
 
 class Engine(Protocol):

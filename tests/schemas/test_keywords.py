@@ -127,7 +127,7 @@ ENFORCED = {
 }
 
 RELAXED = {
-    "uniqueItems": ({"items": TEXT, "uniqueItems": True}, ["a", "b"], ["a", "a"], [1]),
+    "uniqueItems": ({"items": INT, "uniqueItems": True}, [1, 2], [1, 1], ["a"]),
     "maxContains": ({"contains": INT, "maxContains": 1}, [1], [1, 2], ["a"]),
     "pattern": ({"pattern": r"^([ab])\1(?<!b)$"}, "aa", "ab", "c"),
     "format": ({**TEXT, "format": "regex"}, "a+", "(", 1),
@@ -165,6 +165,25 @@ def test_a_gap_points_into_the_definition_and_an_unused_one_has_none():
         "$defs": {"a/b": unique, "idle": unique},
     }
     assert [gap.path for gap in Probe(schema).gaps] == ["/$defs/a~1b/uniqueItems"]
+
+
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+def test_nullable_holds_only_where_no_draft_is_declared(draft):
+    probe = Argument({**draft, **TEXT, "nullable": True})
+    assert probe.takes(None) == probe.accepts(None) == (not draft)
+
+
+@pytest.mark.parametrize(
+    ("branch", "valid"),
+    [
+        (lambda i: {**TEXT, "pattern": f"^a{i}-.*b"}, "a7-b"),
+        (lambda i: {"type": "object", "required": [f"k{i}"]}, {"k7": 1}),
+    ],
+)
+def test_a_one_of_with_too_many_pairs_is_relaxed_and_not_refused(branch, valid):
+    probe = Argument({"oneOf": [branch(i) for i in range(400)]})
+    assert [gap.keyword for gap in probe.gaps] == ["oneOf"]
+    assert probe.takes(valid) and probe.accepts(valid) and not probe.takes(1)
 
 
 def test_too_many_combinations_relax_the_unions_and_keep_what_branches_share():

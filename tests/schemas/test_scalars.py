@@ -11,9 +11,11 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from masking import Choice, ToolMask
 from masking.tools.schema.formats import _SOURCES
 from masking.tools.schema.patterns import pattern
-from tests import strategies
+from tests import strategies, support
+from tests.drive import random_walk
 from tests.schemas.probe import Argument
 
 finite = st.floats(allow_nan=False, allow_infinity=False)
@@ -185,3 +187,11 @@ def test_formats(name):
 def test_an_unknown_format_is_an_annotation():
     probe = Argument({"type": "string", "format": "colour"})
     assert probe.gaps == [] and probe.takes("?") and probe.accepts("?")
+
+
+@pytest.mark.parametrize("character", ["\x04", "\U00040000"])
+def test_a_character_that_the_vocabulary_lacks_is_escaped(character, smol):
+    key, choice = f"k{character}", Choice.required(max_calls=1)
+    mask = ToolMask(smol, [support.tool("f", {key: {"const": character}}, [], minProperties=1)])
+    (call,) = mask.parse(random_walk(mask, choice, seed=0), choice).calls
+    assert call.arguments == {key: character}

@@ -9,10 +9,12 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from masking.grammar.engine import Frame
 from masking.grammar.engines import numbers, spelling
 from masking.grammar.engines.members import BITS, Member, Members, Rules, containing
+from masking.grammar.engines.paths import contested
 from masking.tools.schema import regular
 from masking.tools.schema.pruning import scalars
 from masking.tools.schema.regular import Regular
@@ -45,6 +47,7 @@ class Lark:
 
     def __init__(self, root: Node, frame: Frame, key_order: str) -> None:
         self.relaxed: list[Relaxed] = []
+        self._root = root
         self._ordered = key_order == "schema"
         self._rules: Rules = {}
         self._terminals: dict[str, str] = {}
@@ -129,8 +132,9 @@ class Lark:
                 integer = all(isinstance(s, Choices) and s.integer for s in shape.rest.shapes)
                 once = [Member(self._one_of(spelling.texts(value, integer))) for value in values]
                 return Members(name, "[]", once, [], shape.low, shape.high).in_any_order()
-            why = "is enforced only over a short enum of scalars"
-            self.relaxed += shape.origin.blame(why, "uniqueItems")
+            if not self._is_kept_apart(shape):
+                why = "is enforced in full only over free strings or a short enum, outside a union"
+                self.relaxed += shape.origin.blame(why, "uniqueItems")
         if shape.wanted:
             item, wanted = self._names[shape.rest], self._names[shape.wanted[0]]
             return containing(name, item, wanted, shape.wanted[1], shape.low, shape.high)
@@ -145,9 +149,21 @@ class Lark:
         rest = f'(", " {self._names[shape.rest]}){times} ' if shape.high > last else ""
         return rules | {f"{name}_{last}": [f'{rest}"]"']}
 
+    def _is_kept_apart(self, shape: Array) -> bool:
+        """Whether the ban on a repeated string, which is applied on top, always has a way out."""
+        items = [item for node in shape.children() for item in node.shapes]
+        return all(
+            isinstance(item, String) and item.content is regular.ANYTHING and item.high == math.inf
+            for item in items
+        ) and not any(shape is other for other in self._contested)
+
+    @cached_property
+    def _contested(self) -> list[Shape]:
+        return [shape for node in contested(self._root) for shape in node.shapes]
+
     def _object(self, shape: Object, name: str) -> Rules:
         once = [
-            Member(f"{_literal(spelling.key_text(key))} {self._names[node]}", key in shape.required)
+            Member(f"{_either(spelling.key_texts(key))} {self._names[node]}", key in shape.required)
             for key, node in shape.writable.items()
         ]
         repeating = []
@@ -161,6 +177,10 @@ class Lark:
             why = f"has more keys than the {BITS} that the mask tracks, so a late one may repeat"
             self.relaxed += shape.origin.blame(why, "properties", "propertyNames", "required")[:1]
         return rules
+
+
+def _either(texts: list[str]) -> str:
+    return f"({' | '.join(map(_literal, texts))})" if texts[1:] else _literal(texts[0])
 
 
 def _literal(text: str) -> str:

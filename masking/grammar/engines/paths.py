@@ -1,10 +1,21 @@
-"""What the normal form says about a path, which lets the mask treat different texts as one."""
+"""What the normal form says about a path: what the mask may forget, and what it must keep apart."""
+
+from typing import NamedTuple
 
 from masking.grammar.engine import Path
-from masking.tools.schema.regular import ANYTHING
-from masking.tools.schema.shapes import Array, Choices, Node, Object, String
+from masking.grammar.engines.members import BITS
+from masking.tools.schema.regular import ANYTHING, Regular, either, word
+from masking.tools.schema.shapes import Array, Choices, Node, Object, Shape, String, reachable
 
 _MAX_REMEMBERED = 4096
+_MAX_WORDS = 1000
+
+
+class _Place(NamedTuple):
+    shapes: list[Shape]
+    """Of all the branches that lead there."""
+    free_string: bool
+    independent: bool
 
 
 class Paths:
@@ -12,15 +23,23 @@ class Paths:
 
     def __init__(self, root: Node) -> None:
         self._root = root
-        self._known: dict[Path, tuple[bool, bool]] = {}
+        self._known: dict[Path, _Place] = {}
+        self._distinct: dict[tuple[int, ...], Regular | None] = {}
 
     def free_string(self, path: Path) -> bool:
-        return (self._known.get(path) or self._look_up(path))[0]
+        return (self._known.get(path) or self._look_up(path)).free_string
 
     def independent(self, path: Path) -> bool:
-        return (self._known.get(path) or self._look_up(path))[1]
+        return (self._known.get(path) or self._look_up(path)).independent
 
-    def _look_up(self, path: Path) -> tuple[bool, bool]:
+    def distinct(self, path: Path, array: bool) -> Regular | None:
+        shapes = (self._known.get(path) or self._look_up(path)).shapes
+        key = (array, *map(id, shapes))
+        if key not in self._distinct:
+            self._distinct[key] = _set_of_strings(shapes) if array else _open_keys(shapes)
+        return self._distinct[key]
+
+    def _look_up(self, path: Path) -> _Place:
         nodes, independent = {self._root}, True
         for step in path:
             shapes = [shape for node in nodes for shape in node.shapes]
@@ -36,13 +55,54 @@ class Paths:
             independent &= len(nodes) == 1
         if len(self._known) > _MAX_REMEMBERED:
             self._known = {}
-        answers = self._known[path] = not any(map(_limits_strings, nodes)), independent
-        return answers
+        shapes = [shape for node in nodes for shape in node.shapes]
+        free = not any(map(_limits_strings, shapes))
+        place = self._known[path] = _Place(shapes, free, independent)
+        return place
 
 
-def _limits_strings(node: Node) -> bool:
-    return any(
-        (isinstance(shape, String) and shape.language is not ANYTHING)
-        or (isinstance(shape, Choices) and any(isinstance(value, str) for value in shape.values))
-        for shape in node.shapes
-    )
+def contested(root: Node) -> set[Node]:
+    """The nodes whose arrays may share their path with another branch's."""
+    forks = [node for node in reachable(root) if _forks(node)]
+    return set(reachable(Node([shape for node in forks for shape in node.shapes]))).union(forks)
+
+
+def _forks(node: Node) -> bool:
+    arrays = [shape for shape in node.shapes if isinstance(shape, Array)]
+    objects = [shape for shape in node.shapes if isinstance(shape, Object)]
+    inside = any(a.wanted for a in arrays) or any(len(o.others) > 1 for o in objects)
+    return inside or len(arrays) > 1 or len(objects) > 1
+
+
+def _limits_strings(shape: Shape) -> bool:
+    if isinstance(shape, Choices):
+        return any(isinstance(value, str) for value in shape.values)
+    return isinstance(shape, String) and shape.language is not ANYTHING
+
+
+def _union(languages: list[Regular], words: list[str]) -> Regular:
+    """All of these, or more if they would take long to put together."""
+    if ANYTHING in languages or len(words) > _MAX_WORDS:
+        return ANYTHING
+    return either(*languages, *map(word, words))
+
+
+def _set_of_strings(shapes: list[Shape]) -> Regular | None:
+    arrays = [shape for shape in shapes if isinstance(shape, Array)]
+    if not all(array.unique for array in arrays):
+        return None
+    items = [shape for array in arrays for node in array.children() for shape in node.shapes]
+    languages = [item.language for item in items if isinstance(item, String)]
+    values = (value for item in items if isinstance(item, Choices) for value in item.values)
+    words = [value for value in values if isinstance(value, str)]
+    return _union(languages, words) if languages or words else None
+
+
+def _open_keys(shapes: list[Shape]) -> Regular | None:
+    objects = [shape for shape in shapes if isinstance(shape, Object)]
+    if not objects:  # The engine has relaxed this place.
+        return ANYTHING
+    if not any(shape.others or len(shape.properties) > BITS for shape in objects):
+        return None
+    names = [names for shape in objects for names, _ in shape.others]
+    return _union(names, [key for shape in objects for key in shape.writable])

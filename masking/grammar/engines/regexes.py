@@ -160,7 +160,10 @@ class Expression:
             raise TooLarge
         before = self._cost
         pairs = [
-            (seq(word(spelling.key_text(key)), self._node(node, where)), key in shape.required)
+            (
+                seq(either(*map(word, spelling.key_texts(key))), self._node(node, where)),
+                key in shape.required,
+            )
             for key, node in shape.writable.items()
         ]
         self._spend(sum(map(len, shape.writable)) // 2)

@@ -24,8 +24,9 @@ def texts(value: Scalar, integer: bool) -> list[str]:
     return spellings(value, integer)
 
 
-def key_text(key: str) -> str:
-    return json.dumps(key, ensure_ascii=False) + ": "
+def key_texts(key: str) -> list[str]:
+    """An unprintable key may also be escaped, as a vocabulary may lack the bytes for it."""
+    return [f"{text}: " for text in texts(key, False)[: 1 if key.isprintable() else 2]]
 
 
 def string(shape: String) -> Regular:

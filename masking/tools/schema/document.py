@@ -124,7 +124,7 @@ class _Reader:
             schema["allOf"] = targets + schema.get("allOf", [])
         _check_patterns(schema)
         _upgrade(schema)
-        if site.value.get("nullable") is True:
+        if site.value.get("nullable") is True and not site.draft:  # No draft has this keyword.
             _allow_null(schema)
 
     def target(self, site: Site, keyword: str, scope: _Scope) -> Site:

@@ -15,7 +15,7 @@ from masking.tools.schema.document import Schema
 from masking.tools.schema.hull import hulls
 from masking.tools.schema.limits import explodes
 from masking.tools.schema.negation import minus
-from masking.tools.schema.shapes import Choices, Origin, Place, Scalar, identity
+from masking.tools.schema.shapes import Choices, Origin, Place, Scalar, String, identity
 from masking.tools.schema.sketches import (
     EVERYTHING,
     Aside,
@@ -33,6 +33,7 @@ from masking.tools.schema.sketches import (
 
 _MAX_BRANCHES = 64
 _MAX_PROBE = 3
+_SEARCH_COST = 100  # Of finding whether two languages share a string, in steps.
 _TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
 _NO_COMPLEMENT = "excludes values that the mask can't tell apart"
 
@@ -123,7 +124,9 @@ class Expander:
             return
         negations = [Not((term,), place) for term in terms]
         for i, union in enumerate(unions):
-            yield self._excluding(union, *negations[:i], *negations[i + 1 :])
+            # One negation that is relaxed says as much as all of them.
+            others = negations[:i] + negations[i + 1 :] if self._thorough else negations[1:2]
+            yield self._excluding(union, *others)
 
     def _is_tagged(self, unions: list[Union]) -> bool:
         """Whether the branches are distinct constants, or objects with those under one key."""
@@ -203,6 +206,8 @@ class Expander:
         return union
 
     def _minus(self, kept: Sketch, taken: Sketch, place: Place) -> Union:
+        if isinstance(kept, String) and isinstance(taken, String):
+            self.spend(_SEARCH_COST)
         if self._meet(kept, taken) is None:
             return [kept]
         # Taking away a relaxed sketch would take valid values with it.

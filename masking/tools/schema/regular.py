@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -211,6 +211,12 @@ def moves(language: Regular) -> dict[Regular, Ranges]:
         if first != 0xD800 and (rest := _after(language, first)) is not NOTHING:
             found.setdefault(rest, []).append((first, end - 1))
     return {rest: merged(ranges) for rest, ranges in found.items()}
+
+
+@lru_cache(maxsize=1 << 10)
+def trail(language: Regular, text: str) -> tuple[Regular, ...]:
+    """What may follow each beginning of `text`, from the empty one to the whole."""
+    return tuple(accumulate(map(ord, text), _after, initial=language))
 
 
 def contains(language: Regular, text: str) -> bool:
