@@ -6,6 +6,7 @@ The engine is asked once for each state. After that, a step is a dictionary look
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import inf
 from threading import Lock
 
 from masking.chat.vocabulary import Vocabulary
@@ -33,6 +34,8 @@ class ArgumentNode:
     scan: Scan
     free: bool
     """Whether this is the inside of a string that may hold anything."""
+    twin: ArgumentNode | None = None
+    """Another length of this string, with the same mask: no token reaches a bound from either."""
     edges: dict[int, ArgumentNode | bytes] = field(default_factory=dict)
     allowed: TokenSet | None = None
     allowed_in_last_call: TokenSet | None = None
@@ -48,16 +51,19 @@ class ArgumentGraph:
         self._plain = self._lexicon.plain_in_string
         self._root = ArgumentNode(self, None, -1, 0, Cursor(), Scan(Region.CALL), False)
         self._nodes: dict[tuple[Cursor, int], ArgumentNode] = {}
+        self._twins: dict[tuple[Cursor, int], ArgumentNode] = {}
         self._matchers: list[tuple[Matcher, ArgumentNode]] = []  # The last used comes last.
         self._lock = Lock()
 
     def start(self) -> ArgumentNode:
         if len(self._nodes) > _MAX_STATES:
-            self._nodes, self._root.edges = {}, {}
+            self._nodes, self._twins, self._root.edges = {}, {}, {}
         return self._root
 
     def allowed(self, node: ArgumentNode) -> TokenSet:
         """The tokens that may come next. There are none if the engine has given up."""
+        if node.allowed is None and node.twin:
+            node.allowed = self.allowed(node.twin)
         if node.allowed is None:
             allowed = self._lexicon.token_set(self._bitmask(node) or b"\0")
             banned = repeating(node.cursor, allowed, self._grammar, self._lexicon, self._pieces)
@@ -88,13 +94,18 @@ class ArgumentGraph:
         if beyond is not None:
             return beyond
         cursor = node.cursor.read(self._pieces[token], self._grammar)
-        free = cursor.in_free_string(self._grammar)
+        room = cursor.room(self._grammar)
+        roomy = room > self._lexicon.longest
         # How the engine splits forced text depends on the token before it.
-        key = (cursor, -1 if free else token)
-        child = self._nodes.get(key)
+        last = -1 if roomy and not cursor.text else token
+        child = self._nodes.get((cursor, last))
         if child is None:
+            free = room == inf and not cursor.text
             child = ArgumentNode(self, node, token, node.depth + 1, cursor, at, free)
-            self._nodes[key] = child
+            if roomy:
+                first = self._twins.setdefault((cursor._replace(past=0), last), child)
+                child.twin = None if first is child else first
+            self._nodes[cursor, last] = child
         return child
 
     def _scan(self, node: ArgumentNode, token: int) -> tuple[Scan, bytes | None]:

@@ -10,9 +10,10 @@ from __future__ import annotations
 import json
 import re
 from hashlib import blake2b
+from math import inf
 from typing import NamedTuple
 
-from masking.grammar.engine import Grammar, Path
+from masking.grammar.engine import Grammar, Lengths, Path
 from masking.tools.schema.regular import Regular
 
 _WHOLE_CHARACTERS = re.compile(
@@ -39,9 +40,9 @@ class Cursor(NamedTuple):
     levels: tuple[_Level, ...] = ()
     quoted: bool = False
     text: bytes = b""
-    """What was read since the last bracket, quote or value, and isn't yet in `digest`."""
-    digest: bytes = b""
-    """The whole characters so far of a string whose content matters."""
+    """What was read since the last bracket, quote or value, and isn't yet in `past`."""
+    past: bytes | int = 0
+    """An open string's whole characters: their digest, or their number if only that matters."""
     repeats: bool = False
     """Whether the last `read` closed a key, or a string in a set, that was there before."""
 
@@ -63,9 +64,12 @@ class Cursor(NamedTuple):
         end = whole.end() if (whole := _WHOLE_CHARACTERS.match(self.text)) else 0
         return _decoded(self.text[:end]), self.text[end:]
 
-    def in_free_string(self, grammar: Grammar) -> bool:
-        """Whether more characters would leave the cursor as it is."""
-        return self._in_value_string and not self.text and grammar.free_string(self.path)
+    def room(self, grammar: Grammar) -> float:
+        """How many more characters of any kind the open string takes, if it may end here too."""
+        lengths = grammar.lengths(self.path) if self._in_value_string else None
+        if lengths and isinstance(self.past, int) and self.past >= lengths.low:
+            return lengths.high - self.past
+        return 0
 
     def read(self, data: bytes, grammar: Grammar) -> Cursor:
         cursor, start = self._replace(repeats=False) if self.repeats else self, 0
@@ -73,11 +77,10 @@ class Cursor(NamedTuple):
             if byte in b'",{}[]':
                 cursor = cursor._punctuate(cursor.text + data[start:end], byte, grammar)
                 start = end + 1
-        text, digest = cursor.text + data[start:], cursor.digest
+        text, past = cursor.text + data[start:], cursor.past
         if cursor._in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
-            digest = b"" if grammar.free_string(cursor.path) else _digest(digest, whole[0])
-            text = text[whole.end() :]
-        return Cursor(cursor.levels, cursor.quoted, text, digest, cursor.repeats)
+            past, text = _extend(past, whole[0], grammar.lengths(cursor.path)), text[whole.end() :]
+        return Cursor(cursor.levels, cursor.quoted, text, past, cursor.repeats)
 
     @property
     def _in_value_string(self) -> bool:
@@ -88,23 +91,22 @@ class Cursor(NamedTuple):
         return isinstance(at, str) or (at is not None and not distinct)
 
     def _punctuate(self, text: bytes, byte: int, grammar: Grammar) -> Cursor:
-        levels, quoted, _, digest, repeats = self
+        levels, quoted, _, past, repeats = self
         if quoted:
             escaped = (len(text) - len(text.rstrip(b"\\"))) % 2
             if byte != _QUOTE or escaped:
-                return Cursor(levels, True, text + bytes([byte]), digest, repeats)
+                return Cursor(levels, True, text + bytes([byte]), past, repeats)
             if not self._in_value_string:
                 key, (at, distinct, keys, memory) = _decoded(text), levels[-1]
                 top = _Level(key if at is None else at, distinct, keys | {key}, memory)
                 levels, repeats = (*levels[:-1], top), repeats or key in keys
                 if at is None:
                     return Cursor(levels, repeats=repeats)
-            levels = _settle(levels, b'"' + _digest(digest, text), grammar)
+            levels = _settle(levels, b'"' + _digest(past, text), grammar)
             return Cursor(levels, repeats=repeats)
         if not levels and (byte != _OPEN_OBJECT or text.startswith(_CLOSED)):
-            return Cursor(
-                text=text + bytes([byte]), repeats=repeats
-            )  # The frame around the arguments.
+            # This is the frame around the arguments.
+            return Cursor(text=text + bytes([byte]), repeats=repeats)
         if byte == _QUOTE:
             return Cursor(levels, True, repeats=repeats)
         if byte in (_OPEN_OBJECT, _OPEN_ARRAY):
@@ -130,9 +132,16 @@ def _settle(levels: tuple[_Level, ...], value: bytes, grammar: Grammar) -> tuple
     return (*levels[:-1], _Level(at + 1 if isinstance(at, int) else None, distinct, keys, memory))
 
 
+def _extend(past: bytes | int, characters: bytes, lengths: Lengths | None) -> bytes | int:
+    if lengths is None or isinstance(past, bytes):
+        return _digest(past, characters)
+    count = past + len(_decoded(characters))
+    return count if lengths.high < inf else min(count, lengths.low)
+
+
 def _decoded(text: bytes) -> str:
     return str(json.loads(f'"{text.decode()}"'))
 
 
-def _digest(previous: bytes, data: bytes) -> bytes:
-    return blake2b(data, digest_size=16, key=previous).digest()
+def _digest(previous: bytes | int, data: bytes) -> bytes:
+    return blake2b(b"%r %b" % (previous, data), digest_size=16).digest()

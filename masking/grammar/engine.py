@@ -21,6 +21,13 @@ class Frame(NamedTuple):
     beyond: str
 
 
+class Lengths(NamedTuple):
+    """Inclusive bounds on the number of characters in a string."""
+
+    low: int
+    high: float
+
+
 class Matcher(Protocol):
     """A position in a grammar. It is used by one thread at a time."""
 
@@ -40,15 +47,15 @@ class Matcher(Protocol):
 class Grammar(Protocol):
     """The arguments of one tool.
 
-    `free_string` and `independent` let the mask treat different texts as one state. For both,
-    False is always safe.
+    `lengths` and `independent` let the mask treat different texts as one state. None and False
+    are always safe.
     """
 
     def matcher(self) -> Matcher:
         """A new matcher at the start."""
 
-    def free_string(self, path: Path) -> bool:
-        """Whether every branch that takes a string at `path` takes any string there."""
+    def lengths(self, path: Path) -> Lengths | None:
+        """The lengths that every branch takes at `path`, unless one asks more of a string."""
 
     def independent(self, path: Path) -> bool:
         """Whether the same texts may follow the value at `path`, whichever value it is."""

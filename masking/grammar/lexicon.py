@@ -18,6 +18,7 @@ class Lexicon:
     """Which tokens can matter where.
 
     Attributes:
+        longest: the most bytes in one token.
         usable: flags all but the control tokens.
         quoting: flags the tokens that hold a quote.
         closing: flags the tokens that could finish a tag.
@@ -30,6 +31,7 @@ class Lexicon:
         self._text = b"".join(self._pieces)
         self._ends = np.cumsum([len(piece) for piece in self._pieces])
         self._starts = np.concatenate([[0], self._ends[:-1]])
+        self.longest = int((self._ends - self._starts).max())
         self._sets: WeakValueDictionary[int, TokenSet] = WeakValueDictionary()
         self.usable = np.ones(vocabulary.size, np.bool_)
         self.usable[[i for i in vocabulary.control if i < vocabulary.size]] = False

@@ -26,6 +26,8 @@ TRICKY = {
     "union": {"anyOf": UNION},
     "set": {"type": "array", "items": {"enum": ["a", "b", 1]}, "uniqueItems": True},
     "short": {"type": "string", "maxLength": 3},
+    "between": {"type": "string", "minLength": 2, "maxLength": 40},
+    "apart": {"anyOf": [{**TEXT, "maxLength": 2}, {**TEXT, "minLength": 5}]},
     "either": {"anyOf": [{"type": "array", "items": {"type": t}} for t in ("string", "integer")]},
     "exact": {"enum": [[1, "a"], [2, "b"], {"a": [1]}, {"a": [2], "b": 3}]},
 }
@@ -74,6 +76,23 @@ def test_a_call_with_new_strings_needs_no_engine(granite, asked):
     assert asked == []
 
 
+@pytest.mark.parametrize("bounds", [{"minLength": 3}, {"minLength": 1, "maxLength": 9000}])
+def test_a_string_far_from_its_bounds_needs_no_engine(granite, asked, bounds):
+    mask = ToolMask(granite, [tool("write", {"text": {**TEXT, **bounds}})])
+    assert passes(mask, granite, "required", call("write", {"text": "cat a\nb " * 2 + "c"}))
+    asked.clear()
+    assert passes(mask, granite, "required", call("write", {"text": "cat a\nb " * 500 + "c"}))
+    assert asked == []
+
+
+@pytest.mark.parametrize("unit", ["a", "word ", "é", "🙂", "\n", '"', "\x01", "-" * 64])
+def test_a_long_string_is_counted_to_the_character(granite, unit):
+    mask = ToolMask(granite, [tool("write", {"text": {**TEXT, "minLength": 9, "maxLength": 400}})])
+    for length in (400, 401, 8, 9, 399, 402, 200):
+        written = call("write", {"text": (unit * 402)[:length]})
+        assert passes(mask, granite, "required", written) == (9 <= length <= 400), length
+
+
 def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
     monkeypatch.setattr(arguments, "_MAX_STATES", 30)
     mask = ToolMask(BYTES, TOOLS)
@@ -83,7 +102,7 @@ def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
 
 
 def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):
-    mask = ToolMask(BYTES, [tool("write", {"text": {"type": "string", "maxLength": 500}})])
+    mask = ToolMask(BYTES, [tool("write", {"text": {**TEXT, "pattern": "^[a-z]*$"}})])
     rows = [turn_ids(mask, BYTES, call("write", {"text": letter * 400}))[1] for letter in "xz"]
     moves, route = [], arguments._route
     monkeypatch.setattr(arguments, "_route", lambda *a: moves.append(route(*a)) or moves[-1])

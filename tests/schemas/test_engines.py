@@ -127,7 +127,8 @@ def test_what_the_mask_may_forget():
     branches = [{"properties": {"tag": {"const": tag}}} for tag in "xy"]
     grammar = Probe({"properties": properties, "anyOf": branches}).grammar
     paths = [("free",), ("short",), ("set",), ("set", 0), ("same",), ("tag",)]
-    assert [grammar.free_string(path) for path in paths] == [True, False, True, True, True, False]
+    free = (0, float("inf"))
+    assert [grammar.lengths(path) for path in paths] == [free, (0, 3), free, free, free, None]
     assert [grammar.independent(path) for path in paths] == [True, True, True, False, True, False]
 
 

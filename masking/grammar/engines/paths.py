@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from masking.grammar.engine import Path
+from masking.grammar.engine import Lengths, Path
 from masking.grammar.engines.members import BITS
 from masking.tools.schema.regular import ANYTHING, Regular, either, word
 from masking.tools.schema.shapes import Array, Choices, Node, Object, Shape, String, reachable
@@ -14,7 +14,7 @@ _MAX_WORDS = 1000
 class _Place(NamedTuple):
     shapes: list[Shape]
     """Of all the branches that lead there."""
-    free_string: bool
+    lengths: Lengths | None
     independent: bool
 
 
@@ -26,8 +26,8 @@ class Paths:
         self._known: dict[Path, _Place] = {}
         self._distinct: dict[tuple[int, ...], Regular | None] = {}
 
-    def free_string(self, path: Path) -> bool:
-        return (self._known.get(path) or self._look_up(path)).free_string
+    def lengths(self, path: Path) -> Lengths | None:
+        return (self._known.get(path) or self._look_up(path)).lengths
 
     def independent(self, path: Path) -> bool:
         return (self._known.get(path) or self._look_up(path)).independent
@@ -56,8 +56,7 @@ class Paths:
         if len(self._known) > _MAX_REMEMBERED:
             self._known = {}
         shapes = [shape for node in nodes for shape in node.shapes]
-        free = not any(map(_limits_strings, shapes))
-        place = self._known[path] = _Place(shapes, free, independent)
+        place = self._known[path] = _Place(shapes, _lengths(shapes), independent)
         return place
 
 
@@ -74,10 +73,17 @@ def _forks(node: Node) -> bool:
     return inside or len(arrays) > 1 or len(objects) > 1
 
 
-def _limits_strings(shape: Shape) -> bool:
+def _lengths(shapes: list[Shape]) -> Lengths | None:
+    if any(map(_limits_content, shapes)):
+        return None
+    strings = [String(), *(shape for shape in shapes if isinstance(shape, String))]
+    return Lengths(max(s.low for s in strings), min(s.high for s in strings))
+
+
+def _limits_content(shape: Shape) -> bool:
     if isinstance(shape, Choices):
         return any(isinstance(value, str) for value in shape.values)
-    return isinstance(shape, String) and shape.language is not ANYTHING
+    return isinstance(shape, String) and shape.content is not ANYTHING
 
 
 def _union(languages: list[Regular], words: list[str]) -> Regular:
