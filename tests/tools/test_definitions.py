@@ -94,7 +94,7 @@ def cyclic():
         ([{"name": "t", "paramaters": SCHEMA}], "schema at /paramaters"),
         ([{"function": {"name": "t"}, "parameters": SCHEMA}], "schema at /parameters"),
         ([{"name": "t", "parameters": {"enum": {1}}}], "isn't JSON: it holds {1}"),
-        ([{"name": "t", "parameters": cyclic()}], "isn't JSON: Circular"),
+        ([{"name": "t", "parameters": cyclic()}], "holds itself"),
         ({"jsonrpc": "2.0", "error": {"message": "Denied"}}, "JSON-RPC error.*Denied"),
     ],
 )

@@ -16,7 +16,10 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_dict).encode
+# Looking for a cycle doubles the time. Without that, one is met as nesting that never ends.
+_encode = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_dict
+).encode
 
 
 class BadSchema(Exception):
@@ -41,7 +44,9 @@ def serialised(document: Any) -> str:
     try:
         text = _encode(document)
     except RecursionError:
-        raise too_deep() from None
+        raise BadSchema(
+            "", f"it holds itself, or nests deeper than the limit of {MAX_DEPTH} levels. Use $ref."
+        ) from None
     except (TypeError, ValueError) as error:
         raise BadSchema("", f"it isn't JSON: {error}. Use plain JSON values.") from None
     if len(text) > MAX_BYTES // 4 and len(text.encode(errors="replace")) > MAX_BYTES:
