@@ -78,6 +78,8 @@ class Arguments:
         """The text that is likely to come, as far as the end of the arguments or the next value."""
         levels, quoted = self._cursor.levels, self._cursor.quoted
         read = self._cursor.text.decode(errors="ignore")
+        if self._cursor.in_free_number:  # The cursor has forgotten the digits.
+            read = self._call[-len(read) :]
         if not levels:
             yield " {".removeprefix(read), 1
             yield from self._member(frozenset(), "")

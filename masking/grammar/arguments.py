@@ -97,7 +97,7 @@ class ArgumentGraph:
         room = cursor.room(self._grammar)
         roomy = room > self._lexicon.longest
         # How the engine splits forced text depends on the token before it.
-        last = -1 if roomy and not cursor.text else token
+        last = -1 if (roomy and not cursor.text) or cursor.in_free_number else token
         child = self._nodes.get((cursor, last))
         if child is None:
             free = room == inf and not cursor.text

@@ -21,6 +21,9 @@ _WHOLE_CHARACTERS = re.compile(
     rb"|[\xc0-\xdf].|[\xe0-\xef]..|[\xf0-\xf7]...)*",
     re.IGNORECASE | re.DOTALL,
 )
+# The digits of 1.797... stay, since they decide whether e308 may follow. A lone 0 takes no more.
+_MANTISSA = re.compile(rb"([:, ]*-?(?:0\.|(?=[2-9#]|1\d)))([\d#.]+)")
+_HIDE_DIGITS = bytes.maketrans(b"0123456789", b"#" * 10)
 _QUOTE, _COMMA, _OPEN_OBJECT, _OPEN_ARRAY = b'",{['
 _CLOSED = b"}"
 
@@ -40,7 +43,10 @@ class Cursor(NamedTuple):
     levels: tuple[_Level, ...] = ()
     quoted: bool = False
     text: bytes = b""
-    """What was read since the last bracket, quote or value, and isn't yet in `past`."""
+    """What was read since the last bracket, quote or value, and isn't yet in `past`.
+
+    A digit is a # where any other would do as well.
+    """
     past: bytes | int = 0
     """An open string's whole characters: their digest, or their number if only that matters."""
     repeats: bool = False
@@ -64,6 +70,10 @@ class Cursor(NamedTuple):
         end = whole.end() if (whole := _WHOLE_CHARACTERS.match(self.text)) else 0
         return _decoded(self.text[:end]), self.text[end:]
 
+    @property
+    def in_free_number(self) -> bool:
+        return not self.quoted and b"#" in self.text
+
     def room(self, grammar: Grammar) -> float:
         """How many more characters of any kind the open string takes, if it may end here too."""
         lengths = grammar.lengths(self.path) if self._in_value_string else None
@@ -80,6 +90,9 @@ class Cursor(NamedTuple):
         text, past = cursor.text + data[start:], cursor.past
         if cursor._in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
             past, text = _extend(past, whole[0], grammar.lengths(cursor.path)), text[whole.end() :]
+        number = None if cursor.quoted else _MANTISSA.fullmatch(text)
+        if number and grammar.any_digits(cursor.path):
+            text = number[1] + number[2].translate(_HIDE_DIGITS)
         return Cursor(cursor.levels, cursor.quoted, text, past, cursor.repeats)
 
     @property

@@ -47,8 +47,8 @@ class Matcher(Protocol):
 class Grammar(Protocol):
     """The arguments of one tool.
 
-    `lengths` and `independent` let the mask treat different texts as one state. None and False
-    are always safe.
+    `lengths`, `independent` and `any_digits` let the mask treat different texts as one state.
+    None and False are always safe.
     """
 
     def matcher(self) -> Matcher:
@@ -59,6 +59,9 @@ class Grammar(Protocol):
 
     def independent(self, path: Path) -> bool:
         """Whether the same texts may follow the value at `path`, whichever value it is."""
+
+    def any_digits(self, path: Path) -> bool:
+        """Whether `path` is `independent`, and no bound, step or enum limits a number there."""
 
     def distinct(self, path: Path, array: bool) -> Regular | None:
         """The keys of the object at `path`, or the strings in the array, if none may repeat.

@@ -53,7 +53,7 @@ def misses(mask, messages, turn, choice="required"):
         ("Open example.com in tab 3", [("browser_open", {"url": "example.com", "tab": 3})]),
         ("Scroll down", [("browser_scroll", {"direction": "down"})]),
         ("Run `git status -s`", [("shell_run", {"command": "git status -s"})]),
-        ("Plot 4, 18 and 1,500", [("plot", {"xs": [4, 18, 1500]})]),
+        ("Plot 4, 18, 2468013 and 1,500", [("plot", {"xs": [4, 18, 2468013, 1500]})]),
         ("Resize to 640 by 480", [("resize", {"size": {"w": 640, "h": 480}})]),
         (
             "The weather in San Diego and in Oslo for 5 days?",

@@ -76,6 +76,35 @@ def test_a_call_with_new_strings_needs_no_engine(granite, asked):
     assert asked == []
 
 
+def test_new_numbers_need_no_engine(granite, asked):
+    mask = ToolMask(granite, [tool("move", {"x": {"type": "integer"}, "y": {"type": "number"}})])
+    assert passes(mask, granite, "required", call("move", {"x": 2468, "y": 0.25}))
+    asked.clear()
+    for x, y in [(1000, 0.01), (9317, 0.99)]:
+        assert passes(mask, granite, "required", call("move", {"x": x, "y": y}))
+    assert asked == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number"}, ["1.79e308", "2.79e307", "0.5", "20"], ["1.80e308", "2.79e308", "00"]),
+        ({"type": "number"}, ["2.5e300", "25.5e30"], ["0.5e300", "25.5e300", "2.5.5", "25."]),
+        ({"type": "integer"}, ["2" * 40, "-20"], ["3" * 41, "-0", "02", "2.5"]),
+        ({"type": "integer", "maximum": 250}, ["249", "250"], ["251", "349"]),
+        ({"type": "integer", "multipleOf": 7}, ["21", "700"], ["22", "701"]),
+        ({"type": "number", "multipleOf": 1}, ["21", "21.0"], ["21.5"]),
+        ({"enum": [23, 45, "a"]}, ["23", "45"], ["25", "43"]),
+        ({"enum": [[23, 1], [45, 2]]}, ["[23, 1]", "[45, 2]"], ["[23, 2]", "[45, 1]"]),
+    ],
+)
+def test_digits_are_forgotten_only_where_they_do_not_matter(schema, good, bad):
+    mask = ToolMask(BYTES, [tool("set", {"n": schema})])
+    for number in good + bad:
+        written = call("set", {"n": "?"}).replace('"?"', number)
+        assert passes(mask, BYTES, "required", written) == (number in good), number
+
+
 @pytest.mark.parametrize("bounds", [{"minLength": 3}, {"minLength": 1, "maxLength": 9000}])
 def test_a_string_far_from_its_bounds_needs_no_engine(granite, asked, bounds):
     mask = ToolMask(granite, [tool("write", {"text": {**TEXT, **bounds}})])
@@ -95,9 +124,9 @@ def test_a_long_string_is_counted_to_the_character(granite, unit):
 
 def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
     monkeypatch.setattr(arguments, "_MAX_STATES", 30)
-    mask = ToolMask(BYTES, TOOLS)
+    mask = ToolMask(BYTES, [tool("focus", {"tab": {"type": "integer", "maximum": 5000}})])
     for tab in range(1000, 1200):
-        assert passes(mask, BYTES, "required", call("browser_open", {"tab": tab, "url": "a"}))
+        assert passes(mask, BYTES, "required", call("focus", {"tab": tab}))
     assert len(mask._automaton.arguments(0, "{}").graph._nodes) < 60
 
 

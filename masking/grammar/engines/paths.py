@@ -5,7 +5,16 @@ from typing import NamedTuple
 from masking.grammar.engine import Lengths, Path
 from masking.grammar.engines.members import BITS
 from masking.tools.schema.regular import ANYTHING, Regular, either, word
-from masking.tools.schema.shapes import Array, Choices, Node, Object, Shape, String, reachable
+from masking.tools.schema.shapes import (
+    Array,
+    Choices,
+    Node,
+    Number,
+    Object,
+    Shape,
+    String,
+    reachable,
+)
 
 _MAX_REMEMBERED = 4096
 _MAX_WORDS = 1000
@@ -16,6 +25,7 @@ class _Place(NamedTuple):
     """Of all the branches that lead there."""
     lengths: Lengths | None
     independent: bool
+    any_digits: bool
 
 
 class Paths:
@@ -31,6 +41,9 @@ class Paths:
 
     def independent(self, path: Path) -> bool:
         return (self._known.get(path) or self._look_up(path)).independent
+
+    def any_digits(self, path: Path) -> bool:
+        return (self._known.get(path) or self._look_up(path)).any_digits
 
     def distinct(self, path: Path, array: bool) -> Regular | None:
         shapes = (self._known.get(path) or self._look_up(path)).shapes
@@ -56,7 +69,8 @@ class Paths:
         if len(self._known) > _MAX_REMEMBERED:
             self._known = {}
         shapes = [shape for node in nodes for shape in node.shapes]
-        place = self._known[path] = _Place(shapes, _lengths(shapes), independent)
+        any_digits = independent and not any(map(_limits_digits, shapes))
+        place = self._known[path] = _Place(shapes, _lengths(shapes), independent, any_digits)
         return place
 
 
@@ -84,6 +98,15 @@ def _limits_content(shape: Shape) -> bool:
     if isinstance(shape, Choices):
         return any(isinstance(value, str) for value in shape.values)
     return isinstance(shape, String) and shape.content is not ANYTHING
+
+
+def _limits_digits(shape: Shape) -> bool:
+    if isinstance(shape, Choices):
+        return any(type(value) in (int, float) for value in shape.values)
+    if not isinstance(shape, Number):
+        return False
+    stepped = shape.step is not None and not (shape.integer and shape.step == 1)
+    return stepped or (shape.low, shape.high) != (Number.low, Number.high)
 
 
 def _union(languages: list[Regular], words: list[str]) -> Regular:
