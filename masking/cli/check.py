@@ -40,7 +40,7 @@ def _groups(mask: ToolMask, template: str | None) -> list[dict[str, Any]]:
 
     def length(tools: Sequence[Tool]) -> int:
         # A template has no rendering for no tools, so there is always one more.
-        chat = Chat(mask._tokenizer, [*tools, Tool("t", "t", "", {})], template)
+        chat = Chat(mask._tokenizer, [*tools, Tool("t", "t", "", "{}")], template)
         return len(chat.encode(_EMPTY_REQUEST))
 
     by_prefix: dict[str, list[Tool]] = {}

@@ -67,7 +67,6 @@ class Automaton:
         self._engine = engine
         self.bind = lru_cache(_MAX_CHOICES)(self._bind)
         self.envelope = lru_cache(None)(self._envelope)
-        self._schema = lru_cache(_MAX_GRAMMARS)(self._schema_of)
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
         # Narrowed grammars are new at every step, and mustn't push the others out.
         self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
@@ -75,7 +74,7 @@ class Automaton:
     def arguments(self, tool: int, narrow: str) -> ArgumentNode:
         """Where a tool's arguments start. Tools with one schema share one grammar."""
         graphs = self._graph if narrow == "{}" else self._narrowed_graph
-        return graphs(self._schema(tool), narrow).start()
+        return graphs(_Schema(self.catalog.tools[tool]), narrow).start()
 
     def _bind(self, choice: Choice) -> Constraint:
         return Constraint(self, choice)
@@ -91,9 +90,6 @@ class Automaton:
             empty_think=self.layout.empty_think,
         )
 
-    def _schema_of(self, tool: int) -> _Schema:
-        return _Schema(self.catalog.tools[tool])
-
     def _compile(self, schema: _Schema, narrow: str) -> ArgumentGraph:
         return ArgumentGraph(self._engine.compile(schema.tool, json.loads(narrow)), self.vocabulary)
 
@@ -104,7 +100,7 @@ class _Schema(str):
     tool: Tool
 
     def __new__(cls, tool: Tool) -> _Schema:
-        schema = super().__new__(cls, repr(tool.parameters))
+        schema = super().__new__(cls, tool.document)
         schema.tool = tool
         return schema
 

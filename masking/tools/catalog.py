@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from masking.errors import MaskingError, did_you_mean
@@ -30,10 +29,16 @@ class Tool:
     original_name: str
     """The name without the prefix that `load_tools` added."""
     description: str
-    parameters: dict[str, Any]
-    """The JSON Schema of the arguments, as given."""
+    document: str
+    """The schema of the arguments as JSON text, which is all that an unused tool costs."""
     source: str | None = None
     """The file that it came from, for errors."""
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of the arguments, as given."""
+        schema: dict[str, Any] = json.loads(self.document)
+        return schema
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Prepared(NamedTuple):
 def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared:
     """Validate the tool's schema and `narrow`, which is `{argument: schema}`, and merge them."""
     with _naming(tool):
-        return _prepare(serialised(tool.parameters), json.dumps(narrow), extra_keys)
+        return _prepare(tool.document, json.dumps(narrow), extra_keys)
 
 
 @lru_cache(maxsize=512)
@@ -126,8 +131,6 @@ class Catalog:
         self.extra_keys = extra_keys
         if len(self.index) < len(self.names):
             raise _duplicate(self.tools)
-        for tool in self.tools:
-            _warn_if_uncallable(tool)
 
     def problem(
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
@@ -187,20 +190,3 @@ def _duplicate(tools: Sequence[Tool]) -> MaskingError:
         f"The catalog has a duplicate tool name, {name!r}{where}. "
         "Rename one, or put each file under its own prefix with load_tools(path, prefix=...)."
     )
-
-
-def _warn_if_uncallable(tool: Tool) -> None:
-    """Catch the usual slip, a required key that the schema forbids, without reading it in full."""
-    schema = tool.parameters
-    properties, required = schema.get("properties", {}), schema.get("required")
-    if not isinstance(properties, dict) or not isinstance(required, list):
-        return
-    others = True if "patternProperties" in schema else schema.get("additionalProperties")
-    for key in required:
-        if isinstance(key, str) and properties.get(key, others) is False:
-            warnings.warn(
-                f"{subject(tool.name, tool.source)} requires {key!r}, which its schema forbids, so "
-                "every call to it will be rejected. Declare it under /properties, or take it out "
-                "of /required.",
-                stacklevel=4,
-            )

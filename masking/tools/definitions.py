@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _ANY_SCHEMA_KEY = frozenset(_SCHEMA_KEYS)
 # Templates write a name between quotes as it is, and the mask must be able to spell it.
 _UNFIT_IN_NAME = re.compile(r'["\\<>\x00-\x1f\x7f-\x9f\ud800-\udfff]|[^\S ]|^ | $')
+_MAPPING = (dict, Mapping)  # A dict is told apart several times as quickly on its own.
 _SHAPES = "an OpenAI, Anthropic or MCP definition, a typed function or a pydantic model"
 
 
@@ -76,7 +77,7 @@ def _is_tool(given: Mapping[str, Any]) -> bool:
 
 
 def _copy(tool: Tool) -> Tool:
-    return replace(tool, parameters=_snapshot(tool.parameters, subject(tool.name, tool.source)))
+    return replace(tool, document=_snapshot(tool.parameters, subject(tool.name, tool.source)))
 
 
 def _read(definition: Any, where: str, source: str | None) -> Tool:
@@ -84,10 +85,10 @@ def _read(definition: Any, where: str, source: str | None) -> Tool:
         from masking.tools.signatures import describe  # pydantic is slow to import.
 
         definition = describe(definition)
-    if not isinstance(definition, Mapping):
+    if not isinstance(definition, _MAPPING):
         raise MaskingError(f"{where} is {definition!r:.60}. A tool is {_SHAPES}.")
     fields = definition.get("function", definition)
-    if not isinstance(fields, Mapping) or not isinstance(name := fields.get("name"), str):
+    if not isinstance(fields, _MAPPING) or not isinstance(name := fields.get("name"), str):
         raise MaskingError(
             f"{where} has no 'name' that is a string: {definition!r:.80}. A tool is {_SHAPES}."
         )
@@ -99,30 +100,45 @@ def _read(definition: Any, where: str, source: str | None) -> Tool:
     description = fields.get("description")
     if not isinstance(description, str | None):
         raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
-    return Tool(name, name, description or "", _schema(fields, where), source)
+    schema = _schema(fields, where)
+    _warn_if_uncallable(schema, where)
+    return Tool(name, name, description or "", _snapshot(schema, where), source)
 
 
-def _schema(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
-    key = next((key for key in _SCHEMA_KEYS if fields.get(key) is not None), None)
-    if key is None:
-        return {"type": "object", "properties": {}}
-    if fields[key] is True:
-        return {}
-    if not isinstance(fields[key], Mapping):
-        raise MaskingError(
-            f"{where} has {fields[key]!r:.60} at /{key}. Write a JSON Schema of an object, "
-            'such as {"type": "object", "properties": {...}}.'
-        )
-    return _snapshot(fields[key], where)
+def _schema(fields: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+    for key in _SCHEMA_KEYS:
+        if isinstance(schema := fields.get(key), _MAPPING):
+            return schema
+        if schema is True:
+            return {}
+        if schema is not None:
+            raise MaskingError(
+                f"{where} has {schema!r:.60} at /{key}. Write a JSON Schema of an object, "
+                'such as {"type": "object", "properties": {...}}.'
+            )
+    return {"type": "object", "properties": {}}
 
 
-def _snapshot(schema: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """A copy in plain JSON values, if the schema is within the limits."""
+def _snapshot(schema: Mapping[str, Any], where: str) -> str:
     try:
-        copy: dict[str, Any] = json.loads(serialised(schema))
+        return serialised(schema)
     except BadSchema as error:
         raise MaskingError(f"{where} has a schema that can't be used: {error}") from None
-    return copy
+
+
+def _warn_if_uncallable(schema: Mapping[str, Any], where: str) -> None:
+    """Catch the usual slip, a required key that the schema forbids, without reading it in full."""
+    properties, required = schema.get("properties", {}), schema.get("required")
+    if not isinstance(properties, _MAPPING) or not isinstance(required, (list, tuple)):
+        return
+    others = True if "patternProperties" in schema else schema.get("additionalProperties")
+    for key in required:
+        if isinstance(key, str) and properties.get(key, others) is False:
+            warnings.warn(
+                f"{where} requires {key!r}, which its schema forbids, so every call to it will be "
+                "rejected. Declare it under /properties, or take it out of /required.",
+                stacklevel=5,
+            )
 
 
 def _refuse_hidden_schema(fields: Mapping[str, Any], where: str) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 from masking.chat.vocabulary import Vocabulary
 from masking.grammar.engine import Frame
 from masking.grammar.engines import make_engine
-from masking.tools.catalog import Catalog, Tool
+from masking.tools.catalog import Catalog
+from masking.tools.definitions import as_tools
 from tests import support
 
 FRAME = Frame(" ", "}\n</tool_call>", '\n<tool_call>\n{"name":')
@@ -25,7 +26,7 @@ class Probe:
         extra_keys=False,
         narrow=None,
     ):
-        self.tool, self.narrow = Tool("t", "t", "", schema), narrow or {}
+        (self.tool,), self.narrow = as_tools({"name": "t", "parameters": schema}), narrow or {}
         self.vocabulary = Vocabulary.of(support.tokenizer(kind))
         self.catalog = Catalog([self.tool], extra_keys=extra_keys)
         engine = make_engine(

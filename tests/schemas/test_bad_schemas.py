@@ -1,5 +1,6 @@
 """Invalid schemas, the limits, and `narrow`."""
 
+import json
 import socket
 
 import pytest
@@ -54,7 +55,8 @@ def mask_of(*tools, **options):
 )
 def test_the_error_names_the_file_the_tool_and_the_path(schema, pointer, cause, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
-    mask = mask_of(Tool("bad", "bad", "", {"properties": {"v": schema}}, "a.json"), tool("good"))
+    document = json.dumps({"properties": {"v": schema}})
+    mask = mask_of(Tool("bad", "bad", "", document, "a.json"), tool("good"))
     assert passes(mask, support.tokenizer("bytes"), "required", call("good", {}))
     with pytest.raises(MaskingError) as raised:
         mask.check()
@@ -101,7 +103,7 @@ def test_a_grammar_that_would_overflow_the_engines_stack_is_not_given_to_it():
 
 
 def test_catalog_limits():
-    tools = [Tool(f"t{i}", f"t{i}", "", {}, f"{i}.json") for i in range(10_001)]
+    tools = [Tool(f"t{i}", f"t{i}", "", "{}", f"{i}.json") for i in range(10_001)]
     assert len(Catalog(tools[1:]).names) == 10_000
     for bad, cause in [
         (tools, "10,000"),

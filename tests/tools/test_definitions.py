@@ -7,9 +7,10 @@ from mcp import types
 from masking.errors import MaskingError
 from masking.tools.catalog import Tool
 from masking.tools.definitions import as_tools
+from masking.tools.schema.limits import serialised
 
 SCHEMA = {"type": "object", "properties": {"url": {"type": "string"}}, "required": ["url"]}
-OPEN = Tool("open", "open", "Opens.", SCHEMA)
+OPEN = Tool("open", "open", "Opens.", serialised(SCHEMA))
 NAMED = {"name": "open", "description": "Opens."}
 MCP = {**NAMED, "inputSchema": SCHEMA, "outputSchema": {"type": "object", "properties": {}}}
 SDK = types.Tool.model_validate(MCP)
@@ -46,7 +47,7 @@ def test_tools_are_taken_out_of_what_holds_them(holder):
 @pytest.mark.parametrize("rest", [{}, {"parameters": None, "description": None}])
 def test_a_bare_name_is_a_tool_without_arguments(rest):
     empty = {"type": "object", "properties": {}}
-    assert as_tools([{"name": "ping", **rest}]) == [Tool("ping", "ping", "", empty)]
+    assert as_tools([{"name": "ping", **rest}]) == [Tool("ping", "ping", "", serialised(empty))]
 
 
 def test_later_edits_do_not_reach_a_tool():
@@ -56,7 +57,8 @@ def test_later_edits_do_not_reach_a_tool():
     definition["inputSchema"]["required"].clear()
     assert tools == [OPEN]
     tools[0].parameters["required"].clear()
-    assert again == [OPEN]
+    assert again[0].parameters == SCHEMA
+    assert as_tools(tools)[0].parameters["required"] == []
 
 
 @pytest.mark.parametrize(
