@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from masking.chat.layout import CALL_OPEN
 from masking.decoding.apply import apply_masks
+from masking.decoding.cache import shared_length
 
 if TYPE_CHECKING:
     from masking.decoding.cache import KVCache
     from masking.grammar.automaton import Constraint
     from masking.grammar.tokens import TokenSet
 
-_LONGEST_NAME = 24  # In tokens. A model that has not closed the quote by then isn't naming a tool.
+_LONGEST_NAME = 24  # In tokens. An invented name that runs on for longer is cut off.
 _NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
 
 
@@ -60,8 +60,8 @@ class Name:
 
     def __init__(self, constraint: Constraint) -> None:
         self._vocabulary = constraint.automaton.vocabulary
-        before = (CALL_OPEN + constraint.automaton.layout.before_name).encode()
-        self._lead = len(before) - len(self._vocabulary.decode(constraint.stem))
+        self._catalog = constraint.automaton.catalog
+        self._quote = constraint.automaton.glue.before_name.encode()
         self._ids: list[int] = []
         self._detours: list[tuple[float, int, int]] = []  # (priority, position, token)
         self.mass = 0.0
@@ -72,7 +72,7 @@ class Name:
     def add(self, token: int, pressure: Pressure) -> None:
         """Note the next token, and the pressure at its position."""
         self._ids.append(token)
-        if not self._spell(self._ids):
+        if len(self._vocabulary.decode(self._ids)) <= len(self._quote):
             return  # Only the quote so far. A model that wants another one hasn't chosen a tool.
         share = (1 - self.mass) * pressure.mass
         self.mass += share
@@ -84,7 +84,7 @@ class Name:
     @property
     def written(self) -> str:
         """The name that the mask led to."""
-        return self._text(self._ids)
+        return self._read(self._ids).text
 
     @property
     def detour(self) -> tuple[int, int]:
@@ -100,14 +100,29 @@ class Name:
         """
         position, token = self.detour
         ids = [*self._ids[:position], token]
-        while ids[-1] not in self._vocabulary.control and len(ids) < position + _LONGEST_NAME:
-            if _NOT_IN_A_NAME.search(self._spell(ids)):
-                break
+        while True:
+            name = self._read(ids)
+            if name.over or (len(ids) >= position + _LONGEST_NAME and not name.known):
+                return name.text or None
             ids.append(int(cache.score([*before, *ids][len(cache.ids[0]) :]).argmax()))
-        return self._text([i for i in ids if i not in self._vocabulary.control]) or None
 
-    def _spell(self, ids: Sequence[int]) -> bytes:
-        return self._vocabulary.decode(ids)[self._lead :]
+    def _read(self, ids: Sequence[int]) -> _Reading:
+        stopped = ids[-1] in self._vocabulary.control or ids[-1] >= self._vocabulary.size
+        spelled = self._vocabulary.decode(ids[:-1] if stopped else ids)
+        if not spelled.startswith(self._quote):
+            return _Reading("", stopped or not self._quote.startswith(spelled), known=False)
+        spelled = spelled.removeprefix(self._quote)
+        # A space usually means that the model has gone on to prose, but a tool's name may hold one.
+        known = max(shared_length(spelled, name.encode()) for name in self._catalog.names)
+        end = _NOT_IN_A_NAME.search(spelled, known)
+        text = spelled[: end.start() if end else None].decode(errors="ignore").rstrip()
+        return _Reading(text, stopped or end is not None, known == len(spelled))
 
-    def _text(self, ids: Sequence[int]) -> str:
-        return _NOT_IN_A_NAME.split(self._spell(ids))[0].decode(errors="ignore")
+
+class _Reading(NamedTuple):
+    """What some tokens spell of a name, after its opening quote."""
+
+    text: str
+    over: bool
+    known: bool
+    """Whether some tool's name starts like this."""

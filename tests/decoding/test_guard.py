@@ -3,8 +3,9 @@
 import re
 
 import pytest
+import torch
 
-from masking import CallEnd, Choice, ToolMask
+from masking import CallEnd, Choice, Conversation, ToolMask
 from tests.decoding.models import (
     KINDS,
     MASK,
@@ -16,7 +17,7 @@ from tests.decoding.models import (
     scripted,
     watching,
 )
-from tests.support import ASK, TOOLS, call
+from tests.support import ASK, TOKENIZERS, TOOLS, call, tokenizer, tool
 
 RUN = call("shell_run", {"command": "ls"})
 CLOSE = call("browser_close", {})
@@ -38,12 +39,70 @@ def test_the_mass_is_what_its_definition_says(choice, options):
     assert turn.masked_mass == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_mass_starts_at_the_names_first_character_for_each_tokenizer(tokenizer):
-    mask = ToolMask(tokenizer, TOOLS)
-    model = scripted(CLOSE, ASK, strength=15.0, mask=mask, tok=tokenizer)
-    turn = mask.generate(model, ASK, ONLY_CLOSE)
-    expected = reference_mass(model, header(ASK, mask), turn.ids, ONLY_CLOSE, mask, tokenizer)
+def leaning(kind, tools, name, strength=60.0):
+    """A mask for this kind of tokenizer, and a model that leans toward calling `name`."""
+    tok = tokenizer(kind)
+    mask = ToolMask(tok, tools)
+    text = mask._automaton.vocabulary.as_tokenized(call(name, {}))
+    return mask, scripted(text, ASK, strength, mask=mask, tok=tok)
+
+
+@pytest.mark.parametrize("name", ["browser_close", "9_lives"])
+@pytest.mark.parametrize("kind", [*TOKENIZERS, "legacy"])
+def test_the_mass_starts_at_the_names_first_character_for_each_tokenizer(kind, name):
+    mask, model = leaning(kind, [*TOOLS, tool("9_lives")], name, strength=15.0)
+    choice = Choice.specified(name, max_calls=1)
+    turn = mask.generate(model, ASK, choice)
+    expected = reference_mass(model, header(ASK, mask), turn.ids, choice, mask, tokenizer(kind))
     assert turn.masked_mass == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("wanted", ["9_lives", "Run a job", "x_" + "qz" * 25])
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "legacy"])
+def test_any_tools_name_is_reported_whole(kind, wanted):
+    mask, model = leaning(kind, [tool(wanted), tool("Zip it up")], wanted)
+    choice = Choice.specified("Zip it up", max_calls=1)
+    (rejected,) = mask.generate(model, ASK, choice, max_masked_mass=0.5).rejected
+    assert rejected.name == wanted and "steered it to 'Zip it up'" in rejected.message
+
+
+def test_a_model_that_wanted_no_string_wanted_no_name():
+    tok = tokenizer("sentencepiece")  # Its quote and the name's start are one token.
+    mask = ToolMask(tok, TOOLS)
+    model = scripted('<tool_call>\n{"name": lazy dog', ASK, mask=mask, tok=tok)
+    assert mask.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5).rejected[0].name is None
+
+
+def test_an_id_past_the_vocabulary_is_no_name():
+    model = build(vocab_size=len(TOKENIZER) + 3)
+    bias = torch.zeros(len(TOKENIZER) + 3)
+    bias[-1] = 99.0
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
+    turn = MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5)
+    assert turn.rejected[0].name is None
+    assert MASK.trace(model, header(ASK) + turn.ids, ONLY_CLOSE)[0].overruled
+
+
+@pytest.mark.parametrize("options", LOOPS[:3], ids=str)
+def test_each_row_of_a_batch_has_its_own_mass(options):
+    model = scripted(f"{CLOSE}\n{CLOSE}", ASK, strength=11.0)
+    choices = [ONLY_CLOSE, Choice.specified("browser_*"), Choice.specified("shell_*")]
+    turns = MASK.generate(model, [ASK] * 3, choices, max_new_tokens=60, **options)
+    expected = [
+        reference_mass(model, header(ASK), turn.ids, choice)
+        for turn, choice in zip(turns, choices, strict=True)
+    ]
+    assert [turn.masked_mass for turn in turns] == pytest.approx(expected, abs=1e-4)
+    assert len(set(expected)) == 3
+
+
+def test_a_conversation_tells_the_model_what_is_available():
+    conversation = Conversation(scripted(RUN, ASK), MASK, messages=ASK)
+    turn = conversation.step(ONLY_CLOSE, max_masked_mass=0.5)
+    assert [call.name for call in turn.rejected] == ["shell_run"]
+    conversation.step("none", max_new_tokens=1)
+    told = "shell_run is not available now. Available tools: browser_close."
+    assert told in TOKENIZER.decode(conversation.ids)
 
 
 def test_a_turn_without_calls_has_no_mass_and_a_parsed_one_has_none():
