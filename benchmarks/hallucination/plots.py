@@ -84,6 +84,6 @@ def guard(records: Sequence[Record], limit: float, title: str) -> Figure:
         axes.set(title=f"Choice.{mode}(subset)", xlabel="max_masked_mass", xlim=(0, 1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=8, loc="center left")
+        axes.legend(fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
     figure.suptitle(f"{title}: the substitution guard", fontweight="bold")
     return figure

@@ -1,0 +1,51 @@
+"""The committed results say what the docs say, and can be rebuilt without a model."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks.hallucination.cases import read_cases
+from benchmarks.hallucination.report import report
+from benchmarks.hallucination.results import RESULTS, Run
+from benchmarks.hallucination.scoring import VALID_CALLS
+
+DOCS = (Path(__file__).parents[3] / "docs" / "hallucination.md").read_text("utf-8")
+MODELS = ["granite-4.0-350m", "SmolLM2-360M-Instruct"]
+
+
+def figures(row):
+    return re.findall(r"\d+% \(\d+–\d+\)|\+\d+ −\d+", row)
+
+
+def committed_report(model):
+    return (RESULTS / model / "report.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_report_follows_from_the_records(model):
+    run = Run(RESULTS / model)
+    assert report(run.about, run.records()) == committed_report(model)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_our_arms_handed_out_only_valid_calls(model):
+    attempts = [a for record in Run(RESULTS / model).records() for a in record.attempts.values()]
+    handed_out = {outcome for attempt in attempts for outcome in attempt.handed_out or ()}
+    assert "right_call" in handed_out and handed_out <= set(VALID_CALLS)
+
+
+def test_every_row_in_the_docs_is_from_a_report():
+    reported = [row for model in MODELS for row in committed_report(model).splitlines()]
+    rows = [row for row in DOCS.splitlines() if figures(row)]
+    assert len(rows) > 40
+    for row in rows:
+        same_arm = (other for other in reported if other.startswith(row[: row.index(" |") + 2]))
+        assert any(set(figures(row)) <= set(figures(other)) for other in same_arm), row
+
+
+def test_the_example_case_in_the_docs_is_read(tmp_path):
+    example = re.search(r"```json\n(.*?)```", DOCS, re.DOTALL)[1]
+    (path := tmp_path / "cases.jsonl").write_text(example.replace("\n", ""))
+    (case,) = read_cases(path)
+    assert (case.scenario, case.allowed) == ("allowed", ["browser_open"])
