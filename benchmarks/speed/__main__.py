@@ -7,6 +7,7 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
+from statistics import median
 
 from benchmarks.speed import measure, report, scaling
 from benchmarks.speed.contenders import CONTENDERS
@@ -42,6 +43,7 @@ def main() -> None:
                 if not hopeless:
                     result = isolated(args.timeout, measure.times, engine, size)
                 if "first_mask" in result:
+                    result["first_mask"] = _median_first_mask(engine, size, result["first_mask"])
                     result |= isolated(2 * args.timeout, measure.memory, engine, size, malloc=True)
                 by_size[str(size)] = result
                 save()
@@ -51,6 +53,14 @@ def main() -> None:
         save()
     report.plot(results, args.out / "speed.png")
     print(report.tables(results))
+
+
+def _median_first_mask(engine: str, size: int, first: float) -> float:
+    """A process has only one first mask, so a steady figure takes several processes."""
+    seconds = [first]
+    while len(seconds) < 5 and sum(seconds) < 10:
+        seconds.append(isolated(600, measure.first_mask, engine, size)["first_mask"])
+    return median(seconds)
 
 
 def _setup() -> Json:

@@ -112,6 +112,12 @@ def times(engine: str, size: int) -> Iterator[Json]:
     yield {"switch": median(switches)}
 
 
+def first_mask(engine: str, size: int) -> Iterator[Json]:
+    bench, contender, tools = _set_up(engine, size)
+    yield {}
+    yield {"first_mask": bench.until_mask(contender, tools, load=True)}
+
+
 def memory(engine: str, size: int) -> Iterator[Json]:
     """Peak memory added by loading the catalog and by the warm-up's steps."""
     bench, contender, tools = _set_up(engine, size)

@@ -71,6 +71,7 @@ def _by_turns(bench: Bench) -> Json:
     """Peak memory added after so many turns, each with a new choice and new values."""
     ours, tools, rng = Ours(bench.tokenizer), bench.workload.catalog(800), Random(0)
     ours.load(tools)
+    bench.steps(ours, bench.rows(tools[:1], 1, 0), 1)  # The vocabulary's set-up.
     before, added = reset_peak_memory(), {}
     for turn in range(1, 10_001):
         tool = rng.choice(tools[:WORKING_SET])
