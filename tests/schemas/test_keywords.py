@@ -46,6 +46,11 @@ ENFORCED = {
         [[0]],
         [["a"]],
     ),
+    "a pasted draft 7 document": (
+        {"$ref": "#/definitions/n", "definitions": {"n": INT}, **DRAFT7},
+        [1],
+        ["a"],
+    ),
     "escaped pointer": ({"$defs": {"a/b c": INT}, "$ref": "#/$defs/a~1b%20c"}, [1], ["a"]),
     "ids everywhere": (
         {

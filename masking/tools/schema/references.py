@@ -36,7 +36,9 @@ def hides_siblings(schema: dict[str, Any], draft: int | None) -> bool:
 
 def _identifier(schema: dict[str, Any], draft: int | None) -> str:
     identifier = schema.get("id" if draft == 4 or (not draft and "$id" not in schema) else "$id")
-    return identifier if isinstance(identifier, str) and not hides_siblings(schema, draft) else ""
+    # A whole document keeps its name beside a `$ref`, or it couldn't be pasted into another.
+    hidden = hides_siblings(schema, draft) and "$schema" not in schema
+    return identifier if isinstance(identifier, str) and not hidden else ""
 
 
 def _join(base: str, reference: str) -> tuple[str, str]:
