@@ -2,12 +2,13 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 
 from benchmarks.conformance.suite import Group
 from benchmarks.conformance.systems import System
 
 
-def score(system: System, groups: list[Group]) -> Counter[str]:
+def score(system: System, groups: Iterable[Group]) -> Counter[str]:
     """A refused schema passes no valid input, and masks no invalid one, since there is no mask."""
     counts: Counter[str] = Counter()
     for group in groups:
@@ -30,14 +31,14 @@ def score(system: System, groups: list[Group]) -> Counter[str]:
     return counts
 
 
-def table(results: dict[str, Counter[str]]) -> str:
+def table(heading: str, results: dict[str, Counter[str]]) -> str:
     """The results as Markdown."""
 
     def share(counts: Counter[str], part: str, whole: str) -> str:
         return f"{counts[part]} of {counts[whole]} ({counts[part] / counts[whole]:.1%})"
 
     lines = [
-        "| system | schemas refused | valid passed | invalid masked | invalid handed out |",
+        f"| {heading} | schemas refused | valid passed | invalid masked | invalid handed out |",
         "|---|---|---|---|---|",
     ]
     for name, counts in results.items():
