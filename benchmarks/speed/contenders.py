@@ -180,7 +180,8 @@ class Outlines(Peer):
             for tool in tools
         )
         call = f"{literal(_BEGIN)}(?:{named}){literal(_END)}"
-        self._index = outlines_core.Index(f"{call}(?:\n{call})*", self._vocabulary)
+        # Its index drops a one-byte token that follows a match, so a turn has to end in a marker.
+        self._index = outlines_core.Index(f"{call}(?:\n{call})*\0", self._vocabulary)
 
     def matcher(self) -> Any:
         return outlines_core.Guide(self._index)

@@ -61,7 +61,7 @@ class Bench:
             masked = processor(ids, scores)
             yield perf_counter() - began
             if not masked.gather(1, rows[:, length : length + 1]).isfinite().all():
-                raise RuntimeError(f"A valid call was masked: {self.tokenizer.decode(ids[0])}")
+                raise RuntimeError(f"A valid call was masked, at column {length}.")
             del masked
 
     def steps(self, contender: Contender, rows: torch.Tensor, batch: int) -> list[float]:

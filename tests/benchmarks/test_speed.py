@@ -1,0 +1,69 @@
+"""The speed benchmark's engines do the same job, and its report reads their results right."""
+
+import time
+
+import pytest
+import torch
+
+from benchmarks.speed import report
+from benchmarks.speed.appliers import APPLIERS
+from benchmarks.speed.contenders import CONTENDERS
+from benchmarks.speed.isolation import isolated
+from tests.support import call
+
+COUNT = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+TOOLS = [{"name": name, "parameters": COUNT} for name in ("page.scroll", "shell_kill")]
+
+
+@pytest.mark.parametrize("engine", CONTENDERS)
+def test_every_engine_passes_and_masks_the_same_turns(engine, granite):
+    contender = CONTENDERS[engine](granite)
+    prompt = granite.encode("<|start_of_role|>assistant<|end_of_role|>")
+
+    def passes(*calls):
+        ids, processor = prompt + granite.encode("\n".join(calls)), contender.processor(len(prompt))
+        return all(
+            processor(torch.tensor([ids[:at]]), torch.zeros(1, len(granite)))[0, ids[at]] == 0
+            for at in range(len(prompt), len(ids))
+        )
+
+    scroll, kill = (call(tool["name"], {"n": 3}) for tool in TOOLS)
+    contender.load(TOOLS)
+    assert passes(scroll, kill)
+    assert not passes(call("shell_kill", {"n": "3"}))
+    contender.allow(TOOLS[:1])
+    assert passes(scroll, scroll)
+    assert not passes(scroll, kill)
+
+
+@pytest.mark.parametrize("applier", APPLIERS)
+def test_every_applier_keeps_just_the_flagged_scores(applier):
+    bits = torch.zeros(2, 300, dtype=torch.int32)
+    bits[0, 2], bits[1] = 0b101, ~0b1
+    scores, expected = torch.ones(2, 9600), torch.full((2, 9600), -torch.inf)
+    expected[0, [64, 66]] = 1
+    expected[1].view(-1, 32)[:, 1:] = 1
+    APPLIERS[applier](scores, bits)
+    assert torch.equal(scores, expected)
+
+
+def test_a_ratio_is_against_the_best_peer_that_finished():
+    firsts = {"tool-masking": 0.002, "xgrammar": 0.5, "llguidance": 0.03}
+    engines = {name: {"800": {"first_mask": seconds}} for name, seconds in firsts.items()}
+    engines["outlines"] = {"800": {"stopped": "timed out"}}
+    tables = report.tables({"engines": engines, "scaling": {}})
+    assert "| First mask, ms | 800 | 2.0 | 500 | 30 | timed out | 15× |" in tables
+
+
+def _never_ends():
+    yield {"before": 1}
+    time.sleep(600)
+
+
+def test_a_time_out_keeps_the_results_before_it():
+    assert isolated(0.1, _never_ends) == {"before": 1, "stopped": "timed out"}
