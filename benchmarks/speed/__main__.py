@@ -28,7 +28,9 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # One core for all.
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "speed.json"
-    results = json.loads(path.read_bytes()) if args.resume else {"setup": _setup(), "engines": {}}
+    results: Json = {"setup": _setup(), "engines": {}}
+    if args.resume and path.exists():
+        results = json.loads(path.read_bytes())
 
     def save() -> None:
         path.write_text(json.dumps(results, indent=1) + "\n")
@@ -38,10 +40,9 @@ def main() -> None:
             by_size = results["engines"].setdefault(engine, {})
             if str(size) not in by_size:
                 print(f"{engine}, {size} tools", flush=True)
-                hopeless = any("first_mask" not in smaller for smaller in by_size.values())
-                result: Json = {"stopped": "timed out on fewer tools"}
-                if not hopeless:
-                    result = isolated(args.timeout, measure.times, engine, size)
+                # An engine that got no mask out of fewer tools won't get one out of more.
+                failed = (smaller for smaller in by_size.values() if "first_mask" not in smaller)
+                result = next(failed, None) or isolated(args.timeout, measure.times, engine, size)
                 if "first_mask" in result:
                     result["first_mask"] = _median_first_mask(engine, size, result["first_mask"])
                     result |= isolated(2 * args.timeout, measure.memory, engine, size, malloc=True)

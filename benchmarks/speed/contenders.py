@@ -14,6 +14,7 @@ import torch
 import xgrammar
 
 from benchmarks.speed.appliers import APPLIERS
+from benchmarks.speed.isolation import Refused
 from benchmarks.speed.workload import Json
 from masking import Choice, ToolMask
 from masking.chat.vocabulary import Vocabulary
@@ -141,6 +142,8 @@ class LLGuidance(Peer):
         self._first = llguidance.LLMatcher(
             self._tokens, "\n".join(grammar), limits=llguidance.LLParserLimits(**limits)
         )
+        if self._first.is_error():
+            raise Refused(self._first.get_error().partition("\n")[0])
         self._made = [self._first]
 
     def processor(self, turn_start: int) -> Processor:

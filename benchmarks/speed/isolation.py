@@ -9,6 +9,10 @@ from typing import Any
 from benchmarks.speed.workload import Json
 
 
+class Refused(Exception):
+    """An engine can't take the workload. That is a result, and the run goes on."""
+
+
 def isolated(
     timeout: float, job: Callable[..., Iterator[Json]], *args: Any, malloc: bool = False
 ) -> Json:
@@ -32,6 +36,9 @@ def isolated(
 
 
 def _work(pipe: Connection, job: Callable[..., Iterator[Json]], *args: Any) -> None:
-    for result in job(*args):
-        pipe.send(result)
+    try:
+        for result in job(*args):
+            pipe.send(result)
+    except Refused as refusal:
+        pipe.send({"stopped": "refused", "why": str(refusal)})
     pipe.send(None)

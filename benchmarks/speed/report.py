@@ -26,7 +26,10 @@ def tables(results: Json) -> str:
     for title, (unit, read) in _MEASURES.items():
         for size in sizes:
             values = {engine: _value(read, by_size[size]) for engine, by_size in engines.items()}
-            cells = ["timed out" if v is None else _number(v) for v in values.values()]
+            cells = [
+                _stopped(engines[engine][size]) if value is None else _number(value)
+                for engine, value in values.items()
+            ]
             ours = values.pop(OURS, None)
             peers = [value for value in values.values() if value is not None]
             ratio = f"{_number(min(peers) / ours)}×" if ours and peers else ""
@@ -36,11 +39,7 @@ def tables(results: Json) -> str:
     lines.append("|---|" + "--:|" * (len(engines) + 1))
     for batch in (1, 32):
         for size in sizes:
-            steps = [by_size[size].get(f"step_{batch}") for by_size in engines.values()]
-            cells = [
-                f"{_number(s['median'] * 1e6)} / {_number(s['p99'] * 1e6)}" if s else "timed out"
-                for s in steps
-            ]
+            cells = [_spread(by_size[size], batch) for by_size in engines.values()]
             lines.append(
                 _row(f"Batch {batch}" if size == sizes[0] else "", f"{int(size):,}", *cells)
             )
@@ -60,7 +59,7 @@ def plot(results: Json, path: Path) -> None:
         axes.set(title=title, xlabel="tools", ylabel=unit)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.suptitle("Lower is better. A line ends where its engine timed out.")
+    figure.suptitle("Lower is better. A line ends where its engine timed out or refused the catalog.")
     figure.savefig(path, dpi=100)
 
 
@@ -69,6 +68,16 @@ def _value(read: _Read, result: Json) -> float | None:
         return read(result)
     except KeyError:
         return None
+
+
+def _spread(result: Json, batch: int) -> str:
+    if steps := result.get(f"step_{batch}"):
+        return f"{_number(steps['median'] * 1e6)} / {_number(steps['p99'] * 1e6)}"
+    return _stopped(result)
+
+
+def _stopped(result: Json) -> str:
+    return str(result.get("stopped", ""))
 
 
 def _number(value: float) -> str:

@@ -8,7 +8,7 @@ import torch
 from benchmarks.speed import report
 from benchmarks.speed.appliers import APPLIERS
 from benchmarks.speed.contenders import CONTENDERS
-from benchmarks.speed.isolation import isolated
+from benchmarks.speed.isolation import Refused, isolated
 from tests.support import call
 
 COUNT = {
@@ -63,6 +63,23 @@ def test_a_ratio_is_against_the_best_peer_that_finished():
 def _never_ends():
     yield {"before": 1}
     time.sleep(600)
+
+
+def _refuses():
+    yield {}
+    raise Refused("too many rules")
+
+
+def test_a_refusal_is_a_result_and_is_shown_as_one():
+    result = isolated(60, _refuses)
+    assert result == {"stopped": "refused", "why": "too many rules"}
+    engines = {"tool-masking": {"10": {"first_mask": 0.002}}, "llguidance": {"10": result}}
+    assert "| 10 | 2.0 | refused |" in report.tables({"engines": engines, "scaling": {}})
+
+
+def test_a_grammar_that_llguidance_rejects_is_not_timed(granite):
+    with pytest.raises(Refused):
+        CONTENDERS["llguidance"](granite).load([{"name": "a", "parameters": {"type": "nothing"}}])
 
 
 def test_a_time_out_keeps_the_results_before_it():
