@@ -59,7 +59,7 @@ def plot(results: Json, path: Path) -> None:
         axes.set(title=title, xlabel="tools", ylabel=unit)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.suptitle("Lower is better. A line ends where its engine timed out or refused the catalog.")
+    figure.suptitle("Lower is better. A line ends where its engine timed out or refused.")
     figure.savefig(path, dpi=100)
 
 
