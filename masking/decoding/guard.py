@@ -52,19 +52,14 @@ def measure(logits: torch.Tensor, allowed: Sequence[TokenSet]) -> list[Pressure]
 
 
 class Name:
-    """One call's name while it is written, from the token that opens its quote.
-
-    Attributes:
-        mass: 1 - prod(1 - m) over its positions so far, where m is the banned tokens' probability.
-    """
+    """One call's name while it is written, from the token that opens its quote."""
 
     def __init__(self, constraint: Constraint) -> None:
         self._vocabulary = constraint.automaton.vocabulary
         self._catalog = constraint.automaton.catalog
         self._quote = constraint.automaton.glue.before_name.encode()
         self._ids: list[int] = []
-        self._detours: list[tuple[float, int, int]] = []  # (priority, position, token)
-        self.mass = 0.0
+        self._pressures: dict[int, Pressure] = {}
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -72,14 +67,18 @@ class Name:
     def add(self, token: int, pressure: Pressure) -> None:
         """Note the next token, and the pressure at its position."""
         self._ids.append(token)
-        if len(self._vocabulary.decode(self._ids)) <= len(self._quote):
-            return  # Only the quote so far. A model that wants another one hasn't chosen a tool.
-        share = (1 - self.mass) * pressure.mass
-        self.mass += share
-        # Greedy decoding would leave at the first position where a banned token is on top.
-        # If there is none, the model's second thought is where most of the mass was lost.
-        position = len(self._ids) - 1
-        self._detours.append((2.0 if pressure.first else share, position, pressure.token))
+        # A model that wants another token for the quote alone hasn't chosen a tool.
+        if len(self._vocabulary.decode(self._ids)) > len(self._quote):
+            self._pressures[len(self._ids) - 1] = pressure
+
+    def excuse(self, position: int) -> None:
+        """Stop counting a position."""
+        del self._pressures[position]
+
+    @property
+    def mass(self) -> float:
+        """1 - prod(1 - m) over the positions so far, where m is the banned tokens' probability."""
+        return min(1.0, sum(self._shares().values(), 0.0))
 
     @property
     def written(self) -> str:
@@ -87,10 +86,12 @@ class Name:
         return self._read(self._ids).text
 
     @property
-    def detour(self) -> tuple[int, int]:
-        """The position in the name at which the model was overruled, and the token it wanted."""
-        _, position, token = max(self._detours, key=lambda detour: detour[0])
-        return position, token
+    def detour(self) -> int:
+        """The position at which the model was overruled."""
+        # Greedy decoding would leave at the first position where a banned token is on top.
+        # If there is none, the model's second thought is where most of the mass was lost.
+        shares = self._shares()
+        return max(shares, key=lambda at: 2.0 if self._pressures[at].first else shares[at])
 
     def wanted(self, cache: KVCache, before: Sequence[int]) -> str | None:
         """The whole name that the model writes from the detour on, unmasked and greedy.
@@ -98,13 +99,21 @@ class Name:
         `before` is the context up to the name, and `cache` holds a part of it, or more up to the
         detour. None if what the model writes is no name.
         """
-        position, token = self.detour
-        ids = [*self._ids[:position], token]
+        position = self.detour
+        ids = [*self._ids[:position], self._pressures[position].token]
         while True:
             name = self._read(ids)
             if name.over or (len(ids) >= position + _LONGEST_NAME and not name.known):
                 return name.text or None
             ids.append(int(cache.score([*before, *ids][len(cache.ids[0]) :]).argmax()))
+
+    def _shares(self) -> dict[int, float]:
+        """What each position adds to the mass."""
+        shares, left = {}, 1.0
+        for position, pressure in self._pressures.items():
+            shares[position] = left * pressure.mass
+            left -= shares[position]
+        return shares
 
     def _read(self, ids: Sequence[int]) -> _Reading:
         stopped = ids[-1] in self._vocabulary.control or ids[-1] >= self._vocabulary.size

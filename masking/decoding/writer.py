@@ -81,15 +81,22 @@ class Writer:
         name = self._name = self._name or Name(self.constraint)
         name.add(token, pressure)
         self._mass = max(self._mass, name.mass)
-        if self.constraint.in_name(self.state):
-            return
-        self._name = None
-        if self._max_masked_mass is not None and name.mass > self._max_masked_mass:
+        if not self.constraint.in_name(self.state):
+            self._name = None
+            if self._max_masked_mass is not None:
+                self._guard(name, self._max_masked_mass, branch)
+
+    def _guard(self, name: Name, limit: float, branch: Branch) -> None:
+        while name.mass > limit:
             before = self.since(0)[: -len(name)]
-            wanted = name.wanted(branch(len(before) + name.detour[0]), before)
+            wanted = name.wanted(branch(len(before) + name.detour), before)
+            if wanted == name.written:  # It only wanted other tokens or punctuation for this name.
+                name.excuse(name.detour)
+                continue
             instead = f"call {wanted!r}" if wanted else "write something else"
             self._reader.veto(
                 wanted,
                 f"The model wanted to {instead}, and the mask steered it to {name.written!r} "
-                f"(masked mass {name.mass:.2f}, over the limit of {self._max_masked_mass:g}).",
+                f"(masked mass {name.mass:.2f}, over the limit of {limit:g}).",
             )
+            return

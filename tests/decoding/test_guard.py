@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from masking import CallEnd, Choice, Conversation, ToolMask
+from masking import CallEnd, Choice, Conversation, RejectedCall, ToolMask
+from masking.agent.observations import rejection
 from tests.decoding.models import (
     KINDS,
     MASK,
@@ -105,6 +106,12 @@ def test_a_conversation_tells_the_model_what_is_available():
     assert told in TOKENIZER.decode(conversation.ids)
 
 
+def test_the_model_is_never_told_that_an_allowed_tool_is_not_available():
+    vetoed = RejectedCall("call_1", "b", "substitution", "", "")
+    assert "not available" in rejection(vetoed, ["a"]).message["content"]
+    assert "not available" not in rejection(vetoed, ["a", "b"]).message["content"]
+
+
 def test_a_turn_without_calls_has_no_mass_and_a_parsed_one_has_none():
     turn = MASK.generate(scripted("Hello", ASK), ASK, "auto", max_masked_mass=0)
     assert turn.masked_mass == 0 and turn.text == "Hello"
@@ -157,6 +164,25 @@ def test_only_the_call_over_the_limit_is_rejected():
     assert [one.name for one in turn.rejected] == ["shell_run"]
     assert [e.call for e in events if isinstance(e, CallEnd)] == turn.calls + turn.rejected
     assert fed(passes) < 1.1 * len(header(ASK))  # Finding the name reuses the cache.
+
+
+COMPACT = '<tool_call>\n{"name": "browser_close","arguments":{}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("text", [COMPACT, '<tool_call>\n{"name": "browser_close"}'])
+def test_other_punctuation_after_the_same_name_is_no_substitution(text, granite):
+    mask = ToolMask(granite, TOOLS)
+    model = scripted(text, ASK, mask=mask, tok=granite)
+    turn = mask.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5)
+    assert turn.masked_mass > 0.99
+    assert [one.name for one in turn.calls] == ["browser_close"] and not turn.rejected
+
+
+def test_the_rest_of_the_name_still_counts_beside_its_punctuation(granite):
+    mask = ToolMask(granite, TOOLS)
+    model = scripted(COMPACT, ASK, strength=11.0, mask=mask, tok=granite)
+    (rejected,) = mask.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5).rejected
+    assert rejected.reason == "substitution" and rejected.name != "browser_close"
 
 
 def test_the_limit_itself_is_allowed():
