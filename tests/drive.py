@@ -55,7 +55,7 @@ def random_walk(mask, choice, seed, limit=2000):
 
 
 def _plan(constraint, state, rng):
-    """What chance would never spell: the end of thinking, or a required key of an open object."""
+    """What chance would never spell: the end of thinking, a required key, or a pattern's word."""
     encode, cursor = constraint.automaton.vocabulary.encode, getattr(state.place, "cursor", None)
     if getattr(state.place, "thinking", False) and rng.random() < 0.1:
         return encode(b"</think>")
@@ -64,6 +64,10 @@ def _plan(constraint, state, rng):
         lists = "".join(re.findall(r'"required": \[(.*?)\]', schema))
         if keys := re.findall(r'"((?:[^"\\]|\\.)*")', lists):
             return encode(rng.choice(keys).encode()) if rng.random() < 0.7 else []
+    elif cursor and cursor.quoted and rng.random() < 0.2:
+        schema = json.dumps(constraint.tool(state).parameters, ensure_ascii=False)
+        if words := re.findall(r'"pattern": "(\w+)', schema):
+            return encode(rng.choice(words).encode())
     return []
 
 

@@ -45,6 +45,15 @@ def test_sound_and_complete(engine):
     check()
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("pattern", strategies.PATTERNS)
+def test_a_walk_ends_under_each_pattern(pattern, engine):
+    schema = {"properties": {"a": {"type": "string", "pattern": pattern}}, "required": ["a"]}
+    mask = ToolMask(support.tokenizer("bytes"), {"name": "t", "parameters": schema}, engine=engine)
+    choice = Choice.required(max_calls=1)
+    assert all(mask.parse(random_walk(mask, choice, seed), choice).calls for seed in range(10))
+
+
 @pytest.mark.filterwarnings("ignore:.*which its schema forbids")
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_keywords_agrees_with_jsonschema(seed):
