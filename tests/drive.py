@@ -45,7 +45,7 @@ def random_walk(mask, choice, seed, limit=2000):
             tokens = [planned.pop(0)]
         else:
             planned, hasty = [], rng.random() < 0.3 + step / 150
-            tokens = hasty and _closers(constraint.automaton, allowed, rng)
+            tokens = hasty and _closers(constraint.automaton, state, allowed, rng)
             tokens = tokens or allowed.to_array(allowed.size).nonzero()[0]
         ids.append(int(rng.choice(tokens)))
         if ids[-1] in constraint.automaton.ends:
@@ -71,10 +71,11 @@ def _plan(constraint, state, rng):
     return []
 
 
-def _closers(automaton, allowed, rng):
+def _closers(automaton, state, allowed, rng):
     """Tokens that bring the end nearer. Without a lean toward them, no string would ever close."""
     pieces, lexicon = automaton.vocabulary.pieces, Lexicon.of(automaton.vocabulary)
-    brackets = allowed.among(lexicon.usable) if len(allowed) < 2000 else []
+    in_string = getattr(getattr(state.place, "cursor", None), "quoted", False)
+    brackets = allowed.among(lexicon.usable) if len(allowed) < 2000 and not in_string else []
     brackets = [t for t in brackets if re.fullmatch(rb"[]}][^,]*", pieces[t])]
     kinds = [brackets, allowed.among(lexicon.quoting)]
     ends = [token for token in automaton.ends if token in allowed]

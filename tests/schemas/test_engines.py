@@ -46,9 +46,12 @@ def test_sound_and_complete(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("pattern", strategies.PATTERNS)
-def test_a_walk_ends_under_each_pattern(pattern, engine):
-    schema = {"properties": {"a": {"type": "string", "pattern": pattern}}, "required": ["a"]}
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [*(("pattern", p) for p in strategies.PATTERNS), *(("format", f) for f in strategies.FORMATS)],
+)
+def test_a_walk_ends_under_each_pattern_and_format(keyword, value, engine):
+    schema = {"properties": {"a": {"type": "string", keyword: value}}, "required": ["a"]}
     mask = ToolMask(support.tokenizer("bytes"), {"name": "t", "parameters": schema}, engine=engine)
     choice = Choice.required(max_calls=1)
     assert all(mask.parse(random_walk(mask, choice, seed), choice).calls for seed in range(10))
