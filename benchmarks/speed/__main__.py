@@ -9,12 +9,13 @@ from pathlib import Path
 from platform import python_version
 from statistics import median
 
-from benchmarks.speed import measure, report, scaling
+from benchmarks.speed import breakdown, measure, report, scaling
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.isolation import isolated
 from benchmarks.speed.workload import Json
 
 _PACKAGES = ("xgrammar", "llguidance", "outlines-core", "torch", "transformers", "numpy")
+_PROCESSES = 5
 
 
 def main() -> None:
@@ -44,24 +45,30 @@ def main() -> None:
                 failed = (smaller for smaller in by_size.values() if "first_mask" not in smaller)
                 result = next(failed, None) or isolated(args.timeout, measure.times, engine, size)
                 if "first_mask" in result:
-                    result["first_mask"] = _median_first_mask(engine, size, result["first_mask"])
                     result |= isolated(2 * args.timeout, measure.memory, engine, size, malloc=True)
                 by_size[str(size)] = result
                 save()
+        _repeat_first_masks({e: results["engines"][e][str(size)] for e in args.engines}, size)
+        save()
     if "scaling" not in results:
         results["scaling"] = isolated(10 * args.timeout, scaling.times)
         results["scaling"] |= isolated(10 * args.timeout, scaling.memory, malloc=True)
+        results["scaling"] |= isolated(args.timeout, breakdown.first_mask, 800)
         save()
     report.plot(results, args.out / "speed.png")
     print(report.tables(results))
 
 
-def _median_first_mask(engine: str, size: int, first: float) -> float:
-    """A process has only one first mask, so a steady figure takes several processes."""
-    seconds = [first]
-    while len(seconds) < 5 and sum(seconds) < 10:
-        seconds.append(isolated(600, measure.first_mask, engine, size)["first_mask"])
-    return median(seconds)
+def _repeat_first_masks(by_engine: Json, size: int) -> None:
+    """A process has only one first mask, so a steady figure takes several. Engines take turns."""
+    for _ in range(_PROCESSES - 1):
+        for engine, result in by_engine.items():
+            if "first_mask" not in result:
+                continue
+            seconds = result.setdefault("first_masks", [result["first_mask"]])
+            if len(seconds) < _PROCESSES and sum(seconds) < 10:
+                seconds.append(isolated(600, measure.first_mask, engine, size)["first_mask"])
+                result["first_mask"] = median(seconds)
 
 
 def _setup() -> Json:

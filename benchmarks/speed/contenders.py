@@ -106,7 +106,8 @@ class XGrammar(Peer):
             }
             for tool in tools
         ]
-        calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True}
+        # This lets text pass between calls. `tags_with_separator` doesn't, but it steps slower.
+        calls = {"type": "triggered_tags", "triggers": ["<tool_call>"], "at_least_one": True}
         tag = {"type": "structural_tag", "format": {**calls, "tags": tags}}
         self._grammar = self._compiler.compile_structural_tag(json.dumps(tag))
 
@@ -128,13 +129,16 @@ class LLGuidance(Peer):
     def allow(self, tools: list[Json]) -> None:
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         opener, closer = self.tokenizer.convert_tokens_to_ids(["<tool_call>", "</tool_call>"])
-        named = [f"{json.dumps(tool['name'] + _MIDDLE)} a{n}" for n, tool in enumerate(tools)]
-        schemas = [json.dumps({**tool["parameters"], "x-guidance": style}) for tool in tools]
+        named, rules = [], dict[str, str]()
+        for tool in tools:  # Equal schemas share a rule: a grammar has room for 65,525 symbols.
+            schema = json.dumps({**tool["parameters"], "x-guidance": style})
+            rule = rules.setdefault(schema, f"a{len(rules)}")
+            named.append(f"{json.dumps(tool['name'] + _MIDDLE)} {rule}")
         grammar = [
             'start: call ("\\n" call)*',
             f'call: <[{opener}]> "\\n{{\\"name\\": \\"" named "}}\\n" <[{closer}]>',
             f"named: {' | '.join(named)}",
-            *(f"a{n}: %json {schema}" for n, schema in enumerate(schemas)),
+            *(f"{rule}: %json {schema}" for schema, rule in rules.items()),
         ]
         # The default limits refuse a catalog of thousands.
         lifted = ("max_items_in_row", "initial_lexer_fuel", "step_lexer_fuel", "step_max_items")

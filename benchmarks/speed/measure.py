@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from random import Random
 from statistics import fmean, median
@@ -80,7 +81,7 @@ class Bench:
         return perf_counter() - began
 
 
-def _set_up(engine: str, size: int) -> tuple[Bench, Contender, list[Json]]:
+def set_up(engine: str, size: int) -> tuple[Bench, Contender, list[Json]]:
     bench = Bench()
     *tools, spare = bench.workload.catalog(size + 1)
     contender = CONTENDERS[engine](bench.tokenizer)
@@ -93,13 +94,15 @@ def _set_up(engine: str, size: int) -> tuple[Bench, Contender, list[Json]]:
 
 def times(engine: str, size: int) -> Iterator[Json]:
     """Results as they come, so that a time-out loses only those after it."""
-    bench, contender, tools = _set_up(engine, size)
+    bench, contender, tools = set_up(engine, size)
     working = tools[:WORKING_SET]
     warm_up, fresh, fresh_too = (bench.rows(working, ROWS, seed) for seed in range(3))
     yield {}
     yield {"first_mask": bench.until_mask(contender, tools, load=True)}
     cold = bench.steps(contender, warm_up, 1)
     yield {"cold_step": fmean(cold[: len(working) * TURN // 2])}
+    if isinstance(contender, Peer):
+        contender.applier = "remembered"  # The one with a cache to warm.
     bench.steps(contender, warm_up, 32)
     for batch, rows in ((1, fresh), (32, fresh_too)):
         applier = _pick_applier(bench, contender, warm_up[: max(batch, 8)], batch)
@@ -113,14 +116,14 @@ def times(engine: str, size: int) -> Iterator[Json]:
 
 
 def first_mask(engine: str, size: int) -> Iterator[Json]:
-    bench, contender, tools = _set_up(engine, size)
+    bench, contender, tools = set_up(engine, size)
     yield {}
     yield {"first_mask": bench.until_mask(contender, tools, load=True)}
 
 
 def memory(engine: str, size: int) -> Iterator[Json]:
     """Peak memory added by loading the catalog and by the warm-up's steps."""
-    bench, contender, tools = _set_up(engine, size)
+    bench, contender, tools = set_up(engine, size)
     rows = bench.rows(tools[:WORKING_SET], ROWS, 0)
     before = reset_peak_memory()
     yield {}
@@ -132,9 +135,10 @@ def memory(engine: str, size: int) -> Iterator[Json]:
 def _pick_applier(bench: Bench, contender: Any, rows: torch.Tensor, batch: int) -> str | None:
     if not isinstance(contender, Peer):
         return None
-    seconds = {}
-    for contender.applier in APPLIERS:
-        seconds[contender.applier] = sum(bench.steps(contender, rows, batch))
+    seconds = dict.fromkeys(APPLIERS, inf)
+    for name in [*APPLIERS] * 3:  # The best of three, so that a busy moment doesn't decide.
+        contender.applier = name
+        seconds[name] = min(seconds[name], sum(bench.steps(contender, rows, batch)))
     contender.applier = min(seconds, key=seconds.__getitem__)
     return contender.applier
 
