@@ -9,13 +9,14 @@ from pathlib import Path
 from platform import python_version
 from statistics import median
 
-from benchmarks.speed import breakdown, measure, report, scaling
+from benchmarks.speed import breakdown, lockstep, measure, report, scaling
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.isolation import isolated
 from benchmarks.speed.workload import Json
 
 _PACKAGES = ("xgrammar", "llguidance", "outlines-core", "torch", "transformers", "numpy")
 _PROCESSES = 5
+_TARGET_SIZE = 800
 
 
 def main() -> None:
@@ -53,10 +54,13 @@ def main() -> None:
     if "scaling" not in results:
         results["scaling"] = isolated(10 * args.timeout, scaling.times)
         results["scaling"] |= isolated(10 * args.timeout, scaling.memory, malloc=True)
-        results["scaling"] |= isolated(args.timeout, breakdown.first_mask, 800)
+        results["scaling"] |= isolated(args.timeout, breakdown.first_mask, _TARGET_SIZE)
+        save()
+    if "lockstep" not in results:
+        results["lockstep"] = isolated(10 * args.timeout, lockstep.steps, _TARGET_SIZE)
         save()
     report.plot(results, args.out / "speed.png")
-    print(report.tables(results))
+    print(report.tables(results), report.lockstep(results["lockstep"]), sep="\n\n")
 
 
 def _repeat_first_masks(by_engine: Json, size: int) -> None:

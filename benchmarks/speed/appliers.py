@@ -51,9 +51,10 @@ def _decoded(bitmask: bytes, width: int) -> tuple[bool, NDArray[np.intp]]:
     return allowed, np.flatnonzero(flags == allowed)
 
 
+REMEMBERED = "remembered"
 APPLIERS: dict[str, Callable[[torch.Tensor, torch.Tensor], None]] = {
     "sparse rows, else xgrammar's kernel": _sparse_or_kernel,
     "xgrammar's kernel": apply_token_bitmask_inplace_cpu,
     "numpy": _unpacked,
-    "remembered": _remembered,
+    REMEMBERED: _remembered,
 }

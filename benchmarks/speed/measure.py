@@ -9,13 +9,12 @@ from pathlib import Path
 from random import Random
 from statistics import fmean, median
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.speed.appliers import APPLIERS
+from benchmarks.speed.appliers import APPLIERS, REMEMBERED
 from benchmarks.speed.contenders import CONTENDERS, Contender, Peer, Processor
 from benchmarks.speed.workload import Json, Workload
 
@@ -102,10 +101,10 @@ def times(engine: str, size: int) -> Iterator[Json]:
     cold = bench.steps(contender, warm_up, 1)
     yield {"cold_step": fmean(cold[: len(working) * TURN // 2])}
     if isinstance(contender, Peer):
-        contender.applier = "remembered"  # The one with a cache to warm.
+        contender.applier = REMEMBERED  # The one with a cache to warm.
     bench.steps(contender, warm_up, 32)
     for batch, rows in ((1, fresh), (32, fresh_too)):
-        applier = _pick_applier(bench, contender, warm_up[: max(batch, 8)], batch)
+        applier = pick_applier(bench, contender, warm_up, batch, list(APPLIERS))
         steps = summary(bench.steps(contender, rows, batch))
         yield {f"step_{batch}": {**steps, "applier": applier}}
     rng, switches = Random(0), list[float]()
@@ -132,11 +131,14 @@ def memory(engine: str, size: int) -> Iterator[Json]:
     yield {"memory": peak_memory() - before}
 
 
-def _pick_applier(bench: Bench, contender: Any, rows: torch.Tensor, batch: int) -> str | None:
+def pick_applier(
+    bench: Bench, contender: Contender, rows: torch.Tensor, batch: int, among: list[str]
+) -> str | None:
+    """Give a peer the applier that is quickest for it."""
     if not isinstance(contender, Peer):
         return None
-    seconds = dict.fromkeys(APPLIERS, inf)
-    for name in [*APPLIERS] * 3:  # The best of three, so that a busy moment doesn't decide.
+    seconds, rows = dict.fromkeys(among, inf), rows[: max(batch, 8)]
+    for name in among * 3:  # The best of three, so that a busy moment doesn't decide.
         contender.applier = name
         seconds[name] = min(seconds[name], sum(bench.steps(contender, rows, batch)))
     contender.applier = min(seconds, key=seconds.__getitem__)

@@ -48,6 +48,16 @@ def tables(results: Json) -> str:
     )
 
 
+def lockstep(means: Json) -> str:
+    """Each engine's mean step, and how many times ours that is."""
+    lines = [_row("Mean step in turns, µs", *(f"Batch {batch}" for batch in means))]
+    lines.append("|---|" + "--:|" * len(means))
+    for engine in next(iter(means.values())):
+        cells = [f"{_number(m[engine] * 1e6)} ({m[engine] / m[OURS]:.1f}×)" for m in means.values()]
+        lines.append(_row(engine, *cells))
+    return "\n".join(lines)
+
+
 def plot(results: Json, path: Path) -> None:
     figure = Figure(figsize=(11, 6.2), layout="constrained")
     for number, (title, (unit, read)) in enumerate(_MEASURES.items(), 1):

@@ -60,6 +60,11 @@ def test_a_ratio_is_against_the_best_peer_that_finished():
     assert "| First mask, ms | 800 | 2.0 | 500 | 30 | timed out | 15× |" in tables
 
 
+def test_steps_in_turns_are_shown_against_ours():
+    table = report.lockstep({"1": {"tool-masking": 5e-5, "xgrammar": 1e-4}})
+    assert "| xgrammar | 100 (2.0×) |" in table
+
+
 def _never_ends():
     yield {"before": 1}
     time.sleep(600)
