@@ -35,6 +35,7 @@ def test_every_real_tool_is_listed_once_and_in_order(setup):
 
 
 @needs_data
+@pytest.mark.filterwarnings("ignore:.*which its schema forbids")
 @pytest.mark.parametrize("properties", AWKWARD.values(), ids=AWKWARD)
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_schema_that_hermes_3_crashes_on_is_still_shown(properties, place):
