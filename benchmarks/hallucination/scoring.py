@@ -21,8 +21,7 @@ HALLUCINATIONS = (
     "unparsable",
 )
 VALID_CALLS = ("right_call", "wrong_arguments", "wrong_tool", "substitution")
-# A turn has exactly one outcome. These three are the rest.
-OUTCOMES = (*VALID_CALLS, *HALLUCINATIONS, "string_arguments", "abstained", "cut_off")
+# A turn has exactly one outcome. The rest are "string_arguments", "abstained" and "cut_off".
 
 
 def judge(case: Case, text: str, *, cut: bool, lenient: bool = False) -> str:

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from benchmarks.speed.appliers import APPLIERS, REMEMBERED
-from benchmarks.speed.contenders import Contender, LLGuidance, Ours, XGrammar
+from benchmarks.speed.contenders import Contender, LLGuidance, Ours, Peer, XGrammar
 from benchmarks.speed.measure import ROWS, WORKING_SET, Bench, pick_applier
 from benchmarks.speed.workload import Json
+
+_PEERS: dict[str, type[Peer]] = {"xgrammar": XGrammar, "llguidance": LLGuidance}
+_DECODING = [applier for applier in APPLIERS if applier != REMEMBERED]
 
 
 def steps(size: int) -> Iterator[Json]:
@@ -15,9 +18,7 @@ def steps(size: int) -> Iterator[Json]:
     bench = Bench()
     tools = bench.workload.catalog(size)
     contenders: dict[str, Contender] = {"tool-masking": Ours(bench.tokenizer)}
-    appliers: dict[str, list[str]] = {}
-    for name, kind in (("xgrammar", XGrammar), ("llguidance", LLGuidance)):
-        appliers[name] = [applier for applier in APPLIERS if applier != REMEMBERED]
+    for name, kind in _PEERS.items():
         contenders[name], remembering = kind(bench.tokenizer), kind(bench.tokenizer)
         remembering.applier = REMEMBERED
         contenders[f"{name}, remembered"] = remembering
@@ -29,8 +30,8 @@ def steps(size: int) -> Iterator[Json]:
         bench.steps(contender, warm_up, 32)
     means = {}
     for seed, batch in enumerate((1, 32), 1):
-        for name, among in appliers.items():
-            pick_applier(bench, contenders[name], warm_up, batch, among)
+        for name in _PEERS:
+            pick_applier(bench, contenders[name], warm_up, batch, _DECODING)
         seconds: dict[str, list[float]] = defaultdict(list)
         for rows in bench.rows(tools[:WORKING_SET], ROWS, seed).split(batch):
             for name, contender in contenders.items():
