@@ -14,7 +14,7 @@ class Site(NamedTuple):
 
     value: Any
     pointer: str
-    base: str = "schema://root/"
+    base: str = "schema://document/"
     """The URI that references are relative to."""
     draft: int | None = None
 
@@ -50,7 +50,7 @@ def _join(base: str, reference: str) -> tuple[str, str]:
         uri, fragment = urldefrag(urljoin(base.replace("schema://", "ftp://"), reference))
     except ValueError:
         return reference, ""
-    return uri.replace("ftp://root/", "schema://root/"), unquote(fragment)
+    return uri.replace("ftp://document/", "schema://document/"), unquote(fragment)
 
 
 class References:
