@@ -10,6 +10,7 @@ import pytest
 from masking.cli import main
 from masking.cli.setup import printable
 from tests import support
+from tests.serving import fake
 from tests.support import TOOLS
 
 
@@ -39,6 +40,16 @@ def test_call_prints_the_turn(masking):
     args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
     code, out, _ = masking("call", *args)
     assert (code, out) == (0, "call     browser_close {}\nfinish   tool_calls\n")
+
+
+def test_call_asks_a_server(masking, model, monkeypatch):
+    monkeypatch.setattr(fake, "MODEL", model)
+    with fake.FakeServer(support.tokenizer("bytes"), support.call("browser_close", {})) as server:
+        args = ("--tools", "tools.json", "--allow", "*_close", "--server", server.url, "Hi")
+        code, out, _ = masking("call", *args)
+    assert (code, out) == (0, "call     browser_close {}\nfinish   tool_calls\n")
+    (body,) = server.bodies
+    assert body["response_format"]["type"] == "structural_tag"
 
 
 def test_call_prints_json_and_takes_files_under_prefixes(masking):
