@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from masking.agent.conversation import Conversation
     from masking.agent.policy import Policy
     from masking.agent.workspace import Workspace
+    from masking.backends.remote.server import Server
     from masking.mask import ToolMask
-    from masking.serving.server import Server
     from masking.tools.files import load_tools
 
 __all__ = [
@@ -49,7 +49,7 @@ __all__ = [
 _HOMES = {
     "Conversation": "agent.conversation",
     "Policy": "agent.policy",
-    "Server": "serving.server",
+    "Server": "backends.remote.server",
     "ToolMask": "mask",
     "Workspace": "agent.workspace",
     "load_tools": "tools.files",

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from transformers import AutoTokenizer, BatchEncoding, LogitsProcessor
 
-from masking.chat.ends import end_ids
-from masking.chat.prompt import Chat
-from masking.chat.vocabulary import Vocabulary
+from masking.backends.remote.hosted import tool_choice
+from masking.backends.remote.server import Server
+from masking.backends.session import Session
 from masking.choice import Choice, ChoiceLike, as_choice
+from masking.constraint.automaton import Automaton, Constraint
+from masking.constraint.engines import make_engine
+from masking.constraint.glue import Glue
+from masking.constraint.reader import parse
+from masking.constraint.tags import Tags
 from masking.decoding import tensors
 from masking.decoding.processor import MaskProcessor
 from masking.errors import MaskingError
-from masking.grammar.automaton import Automaton, Constraint
-from masking.grammar.engines import make_engine
-from masking.grammar.glue import Glue
-from masking.grammar.reader import parse
-from masking.serving.hosted import tool_choice
-from masking.serving.server import Server
-from masking.serving.tags import Tags
-from masking.session import Session
+from masking.prompt.chat import Chat
+from masking.tokenizer.ends import end_ids
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, Gap
 from masking.tools.definitions import as_tools
 from masking.turn import Event, Turn

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from masking.grammar.lexicon import Lexicon
+from masking.constraint.lexicon import Lexicon
 from tests.support import ASK, tiny_model
 
 

@@ -12,7 +12,7 @@ import outlines_core
 import xgrammar
 
 from masking import MaskingError, ToolMask
-from masking.chat.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary
 
 
 class Verdict(NamedTuple):

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from benchmarks.speed.measure import set_up
 from benchmarks.speed.workload import Json
 from masking import mask
-from masking.chat.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools import definitions
 
 

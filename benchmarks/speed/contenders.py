@@ -17,7 +17,7 @@ from benchmarks.speed.appliers import APPLIERS
 from benchmarks.speed.isolation import Refused
 from benchmarks.speed.workload import Json
 from masking import Choice, ToolMask
-from masking.chat.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _BEGIN, _MIDDLE, _END = '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"

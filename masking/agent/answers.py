@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from masking.agent.context import Piece, Slot
 from masking.agent.history import after_results
 from masking.agent.observations import observation
 from masking.errors import MaskingError
+from masking.prompt.transcript import Piece, Slot
 from masking.turn import RejectedCall, ToolCall
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from masking.agent.context import Context, Entry
 from masking.agent.history import encode_past
 from masking.agent.observations import reference, whole_text
 from masking.agent.stats import Compaction
 from masking.agent.workspace import Workspace, result_path
 from masking.errors import MaskingError
+from masking.prompt.transcript import Context, Entry
 
 if TYPE_CHECKING:
     from masking.agent.conversation import Conversation

@@ -13,7 +13,6 @@ from uuid import uuid4
 from masking.agent import loop, saved
 from masking.agent.answers import answer, refuse_while_owed
 from masking.agent.compaction import compact
-from masking.agent.context import SYSTEM, Context, Entry, Part, Piece, Role
 from masking.agent.history import as_json, begin
 from masking.agent.observations import Variation
 from masking.agent.policy import Chooser, Policy, as_policy
@@ -21,16 +20,17 @@ from masking.agent.stats import Compaction, Stats, total
 from masking.agent.step import take_step
 from masking.agent.window import Window
 from masking.agent.workspace import Workspace, as_workspace
-from masking.chat.messages import normalise
 from masking.choice import ChoiceLike
 from masking.errors import MaskingError, did_you_mean
+from masking.prompt.messages import normalise
+from masking.prompt.transcript import SYSTEM, Context, Entry, Part, Piece, Role
 from masking.turn import Event, ToolCall, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from masking.backends.remote.server import Server
     from masking.mask import ToolMask
-    from masking.serving.server import Server
 
 
 class Conversation:

@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from masking.agent.context import Context, Entry, Part, Slot
-from masking.agent.results import find_url
-from masking.chat.messages import Message, normalise
 from masking.errors import MaskingError
+from masking.prompt.messages import Message, normalise
+from masking.prompt.results import find_url
+from masking.prompt.transcript import Context, Entry, Part, Slot
 from masking.turn import ToolCall
 
 if TYPE_CHECKING:

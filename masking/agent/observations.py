@@ -12,10 +12,10 @@ from typing import Any
 from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from masking.agent.context import Entry
-from masking.agent.results import find_url, render, well_formed
 from masking.agent.workspace import Workspace
 from masking.errors import MaskingError
+from masking.prompt.results import find_url, render, well_formed
+from masking.prompt.transcript import Entry
 from masking.turn import RejectedCall, ToolCall
 
 # Sandboxed, because a saved conversation brings its templates along.

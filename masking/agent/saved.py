@@ -13,17 +13,17 @@ from weakref import WeakKeyDictionary
 from pydantic import TypeAdapter, ValidationError
 
 from masking.agent.atomic import write_atomically
-from masking.agent.context import SYSTEM, Context, Part
 from masking.agent.policy import Chooser, Policy, Transition, from_transitions
 from masking.agent.stats import Compaction
 from masking.agent.workspace import Workspace, built_in
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.errors import MaskingError
+from masking.prompt.transcript import SYSTEM, Context, Part
 
 if TYPE_CHECKING:
     from masking.agent.conversation import Conversation
-    from masking.chat.vocabulary import Vocabulary
     from masking.mask import ToolMask
+    from masking.tokenizer.vocabulary import Vocabulary
 
 FORMAT = "tool-masking conversation"
 VERSION = 1

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from masking.agent.answers import encode_results, refuse_while_owed
 from masking.agent.call_ids import with_unused_ids
-from masking.agent.context import Entry, Part, Piece, Slot
 from masking.agent.observations import recital, rejection
 from masking.agent.stats import Tokens
 from masking.choice import ChoiceLike
 from masking.errors import MaskingError
+from masking.prompt.transcript import Entry, Part, Piece, Slot
 from masking.turn import CallEnd, Event, RejectedCall, ToolCall, Turn
 
 if TYPE_CHECKING:
     from masking.agent.conversation import Conversation
-    from masking.grammar.automaton import Constraint
+    from masking.constraint.automaton import Constraint
 
 
 def take_step(

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
         messages.insert(0, {"role": "system", "content": args.system})
     length = mask.prompt(messages, choice)["input_ids"].shape[1]
     if args.server is not None:
-        from masking.serving.server import Server
+        from masking.backends.remote.server import Server
 
         model: object = Server(args.server, args.model)
     else:

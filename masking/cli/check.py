@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _groups(mask: ToolMask, template: str | None) -> list[dict[str, Any]]:
     """The prefixes that several tools share, largest first, and last the tools that share none."""
-    from masking.chat.prompt import Chat
+    from masking.prompt.chat import Chat
 
     def length(tools: Sequence[Tool]) -> int:
         # A template has no rendering for no tools, so there is always one more.

@@ -16,9 +16,9 @@ from masking.decoding.processor import MaskProcessor
 from masking.errors import MaskingError
 
 if TYPE_CHECKING:
+    from masking.constraint.tokens import TokenSet
     from masking.decoding.options import Options
     from masking.decoding.writer import Writer
-    from masking.grammar.tokens import TokenSet
     from masking.turn import Event
 
 # With these, transformers can't start from a filled cache, or feeds the prompt again on top of it.

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from masking.chat.layout import CALL_CLOSE, CALL_OPEN
+from masking.constraint.arguments import ArgumentNode
 from masking.decoding.guess import Arguments, Piece, Slot
 from masking.decoding.hints import Hints, escaped, stems
-from masking.grammar.arguments import ArgumentNode
+from masking.formats.layout import CALL_CLOSE, CALL_OPEN
 
 if TYPE_CHECKING:
-    from masking.grammar.automaton import Constraint, State
-    from masking.grammar.tokens import TokenSet
+    from masking.constraint.automaton import Constraint, State
+    from masking.constraint.tokens import TokenSet
 
 _TAIL = 2048  # Bytes of the turn that a guess looks at.
 _LOOKAHEAD = 32  # Characters. Enough for the tokenizer to settle on the first token.

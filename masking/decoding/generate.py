@@ -14,7 +14,7 @@ from masking.errors import MaskingError
 from masking.turn import Event, Turn
 
 if TYPE_CHECKING:
-    from masking.grammar.automaton import Constraint
+    from masking.constraint.automaton import Constraint
 
 
 def generate(

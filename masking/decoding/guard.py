@@ -12,9 +12,9 @@ from masking.decoding.apply import apply_masks
 from masking.decoding.cache import shared_length
 
 if TYPE_CHECKING:
+    from masking.constraint.automaton import Constraint
+    from masking.constraint.tokens import TokenSet
     from masking.decoding.cache import KVCache
-    from masking.grammar.automaton import Constraint
-    from masking.grammar.tokens import TokenSet
 
 _LONGEST_NAME = 24  # In tokens. An invented name that runs on for longer is cut off.
 _NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')

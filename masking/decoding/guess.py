@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from masking.decoding.hints import Hints, escaped, stems
 
 if TYPE_CHECKING:
-    from masking.grammar.cursor import Cursor
+    from masking.constraint.cursor import Cursor
 
 Piece: TypeAlias = tuple[str, float]
 """Text, and how likely it is if all before it was right."""

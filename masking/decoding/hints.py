@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from masking.grammar.automaton import Automaton
+    from masking.constraint.automaton import Automaton
 
 _RECENT = 1024  # Tokens. Looking no further back keeps a turn's cost apart from the context's size.
 _MOST_VALUES = 24  # Of one kind. A long result has hundreds, and their order says nothing.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from masking.constraint.automaton import State
+    from masking.constraint.tokens import TokenSet
     from masking.decoding.draft import Drafter
     from masking.decoding.writer import Writer
-    from masking.grammar.automaton import State
-    from masking.grammar.tokens import TokenSet
 
 _LONGEST = 64  # A plan is walked before anything is verified, so its cost needs a bound.
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
+from masking.constraint.automaton import OVER, Constraint, State
+from masking.constraint.header import Span
+from masking.constraint.tokens import Ids
 from masking.decoding.apply import apply_masks
 from masking.errors import MaskingError
-from masking.grammar.automaton import OVER, Constraint, State
-from masking.grammar.header import Span
-from masking.grammar.tokens import Ids
 
 _ID = np.dtype(np.int64).itemsize
 _Trail: TypeAlias = "tuple[State, _Trail | None]"  # A row's states, from the last one back.

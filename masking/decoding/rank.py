@@ -12,7 +12,7 @@ from masking.decoding.cache import KVCache, shared_length
 from masking.errors import MaskingError
 
 if TYPE_CHECKING:
-    from masking.grammar.automaton import Constraint
+    from masking.constraint.automaton import Constraint
 
 Node: TypeAlias = tuple[int, ...]
 """The first tokens of a name. The logits after them score every token that can follow."""

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from masking.backends.session import Usage
 from masking.decoding.cache import KVCache, shared_length
 from masking.decoding.delegate import can_resume
 from masking.decoding.generate import one_writer, run
 from masking.decoding.loop import Allowance
 from masking.decoding.options import Options
-from masking.session import Usage
 from masking.turn import Event, Turn
 
 if TYPE_CHECKING:
+    from masking.constraint.automaton import Constraint
     from masking.decoding.writer import Writer
-    from masking.grammar.automaton import Constraint
 
 # A conversation promises to compute little more than its context, and a refused guess is computed
 # in vain. So guesses may cost this share of the tokens that the session has computed and kept.

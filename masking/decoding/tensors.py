@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from transformers import BatchEncoding
 
+from masking.constraint.automaton import Constraint
+from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
-from masking.grammar.automaton import Constraint
-from masking.grammar.tokens import Ids
 
 
 def one_sequence(ids: object) -> Ids:

@@ -16,9 +16,9 @@ from masking.decoding.apply import apply_masks
 from masking.decoding.cache import KVCache
 
 if TYPE_CHECKING:
-    from masking.chat.vocabulary import Vocabulary
-    from masking.grammar.automaton import Constraint
-    from masking.grammar.tokens import TokenSet
+    from masking.constraint.automaton import Constraint
+    from masking.constraint.tokens import TokenSet
+    from masking.tokenizer.vocabulary import Vocabulary
 
 _POSITIONS_PER_PASS = 128  # Bounds the logits in memory.
 _COLUMNS = ("token", "allowed", "raw", "masked", "masked mass", "wanted instead")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from masking.constraint.reader import Reader
 from masking.decoding.guard import Name, Pressure
-from masking.grammar.reader import Reader
 
 if TYPE_CHECKING:
+    from masking.constraint.automaton import Constraint
     from masking.decoding.cache import KVCache
     from masking.decoding.options import Options
-    from masking.grammar.automaton import Constraint
     from masking.turn import Event
 
 Branch: TypeAlias = Callable[[int], "KVCache"]

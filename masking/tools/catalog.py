@@ -11,12 +11,12 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from masking.errors import MaskingError, did_you_mean
-from masking.tools.schema.closure import stray
-from masking.tools.schema.document import Subschema, read
-from masking.tools.schema.export import plain_schema
-from masking.tools.schema.limits import BadSchema, serialised
-from masking.tools.schema.normal import Normal, normalise
-from masking.tools.schema.shapes import Object, Relaxed
+from masking.schema.closure import stray
+from masking.schema.document import Subschema, read
+from masking.schema.export import plain_schema
+from masking.schema.limits import BadSchema, serialised
+from masking.schema.normal import Normal, normalise
+from masking.schema.shapes import Object, Relaxed
 
 MAX_TOOLS = 10_000
 
@@ -136,7 +136,7 @@ class Catalog:
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
     ) -> str | None:
         """Why `arguments` are invalid for the tool, or None if they are valid."""
-        from masking.tools.schema import validation  # jsonschema is slow to import.
+        from masking.schema import validation  # jsonschema is slow to import.
 
         tool = self.tools[self.index[name]]
         prepared = prepare(tool, narrow, self.extra_keys)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from masking.errors import MaskingError
+from masking.schema.limits import BadSchema, serialised
 from masking.tools.catalog import Tool, subject
-from masking.tools.schema.limits import BadSchema, serialised
 
 MAX_NAME = 256
 

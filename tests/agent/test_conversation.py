@@ -17,7 +17,7 @@ from tests.agent.support import (
     snapshot,
     text_of,
 )
-from tests.chat.templates import HERMES_3, HISTORY, QWEN_3, SETUPS, Setup
+from tests.prompt.templates import HERMES_3, HISTORY, QWEN_3, SETUPS, Setup
 from tests.support import TOOLS, call, tiny_model
 
 # Not the templates that rewrite past turns, nor the tokenizer that adds spaces to the script.

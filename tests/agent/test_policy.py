@@ -4,7 +4,7 @@ import pytest
 
 from masking import Choice, MaskingError, Policy
 from tests.agent.support import CLOSE, OPEN, RUN, SCROLL, act, plain_mask, scripted
-from tests.chat.templates import HISTORY
+from tests.prompt.templates import HISTORY
 
 
 def research():

@@ -11,7 +11,7 @@ from mcp import types
 from pydantic import BaseModel
 
 from masking import MaskingError
-from masking.agent.results import render
+from masking.prompt.results import render
 from tests.agent.support import OPEN, SCROLL, act, results, scripted
 
 

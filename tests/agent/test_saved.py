@@ -20,7 +20,7 @@ from tests.agent.support import (
     scripted,
     snapshot,
 )
-from tests.chat.templates import calls, says
+from tests.prompt.templates import calls, says
 from tests.support import TOOLS, tiny_model
 
 FIXTURES = Path(__file__).parent / "fixtures"

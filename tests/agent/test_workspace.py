@@ -8,7 +8,7 @@ import pytest
 from masking import Choice, MaskingError, ToolMask, Workspace
 from tests import support
 from tests.agent.support import OPEN, RUN, SCROLL, act, plain_mask, results, scripted, text_of
-from tests.chat.templates import calls, says
+from tests.prompt.templates import calls, says
 from tests.support import call
 
 PAGE = "".join(f"line {n}: café\r\n" for n in range(30))

@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 
-from masking.chat.vocabulary import Vocabulary
-from masking.grammar.engine import Frame
-from masking.grammar.engines import make_engine
+from masking.constraint.engine import Frame
+from masking.constraint.engines import make_engine
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 from tests import support

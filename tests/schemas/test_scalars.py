@@ -12,8 +12,8 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
-from masking.tools.schema.formats import _SOURCES
-from masking.tools.schema.patterns import pattern
+from masking.schema.formats import _SOURCES
+from masking.schema.patterns import pattern
 from tests import strategies, support
 from tests.drive import random_walk
 from tests.schemas.probe import Argument

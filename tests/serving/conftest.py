@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from masking import Server, ToolMask
-from masking.serving import transport
+from masking.backends.remote import transport
 from tests import support
 from tests.serving.fake import MODEL, FakeServer
 

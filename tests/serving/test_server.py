@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from masking import Choice, Conversation, MaskingError, Server, ToolMask
-from masking.chat.template import hermes_source
+from masking.formats.template import hermes_source
 from masking.turn import ArgumentsDelta, TextDelta
 from tests.serving.fake import BLOCK, MODEL, Reply
 from tests.support import ASK, TOOLS, call, tool

@@ -5,9 +5,9 @@ import pytest
 from mcp import types
 
 from masking.errors import MaskingError
+from masking.schema.limits import serialised
 from masking.tools.catalog import Tool
 from masking.tools.definitions import as_tools
-from masking.tools.schema.limits import serialised
 
 SCHEMA = {"type": "object", "properties": {"url": {"type": "string"}}, "required": ["url"]}
 OPEN = Tool("open", "open", "Opens.", serialised(SCHEMA))

@@ -1,0 +1,1 @@
+"""Where tokens come from: a local model or a server."""

@@ -1,0 +1,80 @@
+"""Tells a reply that its structural tag rules out from one that is merely invalid.
+
+A call that breaks a keyword which no grammar enforces is the model's doing, and is rejected as
+it would be locally. A reply that the tag doesn't match is the server's doing, and an error.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from jsonschema import Draft202012Validator, validators
+
+from masking.turn import CallEnd, CallStart, Event, ReasoningDelta, RejectedCall, TextDelta, Turn
+
+if TYPE_CHECKING:
+    from masking.constraint.automaton import Constraint
+    from masking.constraint.tags import Tags
+
+_ALWAYS_ENFORCED = {
+    *("$ref", "anyOf", "type", "enum", "const", "minimum", "maximum"),
+    *("properties", "additionalProperties", "required", "items", "prefixItems"),
+}
+_Enforced = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator,
+    dict.fromkeys(Draft202012Validator.VALIDATORS.keys() - _ALWAYS_ENFORCED, lambda *_: ()),
+)
+
+
+class Audit:
+    """Watches the events of one turn."""
+
+    def __init__(self, constraint: Constraint, tags: Tags) -> None:
+        self._constraint, self._tags = constraint, tags
+        self._calls_only = constraint.choice.mode in ("required", "specified")
+        self._calls = 0
+
+    def breach(self, event: Event) -> str | None:
+        """What the server wrote against the constraint, if `event` shows that it did."""
+        choice = self._constraint.choice
+        match event:
+            case TextDelta(text) if text.strip() and (self._calls_only or self._calls):
+                return "text where only a call may stand"
+            case ReasoningDelta() if not choice.think:
+                return "a think block"
+            case CallStart(name=name):
+                self._calls += 1
+                if choice.mode == "none" or (name and not self._constraint.allows(name)):
+                    return f"a call to {name}" if name else "a call"
+                if self._calls > (choice.max_calls or self._calls):
+                    return f"more than {choice.max_calls} call(s)"
+            case CallEnd(RejectedCall() as call) if call.reason != "cut_off":
+                return self._in_call(call)
+            case Turn() if event.finish != "length":
+                if any(call.reason == "cut_off" for call in event.rejected):
+                    return "the end of its turn inside a call"
+                if self._calls_only and not self._calls:
+                    return "no call"
+        return None
+
+    def _in_call(self, call: RejectedCall) -> str | None:
+        try:
+            # xgrammar lets a raw tab into a string with a length limit, but never a NaN.
+            written = json.loads(call.text, strict=False, parse_int=_capped, parse_constant=int)
+        except RecursionError:
+            return None
+        except ValueError:
+            return "a call that is not JSON"
+        if not isinstance(written, dict) or list(written) != ["name", "arguments"]:
+            return "a call that is not a name and its arguments"
+        if not (isinstance(name := written["name"], str) and self._constraint.allows(name)):
+            return f"a call to {name}"
+        if not _Enforced(self._tags.schema(self._constraint, name)).is_valid(written["arguments"]):
+            return f"arguments that {name} doesn't take"
+        return None
+
+
+def _capped(digits: str) -> int:
+    """A tag doesn't cap digits, but Python does."""
+    return int(digits[:400])

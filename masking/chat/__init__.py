@@ -1,1 +1,0 @@
-"""How a model writes: its tokens, its layout and its prompts."""

@@ -1,0 +1,97 @@
+"""How JSON writes scalars, as languages over its text, and those as regular expressions."""
+
+import json
+import math
+from functools import lru_cache
+
+from masking.constraint.engines.numbers import fixed_width, spellings, split
+from masking.schema import regular
+from masking.schema.patterns import bracketed
+from masking.schema.regular import CHARACTER, UNICODE, Ranges, Regular, either, seq, word
+from masking.schema.shapes import Scalar, String
+
+QUOTE = word('"')
+_RAW = regular.outside(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
+_UNPRINTABLE = regular.outside(((0x20, 0x7E),))
+_CONTROLS: Ranges = ((0, 0x1F),)
+_SHORT = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+
+
+def texts(value: Scalar, integer: bool) -> list[str]:
+    """The ways to write one scalar. They are few, so that the engine can force most of one."""
+    if isinstance(value, bool | str) or value is None:
+        return list(dict.fromkeys([json.dumps(value, ensure_ascii=False), json.dumps(value)]))
+    return spellings(value, integer)
+
+
+def key_texts(key: str) -> list[str]:
+    """An unprintable key may also be escaped, as a vocabulary may lack the bytes for it."""
+    return [f"{text}: " for text in texts(key, False)[: 1 if key.isprintable() else 2]]
+
+
+def string(shape: String) -> Regular:
+    r"""A string in its quotes. Where its content is constrained, `a` is not also `\u0061`."""
+    escapable = UNICODE if shape.content is regular.ANYTHING else _UNPRINTABLE
+    return seq(QUOTE, _spelled(shape.language, escapable), QUOTE)
+
+
+def terse_string(language: Regular) -> Regular:
+    r"""A string in its quotes, with `\u` only for control characters, for a smaller automaton."""
+    return seq(QUOTE, _spelled(language, _CONTROLS), QUOTE)
+
+
+def other_key(names: Regular, declared: list[str]) -> Regular:
+    """The names that are not declared."""
+    return regular.both(names, regular.other_than(either(*map(word, declared))))
+
+
+@lru_cache(maxsize=1 << 12)
+def _spelled(language: Regular, escapable: Ranges) -> Regular:
+    """The texts of the language's strings, in which `escapable` characters may be escaped."""
+    parts = [_spelled(part, escapable) for part in language.parts]
+    match language.op:
+        case "chars":
+            return _character(language.ranges, escapable)
+        case "seq":
+            return seq(*parts)
+        case "alt":
+            return either(*parts)
+        case "repeat":
+            return regular.repeat(parts[0], language.low, language.high)
+        case "and":
+            return regular.both(*parts)
+        case "not":
+            well_formed = regular.repeat(_spelled(CHARACTER, escapable))
+            return regular.both(well_formed, regular.other_than(parts[0]))
+
+
+def _character(ranges: Ranges, escapable: Ranges) -> Regular:
+    def unit(low: int, high: int) -> Regular:
+        return fixed_width(low, high, 4, 16)
+
+    def pair(first: int, last: int, rest_low: int, rest_high: int) -> Regular:
+        trailing = unit(0xDC00 + rest_low, 0xDC00 + rest_high)
+        return seq(unit(0xD800 + first, 0xD800 + last), word("\\u"), trailing)
+
+    escaped = regular.common(ranges, escapable)
+    units = [unit(*span) for span in regular.common(escaped, ((0, 0xFFFF),))]
+    for low, high in regular.common(escaped, ((0x10000, 0x10FFFF),)):
+        units.append(split(low - 0x10000, high - 0x10000, 0x400, pair))
+    short = [ord(s) for c, s in _SHORT.items() if any(a <= ord(c) <= b for a, b in ranges)]
+    escapes = either(regular.chars((s, s) for s in short), seq(word("u"), either(*units)))
+    return either(regular.chars(regular.common(ranges, _RAW)), seq(word("\\"), escapes))
+
+
+@lru_cache(maxsize=1 << 12)
+def regex(language: Regular) -> str:
+    """A plain language in the syntax of Rust's regex crate, which both engines use."""
+    parts = [regex(part) for part in language.parts]
+    match language.op:
+        case "chars":
+            return bracketed(language.ranges)
+        case "seq":
+            return "".join(parts)
+        case "alt":
+            return f"(?:{'|'.join(parts)})" if parts else "[a&&b]"
+    repeated = parts[0] if language.parts[0].op in ("chars", "alt") else f"(?:{parts[0]})"
+    return f"{repeated}{{{language.low},{'' if language.high == math.inf else language.high}}}"

@@ -1,0 +1,1 @@
+"""How a model writes a turn, as read from its chat template."""

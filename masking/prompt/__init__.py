@@ -1,0 +1,1 @@
+"""From messages, results and tools to the ids of a prompt."""

@@ -1,0 +1,141 @@
+"""The part of a prompt that lists the tools.
+
+A template is never handed the whole catalog. Some take quadratic time over it (granite's), and
+some crash on a valid schema (Hermes-3's). So the list is rendered once, a few tools at a time,
+and pasted into each prompt between two bookmarks.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from masking.errors import MaskingError
+from masking.formats import probe
+from masking.formats.template import Template, TemplateFailure
+from masking.prompt.escaping import BOOKMARKS, Shield, reveal
+from masking.prompt.messages import Message
+
+if TYPE_CHECKING:
+    from masking.tools.catalog import Tool
+
+Function: TypeAlias = dict[str, Any]
+"""What stands under "function" in OpenAI's Chat shape of a tool."""
+
+_CHUNK = 32
+_FROM, _TO = BOOKMARKS
+_STAND_IN: Function = probe.TOOL["function"]
+_SCALARS = ("string", "number", "integer", "boolean")
+
+
+class Listing:
+    """Renders prompts that list one catalog."""
+
+    def __init__(self, template: Template, shield: Shield, tools: Sequence[Tool]) -> None:
+        self._template, self._shield, self._tools = template, shield, tools
+        self._lists: dict[str, str] = {}
+
+    def render(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
+        """What the template gives for hidden `messages` and every tool."""
+        if not self._can_paste:
+            return self._render(messages, self._all, extra)
+        before, sample, after = self._cut(messages, [_STAND_IN], self._last, extra)
+        if not sample:  # The extra variables turned the tools off.
+            return before
+        # The extra variables may change how tools are written, and then the sample changes too.
+        if sample not in self._lists:
+            starts = range(0, len(self._tools) - 1, _CHUNK)
+            chunks = (self._tools[i : min(i + _CHUNK, len(self._tools) - 1)] for i in starts)
+            self._lists[sample] = "".join(self._list(chunk, extra) for chunk in chunks)
+        return before + self._lists[sample] + after
+
+    @cached_property
+    def _can_paste(self) -> bool:
+        """Whether pasting gives the same text. It doesn't if the template numbers the tools."""
+        a, b, c = ({**_STAND_IN, "name": name, "description": name * 2} for name in "abc")
+        before, _, after = self._cut([probe.USER], [_STAND_IN], c, {})
+        pasted = before + self._entries([a], {}) + self._entries([b], {}) + after
+        return reveal(pasted) == self._render([probe.USER], [a, b, c], {})
+
+    @cached_property
+    def _last(self) -> Function:
+        return self._fit(self._tools[-1], {})[0]
+
+    @cached_property
+    def _all(self) -> list[Function]:
+        return [self._fit(tool, {})[0] for tool in self._tools]
+
+    def _list(self, tools: Sequence[Tool], extra: Mapping[str, Any]) -> str:
+        try:
+            return self._entries([self._hidden(tool) for tool in tools], extra)
+        except TemplateFailure:
+            return "".join(self._fit(tool, extra)[1] for tool in tools)
+
+    def _fit(self, tool: Tool, extra: Mapping[str, Any]) -> tuple[Function, str]:
+        """The plainest form of `tool` that the template can write, and its entry in the list."""
+        *forms, last_resort = _forms(self._hidden(tool))
+        for form in forms:
+            with suppress(TemplateFailure):
+                return form, self._entries([form], extra)
+        try:
+            return last_resort, self._entries([last_resort], extra)
+        except TemplateFailure as error:
+            raise MaskingError(f"Tool {tool.name!r} can't be listed. {error}") from None
+
+    def _hidden(self, tool: Tool) -> Function:
+        described = {"description": self._shield.text(tool.description)} if tool.description else {}
+        parameters = self._shield.data(tool.parameters)
+        return {"name": self._shield.text(tool.name), **described, "parameters": parameters}
+
+    def _entries(self, functions: Sequence[Function], extra: Mapping[str, Any]) -> str:
+        return self._cut([probe.USER], functions, _STAND_IN, extra)[1]
+
+    def _cut(
+        self,
+        messages: Sequence[Message],
+        functions: Sequence[Function],
+        following: Function,
+        extra: Mapping[str, Any],
+    ) -> tuple[str, str, str]:
+        """A prompt, cut at the name of the first function and at that of the one that follows."""
+        first, *others = functions
+        marked = [_bookmark(first, _FROM), *others, _bookmark(following, _TO)]
+        before, _, rest = self._render(messages, marked, extra).partition(_FROM)
+        entries, _, after = rest.partition(_TO)
+        return before, entries, after
+
+    def _render(
+        self, messages: Sequence[Message], functions: Sequence[Function], extra: Mapping[str, Any]
+    ) -> str:
+        tools = [{"type": "function", "function": function} for function in functions]
+        return self._template.render(messages, tools, **extra)
+
+
+def _bookmark(function: Function, mark: str) -> Function:
+    return {**function, "name": mark + function["name"]}
+
+
+def _forms(function: Function) -> Iterator[Function]:
+    """A tool as given, then in forms that say the same and ask less and less of a template."""
+    yield function
+    schema = function["parameters"]
+    described = {"name": function["name"], "description": function.get("description", "")}
+    properties = schema.get("properties", {})
+    if isinstance(properties, dict):
+        tamed = {key: _tame(value) for key, value in properties.items()}
+        yield {**described, "parameters": {**schema, "properties": tamed}}
+    text = f"{described['description']} Arguments: {json.dumps(schema, ensure_ascii=False)}"
+    empty = {"type": "object", "properties": {}, "required": []}
+    yield {**described, "description": text.lstrip(), "parameters": empty}
+
+
+def _tame(schema: Any) -> dict[str, Any]:
+    """An argument's schema with a description, and with no type but a scalar one in sight."""
+    if not isinstance(schema, dict):
+        return {"allOf": [schema], "description": ""}
+    rest = {key: value for key, value in schema.items() if key != "description"}
+    plain = schema.get("type", "string") in _SCALARS
+    return {**(rest if plain else {"allOf": [rest]}), "description": schema.get("description", "")}

@@ -1,0 +1,152 @@
+"""The graph of argument states against its slow twin: a new matcher for every text."""
+
+import pytest
+from hypothesis import example, given
+
+from masking import Choice, ToolMask
+from masking.constraint import arguments
+from masking.constraint.arguments import ArgumentNode
+from tests import support
+from tests.drive import passes, random_walk, turn_ids
+from tests.strategies import catalogs
+from tests.support import TOOLS, call, tool
+
+BYTES = support.tokenizer("bytes")
+TEXT = {"type": "string"}
+
+
+def variant(kind, value):
+    properties = {"kind": kind, "value": value}
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+# Here what was written earlier decides what may come later, so forgetting it would show.
+UNION = [variant({"const": "a"}, TEXT), variant(TEXT, {"type": "null"}), variant({"const": 1}, {})]
+TRICKY = {
+    "union": {"anyOf": UNION},
+    "set": {"type": "array", "items": {"enum": ["a", "b", 1]}, "uniqueItems": True},
+    "short": {"type": "string", "maxLength": 3},
+    "between": {"type": "string", "minLength": 2, "maxLength": 40},
+    "apart": {"anyOf": [{**TEXT, "maxLength": 2}, {**TEXT, "minLength": 5}]},
+    "either": {"anyOf": [{"type": "array", "items": {"type": t}} for t in ("string", "integer")]},
+    "exact": {"enum": [[1, "a"], [2, "b"], {"a": [1]}, {"a": [2], "b": 3}]},
+}
+
+
+@given(catalogs())
+@example([tool(name, {name: schema, "after": TEXT}) for name, schema in TRICKY.items()])
+def test_shared_states_allow_what_a_new_matcher_allows(tools):
+    mask, choice = ToolMask(BYTES, tools), Choice.required(max_calls=1)
+    constraint, grammars = mask._bind(Choice.required()), {}
+    lexicon = constraint._envelope.lexicon
+    for seed in range(3 * len(tools) + 20 * (len(tools) == len(TRICKY))):
+        state, written = constraint.start, []
+        for token in mask.parse(random_walk(mask, choice, seed, limit=120)).ids:
+            if isinstance(state.place, ArgumentNode):
+                if state.tool not in grammars:
+                    grammars[state.tool] = mask._engine.compile(constraint.tool(state), {})
+                matcher = grammars[state.tool].matcher()
+                matcher.consume(written)
+                fresh = lexicon.token_set(matcher.bitmask()).to_array(len(BYTES))
+                ours = constraint.allowed(state).to_array(len(BYTES))
+                if state.place.cursor.rivals:  # Repeats are banned on top.
+                    fresh &= ours | ~lexicon.quoting
+                assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
+                written.append(token)
+            state = constraint.step(state, token)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """One entry for each time that the engine is asked for a mask."""
+    nodes, bitmask = [], arguments.ArgumentGraph._bitmask
+    monkeypatch.setattr(
+        arguments.ArgumentGraph, "_bitmask", lambda g, node: nodes.append(node) or bitmask(g, node)
+    )
+    return nodes
+
+
+def test_a_call_with_new_strings_needs_no_engine(granite, asked):
+    mask = ToolMask(granite, TOOLS)
+    assert passes(mask, granite, "required", call("shell_run", {"command": "ls\nthe é"}))
+    asked.clear()
+    assert passes(
+        mask, granite, "required", call("shell_run", {"command": "cat a\nb " * 500 + "c"})
+    )
+    assert asked == []
+
+
+def test_new_numbers_need_no_engine(granite, asked):
+    mask = ToolMask(granite, [tool("move", {"x": {"type": "integer"}, "y": {"type": "number"}})])
+    assert passes(mask, granite, "required", call("move", {"x": 2468, "y": 0.25}))
+    asked.clear()
+    for x, y in [(1000, 0.01), (9317, 0.99)]:
+        assert passes(mask, granite, "required", call("move", {"x": x, "y": y}))
+    assert asked == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number"}, ["1.79e308", "2.79e307", "0.5", "20"], ["1.80e308", "2.79e308", "00"]),
+        ({"type": "number"}, ["2.5e300", "25.5e30"], ["0.5e300", "25.5e300", "2.5.5", "25."]),
+        ({"type": "integer"}, ["2" * 40, "-20"], ["3" * 41, "-0", "02", "2.5"]),
+        ({"type": "integer", "maximum": 250}, ["249", "250"], ["251", "349"]),
+        ({"type": "integer", "multipleOf": 7}, ["21", "700"], ["22", "701"]),
+        ({"type": "number", "multipleOf": 1}, ["21", "21.0"], ["21.5"]),
+        ({"enum": [23, 45, "a"]}, ["23", "45"], ["25", "43"]),
+        ({"enum": [[23, 1], [45, 2]]}, ["[23, 1]", "[45, 2]"], ["[23, 2]", "[45, 1]"]),
+    ],
+)
+def test_digits_are_forgotten_only_where_they_do_not_matter(schema, good, bad):
+    mask = ToolMask(BYTES, [tool("set", {"n": schema})])
+    for number in good + bad:
+        written = call("set", {"n": "?"}).replace('"?"', number)
+        assert passes(mask, BYTES, "required", written) == (number in good), number
+
+
+@pytest.mark.parametrize("bounds", [{"minLength": 3}, {"minLength": 1, "maxLength": 9000}])
+def test_a_string_far_from_its_bounds_needs_no_engine(granite, asked, bounds):
+    mask = ToolMask(granite, [tool("write", {"text": {**TEXT, **bounds}})])
+    assert passes(mask, granite, "required", call("write", {"text": "cat a\nb " * 2 + "c"}))
+    asked.clear()
+    assert passes(mask, granite, "required", call("write", {"text": "cat a\nb " * 500 + "c"}))
+    assert asked == []
+
+
+@pytest.mark.parametrize("unit", ["a", "word ", "é", "🙂", "\n", '"', "\x01", "-" * 64])
+def test_a_long_string_is_counted_to_the_character(granite, unit):
+    mask = ToolMask(granite, [tool("write", {"text": {**TEXT, "minLength": 9, "maxLength": 400}})])
+    for length in (400, 401, 8, 9, 399, 402, 200):
+        written = call("write", {"text": (unit * 402)[:length]})
+        assert passes(mask, granite, "required", written) == (9 <= length <= 400), length
+
+
+def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
+    monkeypatch.setattr(arguments, "_MAX_STATES", 30)
+    mask = ToolMask(BYTES, [tool("focus", {"tab": {"type": "integer", "maximum": 5000}})])
+    for tab in range(1000, 1200):
+        assert passes(mask, BYTES, "required", call("focus", {"tab": tab}))
+    assert len(mask._automaton.arguments(0, "{}").graph._nodes) < 60
+
+
+def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):
+    mask = ToolMask(BYTES, [tool("write", {"text": {**TEXT, "pattern": "^[a-z]*$"}})])
+    rows = [turn_ids(mask, BYTES, call("write", {"text": letter * 400}))[1] for letter in "xz"]
+    moves, route = [], arguments._route
+    monkeypatch.setattr(arguments, "_route", lambda *a: moves.append(route(*a)) or moves[-1])
+    constraint = mask._bind("required")
+    states = [constraint.start] * 2
+    for tokens in zip(*rows, strict=True):
+        assert all(token in constraint.allowed(s) for s, token in zip(states, tokens, strict=True))
+        states = [constraint.step(s, token) for s, token in zip(states, tokens, strict=True)]
+    late = [back + len(ahead) for back, ahead in filter(None, moves[-400:])]
+    assert late and max(late) == 1
+
+
+def test_when_the_engine_gives_up_the_turn_ends_and_the_call_is_rejected(monkeypatch):
+    mask = ToolMask(BYTES, TOOLS)
+    matcher = type(mask._engine.compile(mask._catalog.tools[0], {}).matcher())
+    monkeypatch.setattr(matcher, "bitmask", lambda _: None)
+    turn = mask.parse(random_walk(mask, Choice.required(), 0))
+    assert (turn.calls, [r.reason for r in turn.rejected]) == ([], ["cut_off"])

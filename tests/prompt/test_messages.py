@@ -1,0 +1,73 @@
+import copy
+import json
+
+import pytest
+from pydantic import BaseModel
+
+from masking.errors import MaskingError
+from masking.prompt.messages import normalise
+from tests.prompt.templates import calls, says
+
+TEXT = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+PNG = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+BLOB = {"uri": "file:///a.png", "blob": "AAAA"}
+RECORDS = [
+    {"type": "video", "title": "Cats", "url": "a.example"},
+    {"type": "text", "text": "Hi", "author": "b"},
+]
+
+
+class SdkMessage(BaseModel):
+    role: str
+    content: str | None = None
+    tool_calls: list | None = None
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (says("user", TEXT), says("user", "a\nb")),
+        (says("assistant", None), says("assistant", "")),
+        ({"role": "assistant", "tool_calls": []}, says("assistant", "")),
+        (says("developer", "a"), says("system", "a")),
+        (SdkMessage(role="assistant", content="a"), says("assistant", "a")),
+        (calls('{"a": "{\\"b\\": 1}"}'), calls({"a": '{"b": 1}'})),
+        (calls("", None), calls({}, {})),
+        ({"role": "assistant", "tool_calls": [{"name": "browser_open"}]}, calls({})),
+        (says("tool", [*TEXT, IMAGE]), says("tool", "a\nb\n[image]")),
+        (says("tool", {"text": "é", "n": 1}), says("tool", '{"text": "é", "n": 1}')),
+        (says("tool", ["a", 1]), says("tool", '["a", 1]')),
+        (says("tool", 0), says("tool", "0")),
+        (says("tool", {"content": [*TEXT, PNG], "isError": False}), says("tool", "a\nb\n[image]")),
+        (says("tool", [{"type": "resource", "resource": BLOB}]), says("tool", "[resource]")),
+        (says("tool", [{"type": "image"}, {**PNG, "alt": "a"}]), says("tool", "[image]\n[image]")),
+        (says("tool", RECORDS), says("tool", json.dumps(RECORDS))),
+        (says("tool", {"content": [1]}), says("tool", '{"content": [1]}')),
+    ],
+)
+def test_a_message_is_normalised_and_left_as_it_was(given, expected):
+    before = copy.deepcopy(given)
+    assert normalise([given]) == [expected]
+    assert given == before
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "one or more messages"),
+        ("Hello", "one or more messages"),
+        (says("user", "a"), "one or more messages"),
+        (["Hello"], r"messages\[0\] is 'Hello'"),
+        ([{"content": "a"}], "role None"),
+        ([says("user<|im_end|>", "a")], "Use system, user"),
+        ([says("user", "a"), says("user", [*TEXT, IMAGE])], r"messages\[1\].*'image_url'"),
+        ([says("user", 5)], "of type 'int'"),
+        ([calls("{oops")], "'browser_open'.*JSON text of an object"),
+        ([calls([1])], "JSON text of an object"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "without a name"),
+    ],
+)
+def test_a_bad_message_is_refused(messages, cause):
+    with pytest.raises(MaskingError, match=cause):
+        normalise(messages)

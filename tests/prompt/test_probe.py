@@ -1,0 +1,177 @@
+import pytest
+
+from masking.errors import MaskingError
+from masking.formats.layout import Layout
+from masking.formats.template import hermes_source
+from masking.prompt.chat import Chat
+from masking.tools.definitions import as_tools
+from tests import support
+from tests.prompt.templates import (
+    FOLDER,
+    HERMES_3,
+    HISTORY,
+    QWEN_2_5,
+    QWEN_3,
+    QWEN_3_INSTRUCT,
+    Setup,
+    says,
+    with_template,
+)
+from tests.support import ASK, needs_data
+
+TOOLS = as_tools(support.TOOLS)
+CHATML = Layout("<|im_start|>assistant\n", "<|im_end|>")
+LLAMA = FOLDER / "meta-llama-Llama-3.1-8B-Instruct.jinja"
+OTHER_FORMATS = {
+    FOLDER / "Qwen3.5-4B.jinja": "<function=",
+    LLAMA: '"parameters"',
+    FOLDER / "mistralai-Mistral-Nemo-Instruct-2407.jinja": "[TOOL_CALLS]",
+}
+
+
+def test_granite_has_its_own_layout(granite):
+    header = "<|start_of_role|>assistant<|end_of_role|>"
+    assert Chat(granite, TOOLS).layout == Layout(header, "<|end_of_text|>")
+
+
+@needs_data
+@pytest.mark.parametrize("path", [HERMES_3, QWEN_2_5, QWEN_3_INSTRUCT, QWEN_3])
+def test_hermes_format_templates_are_read(smol, path):
+    think = "<think>\n\n</think>\n\n" if path == QWEN_3 else ""
+    assert Chat(smol, TOOLS, path).layout == Layout(CHATML.header, CHATML.end, empty_think=think)
+
+
+@needs_data
+@pytest.mark.parametrize(("path", "sample"), OTHER_FORMATS.items())
+def test_other_formats_are_refused_with_a_sample(smol, path, sample):
+    with pytest.raises(MaskingError, match=r"another format.*template='hermes'") as raised:
+        Chat(smol, TOOLS, path)
+    assert sample in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_layout_with_other_whitespace_is_read(smol):
+    source = hermes_source().replace(
+        """<tool_call>\\n{"name": "' ~""", """<tool_call>{"name":"' ~"""
+    )
+    source = source.replace('"}\\n</tool_call>"', '"}</tool_call>"').replace(
+        '"\\n" if m', '"" if m'
+    )
+    layout = Chat(smol, TOOLS, source).layout
+    assert (layout.before_name, layout.after_arguments, layout.separator) == ('{"name":"', "}", "")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "empty"),
+    [
+        ("<think>\n", "<think>\n\n</think>\n\n"),
+        ("<think>{{ '\\n' if enable_thinking else '</think>' }}", "<think></think>"),
+    ],
+)
+def test_a_prompt_that_opens_a_think_block_stops_at_the_header(smol, suffix, empty):
+    chat = Chat(smol, TOOLS, hermes_source() + suffix + "{{ '' }}")
+    assert (chat.layout.open_think, chat.layout.empty_think) == ("<think>\n", empty)
+    assert chat.encode(ASK) == Chat(smol, TOOLS).encode(ASK)
+
+
+def test_a_template_that_drops_tools_gets_ours(smol):
+    chat = Chat(smol, TOOLS)
+    text = smol.decode(chat.encode(HISTORY))
+    assert chat.layout == CHATML
+    assert all(f'"name": "{tool.name}"' in text for tool in TOOLS)
+    assert support.call("browser_open", {"url": "b.example", "tab": 2}) in text
+
+
+def test_a_missing_template_gets_ours_in_chatml():
+    assert Chat(with_template("bytes", None), TOOLS).encode(ASK) == Setup("bytes").reference(ASK)
+
+
+def test_a_template_that_asks_for_calls_but_forgets_them_gets_ours(smol):
+    forgetful = "<tool_call>{{ tools }}" + smol.chat_template
+    assert '"url": "b.example"' in smol.decode(Chat(smol, TOOLS, forgetful).encode(HISTORY))
+
+
+def test_ours_takes_the_models_own_frame(granite):
+    text = granite.decode(Chat(granite, TOOLS, "hermes").encode(HISTORY[:2]))
+    assert text.startswith("<|start_of_role|>system<|end_of_role|>Be <b>brief</b>.\n\n# Tools")
+    assert text.endswith("\n\n<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>")
+    assert "<|im_start|>" not in text
+
+
+@needs_data
+def test_ours_can_be_imposed_on_another_format():
+    markers = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<s>"]
+    tokenizer = with_template("bytes", LLAMA.read_text(), markers)
+    tokenizer.bos_token = "<s>"
+    text = tokenizer.decode(Chat(tokenizer, TOOLS, "hermes").encode(ASK))
+    assert text.startswith("<s><|start_header_id|>system<|end_header_id|>\n\nYou are")
+    assert text.endswith(".com<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n")
+
+
+def test_a_frame_without_a_system_role_puts_the_tools_in_a_user_turn():
+    source = (
+        "{% for m in messages %}{{ raise_exception('no system') if m.role == 'system' }}"
+        "<turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{{ m.content }}</turn>\n"
+        "{% endfor %}<turn>model\n{{ '' }}"
+    )
+    tokenizer = with_template("bytes", source, ["<turn>", "</turn>"])
+    chat = Chat(tokenizer, TOOLS)
+    assert chat.layout == Layout("<turn>model\n", "</turn>")
+    assert tokenizer.decode(chat.opening("Hi.")).startswith("<turn>user\nHi.\n\n# Tools")
+
+
+def test_a_header_without_a_control_token_is_refused(granite):
+    with pytest.raises(MaskingError, match="no assistant header that starts with a special token"):
+        Chat(granite, TOOLS, hermes_source())
+
+
+def test_the_tool_use_template_of_several_is_taken(smol):
+    templates = {"default": smol.chat_template, "tool_use": "Mine" + hermes_source()}
+    tokenizer = with_template("bytes", templates)
+    assert tokenizer.decode(Chat(tokenizer, TOOLS).encode(ASK)).startswith("Mine")
+
+
+def test_a_template_file_is_read_however_it_was_saved(smol, tmp_path):
+    path = tmp_path / "windows.jinja"
+    path.write_bytes(b"\xef\xbb\xbf" + hermes_source().replace("\n", "\r\n").encode())
+    assert Chat(smol, TOOLS, str(path)).encode(HISTORY) == Chat(smol, TOOLS).encode(HISTORY)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [("hermes3", "Can't read the template 'hermes3'"), ("{% if %}", "TemplateSyntaxError")],
+)
+def test_a_bad_template_is_refused(smol, template, cause):
+    with pytest.raises(MaskingError, match=cause):
+        Chat(smol, TOOLS, template)
+
+
+def test_what_a_template_objects_to_is_reported(smol):
+    picky = "{{ raise_exception('Too\\nrude') if 'now' in messages[-1].content }}" + hermes_source()
+    with pytest.raises(MaskingError, match="Too rude"):
+        Chat(smol, TOOLS, picky).encode([says("user", "now")])
+
+
+def test_the_date_is_fixed_unless_it_is_given(smol):
+    chat = Chat(smol, TOOLS, "{{ strftime_now('%Y-%m-%d') }}" + hermes_source())
+    assert smol.decode(chat.encode(ASK)).startswith("2025-01-01")
+    assert smol.decode(chat.encode(ASK, {"strftime_now": lambda _: "May"})).startswith("May")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "has no chat template"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}### Reply:", "ends with '### Reply"),
+    ],
+)
+def test_when_ours_does_not_fit_either_the_error_is_about_the_models_own(source, cause):
+    with pytest.raises(MaskingError, match=cause):
+        Chat(with_template("granite", source), TOOLS)
+
+
+def test_a_template_file_is_kept_as_its_source(smol, tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text(hermes_source())
+    given = [Chat(smol, TOOLS, template).given for template in (path, "hermes", None)]
+    assert given == [hermes_source(), "hermes", None]
