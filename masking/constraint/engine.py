@@ -10,7 +10,7 @@ Path: TypeAlias = tuple[str | int, ...]
 """Where a value stands in the arguments: its keys and array indices from the top."""
 
 
-class Frame(NamedTuple):
+class Surround(NamedTuple):
     """The fixed text around the arguments, which an engine matches too, as tokens straddle it.
 
     A grammar's language is `before ARGUMENTS after [beyond]`.

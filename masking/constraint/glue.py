@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from masking.constraint.engine import Frame
+from masking.constraint.engine import Surround
 from masking.formats.layout import CALL_CLOSE, CALL_OPEN, Layout
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ class Glue(NamedTuple):
     before_name: str
     after_name: str
     middle: str
-    frame: Frame
+    frame: Surround
     again: str
     """What leads from the end of one call through the `stem` of the next."""
 
@@ -36,7 +36,7 @@ class Glue(NamedTuple):
         again = again.removeprefix(CALL_CLOSE)
         # No token runs on past a closer that is a token itself, so then that one is forced.
         beyond = "" if CALL_CLOSE in vocabulary.tags else again
-        frame = Frame(lead, layout.after_arguments + CALL_CLOSE, beyond)
+        frame = Surround(lead, layout.after_arguments + CALL_CLOSE, beyond)
         after_name, middle = between[: first.start()], between[first.start() :]
         return cls(stem, before_name, after_name, middle, frame, again)
 

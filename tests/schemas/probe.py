@@ -6,14 +6,14 @@ import re
 
 import numpy as np
 
-from masking.constraint.engine import Frame
+from masking.constraint.engine import Surround
 from masking.constraint.engines import make_engine
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 from tests import support
 
-FRAME = Frame(" ", "}\n</tool_call>", '\n<tool_call>\n{"name":')
+SURROUND = Surround(" ", "}\n</tool_call>", '\n<tool_call>\n{"name":')
 
 
 class Probe:
@@ -30,13 +30,13 @@ class Probe:
         self.vocabulary = Vocabulary.of(support.tokenizer(kind))
         self.catalog = Catalog([self.tool], extra_keys=extra_keys)
         engine = make_engine(
-            engine, self.vocabulary, FRAME, key_order=key_order, extra_keys=extra_keys
+            engine, self.vocabulary, SURROUND, key_order=key_order, extra_keys=extra_keys
         )
         self.gaps = engine.gaps(self.tool)
         self.grammar = engine.compile(self.tool, self.narrow)
 
     def ids(self, text):
-        return self.vocabulary.encode((FRAME.before + text + FRAME.after).encode())
+        return self.vocabulary.encode((SURROUND.before + text + SURROUND.after).encode())
 
     def passes_text(self, text):
         matcher = self.grammar.matcher()
@@ -80,8 +80,12 @@ class Probe:
             token = rng.choice(tokens)
             matcher.consume([token])
             text += pieces[token]
-            if FRAME.after.encode() in text:
-                return text.partition(FRAME.after.encode())[0].decode().removeprefix(FRAME.before)
+            if SURROUND.after.encode() in text:
+                return (
+                    text.partition(SURROUND.after.encode())[0]
+                    .decode()
+                    .removeprefix(SURROUND.before)
+                )
         raise AssertionError(f"no end after {text!r}")
 
 

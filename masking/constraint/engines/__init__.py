@@ -2,22 +2,27 @@
 
 from importlib.util import find_spec
 
-from masking.constraint.engine import Engine, Frame
+from masking.constraint.engine import Engine, Surround
 from masking.constraint.engines.guidance import GuidanceEngine, NamesOnlyEngine
 from masking.errors import MaskingError
 from masking.tokenizer.vocabulary import Vocabulary
 
 
 def make_engine(
-    name: str | None, vocabulary: Vocabulary, frame: Frame, *, key_order: str, extra_keys: bool
+    name: str | None,
+    vocabulary: Vocabulary,
+    surround: Surround,
+    *,
+    key_order: str,
+    extra_keys: bool,
 ) -> Engine:
     """The engine called `name`. It sets the vocabulary up when it first compiles a tool."""
     if key_order not in ("any", "schema"):
         raise MaskingError(f"{key_order!r} is no key_order. Use 'any' or 'schema'.")
     if name == "llguidance":
-        return GuidanceEngine(vocabulary, frame, key_order, extra_keys)
+        return GuidanceEngine(vocabulary, surround, key_order, extra_keys)
     if name is None:
-        return NamesOnlyEngine(vocabulary, frame, key_order, extra_keys)
+        return NamesOnlyEngine(vocabulary, surround, key_order, extra_keys)
     if name != "outlines":
         raise MaskingError(
             f"{name!r} is no engine. Use 'llguidance', 'outlines', or None to mask only the names."
@@ -28,4 +33,4 @@ def make_engine(
         )
     from masking.constraint.engines.outlines import OutlinesEngine
 
-    return OutlinesEngine(vocabulary, frame, key_order, extra_keys)
+    return OutlinesEngine(vocabulary, surround, key_order, extra_keys)

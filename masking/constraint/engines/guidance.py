@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from masking.constraint.engine import Frame, Grammar, Matcher
+from masking.constraint.engine import Grammar, Matcher, Surround
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.paths import Paths
 from masking.schema.normal import any_object
@@ -36,7 +36,7 @@ _BUILDING = Lock()
 @dataclass(frozen=True)
 class GuidanceEngine:
     vocabulary: Vocabulary
-    frame: Frame
+    surround: Surround
     key_order: str
     extra_keys: bool
 
@@ -46,13 +46,13 @@ class GuidanceEngine:
 
     def gaps(self, tool: Tool) -> list[Gap]:
         normal = prepare(tool, {}, self.extra_keys).normal
-        lark = Lark(normal.root, self.frame, self.key_order)
+        lark = Lark(normal.root, self.surround, self.key_order)
         if _start(lark, _BYTES) is None:
             return [unenforced(tool, "the schema is too large for llguidance")]
         return gaps_of(tool, normal.relaxed + lark.relaxed)
 
     def _grammar(self, root: Node) -> Grammar | None:
-        start = _start(Lark(root, self.frame, self.key_order), _tokenizer(self.vocabulary))
+        start = _start(Lark(root, self.surround, self.key_order), _tokenizer(self.vocabulary))
         return None if start is None else _Grammar(root, start)
 
     def _any_object(self) -> Grammar:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from masking.constraint.engine import Frame
+from masking.constraint.engine import Surround
 from masking.constraint.engines import numbers, spelling
 from masking.constraint.engines.members import BITS, Member, Members, Rules, containing
 from masking.constraint.engines.paths import contested
@@ -45,14 +45,14 @@ class Lark:
         relaxed: what it doesn't enforce, beyond what the normal form itself leaves out.
     """
 
-    def __init__(self, root: Node, frame: Frame, key_order: str) -> None:
+    def __init__(self, root: Node, surround: Surround, key_order: str) -> None:
         self.relaxed: list[Relaxed] = []
         self._root = root
         self._ordered = key_order == "schema"
         self._rules: Rules = {}
         self._terminals: dict[str, str] = {}
         self._names = {node: f"v{i}" for i, node in enumerate(reachable(root)) if node.shapes}
-        before, after, beyond = ([_literal(text)] if text else [] for text in frame)
+        before, after, beyond = ([_literal(text)] if text else [] for text in surround)
         self._rules["start"] = [" ".join([*before, "v0", *after, *(f"{b}?" for b in beyond)])]
         for node, name in self._names.items():
             self._rules[name] = [self._shape(s, f"{name}_{i}") for i, s in enumerate(node.shapes)]

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import outlines_core
 
-from masking.constraint.engine import Frame, Grammar, Matcher
+from masking.constraint.engine import Grammar, Matcher, Surround
 from masking.constraint.engines.paths import Paths
 from masking.constraint.engines.regexes import Effort, Expression, TooLarge
 from masking.constraint.engines.spelling import regex
@@ -35,7 +35,7 @@ _BUILDING = Lock()
 @dataclass(frozen=True)
 class OutlinesEngine:
     vocabulary: Vocabulary
-    frame: Frame
+    surround: Surround
     key_order: str
     extra_keys: bool
 
@@ -45,7 +45,7 @@ class OutlinesEngine:
         if expression is None:
             root = any_object()
             expression = Expression(root, self.key_order, Effort(1, 2, 8000))
-        before, after, beyond = map(word, self.frame)
+        before, after, beyond = map(word, self.surround)
         text = regex(seq(before, expression.language, after, repeat(beyond, 0, 1)))
         index = outlines_core.Index(text, _vocabulary(self.vocabulary))
         return _Grammar(root, index, self.vocabulary.size)
