@@ -12,10 +12,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from masking.agent.compaction import compact_if_due
-from masking.agent.functions import Toolbox, Tools
 from masking.agent.stats import Compaction
 from masking.agent.step import take_step
 from masking.errors import MaskingError
+from masking.tools.toolbox import Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def run(
     on_event: Callback,
     options: dict[str, Any],
 ) -> Outcome:
-    toolbox = Toolbox(tools, conversation)
+    toolbox = _toolbox(conversation, tools)
     _check(max_steps, on_event)
 
     def emit(event: RunEvent) -> None:
@@ -85,7 +85,7 @@ async def arun(
     concurrent: bool,
     options: dict[str, Any],
 ) -> Outcome:
-    toolbox = Toolbox(tools, conversation)
+    toolbox = _toolbox(conversation, tools)
     _check(max_steps, on_event)
 
     async def emit(event: RunEvent) -> None:
@@ -116,6 +116,11 @@ async def arun(
             # After a cancellation, nothing may still be at work on the conversation.
             await asyncio.shield(submit(items.close))
     return item
+
+
+def _toolbox(conversation: Conversation, tools: Tools) -> Toolbox:
+    workspace = conversation.workspace
+    return Toolbox(tools, conversation._mask._catalog.tools, workspace.tools if workspace else ())
 
 
 def _check(max_steps: int, on_event: Callback) -> None:

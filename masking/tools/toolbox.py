@@ -1,37 +1,32 @@
 """Finding the Python callable for a call, and handing it the arguments in its own types."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from pydantic import PydanticUserError, validate_call
 
 from masking.errors import MaskingError, did_you_mean
+from masking.tools.catalog import Tool
 from masking.tools.signatures import by_keyword
 from masking.turn import ToolCall
-
-if TYPE_CHECKING:
-    from masking.agent.conversation import Conversation
 
 Function: TypeAlias = Callable[..., Any]
 Tools: TypeAlias = Mapping[str, Function] | Iterable[Function] | Function
 
 
 class Toolbox:
-    """The callables of one run, by tool name."""
+    """The callables for a catalog's tools. `functions` take precedence over `defaults`."""
 
-    def __init__(self, tools: Tools, conversation: Conversation) -> None:
-        workspace, catalog = conversation.workspace, conversation._mask._catalog
-        given = _by_name(tools)
-        self._functions = _by_name(workspace.tools if workspace else ())
+    def __init__(self, functions: Tools, catalog: Sequence[Tool], defaults: Tools = ()) -> None:
+        given = _by_name(functions)
+        self._functions = _by_name(defaults)
         # A function also serves a tool under a prefix, unless two prefixes share its name.
-        uses = Counter(tool.original_name for tool in catalog.tools)
-        for tool in catalog.tools:
+        uses = Counter(tool.original_name for tool in catalog)
+        for tool in catalog:
             if uses[tool.original_name] == 1 and tool.original_name in given:
                 self._functions[tool.name] = given[tool.original_name]
         self._functions |= given
