@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from masking.formats.call_format import CallFormat, TurnStart
+
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -28,3 +30,16 @@ class Layout:
     """What the template writes after the header when thinking is off."""
     open_think: str = ""
     """What the template writes after the header when thinking is on."""
+
+    def as_format(self) -> CallFormat:
+        start = TurnStart(self.header, self.empty_think, self.open_think)
+        return CallFormat(
+            start,
+            start,
+            self.end,
+            self.end,
+            between_calls=self.separator,
+            before_name=CALL_OPEN + self.before_name,
+            after_name=self.after_name,
+            after_arguments=self.after_arguments + CALL_CLOSE,
+        )

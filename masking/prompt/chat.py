@@ -104,6 +104,7 @@ class Chat:
         self._listing = Listing(self._dialect.template, self._dialect.shield, tools)
         self._arguments = (tokenizer, tools, self.given)
         self.layout = self._dialect.layout
+        self.format = self.layout.as_format()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chat, self._arguments
