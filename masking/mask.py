@@ -17,7 +17,6 @@ from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint.automaton import Automaton, Constraint
 from masking.constraint.engines import make_engine
 from masking.constraint.glue import Glue
-from masking.constraint.reader import parse
 from masking.constraint.tags import Tags
 from masking.decoding import tensors
 from masking.decoding.processor import MaskProcessor
@@ -73,7 +72,7 @@ class ToolMask:
         self._chat = Chat(tokenizer, self._catalog.tools, template)
         layout = self._chat.layout
         ends = end_ids(tokenizer, layout.end, eos_token_id)
-        vocabulary = Vocabulary.of(tokenizer, ends)
+        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, ends)
         glue = Glue.of(layout, vocabulary)
         self._engine = make_engine(
             engine, vocabulary, glue.frame, key_order=key_order, extra_keys=extra_keys
@@ -122,7 +121,7 @@ class ToolMask:
 
     def prefill(self, choice: ChoiceLike) -> str:
         """The prefill as text, for a server that offers nothing else."""
-        return self._automaton.vocabulary.decode(self._bind(choice).prefill).decode(errors="ignore")
+        return self._vocabulary.decode(self._bind(choice).prefill).decode(errors="ignore")
 
     def processor(self, choice: Choices) -> LogitsProcessor:
         """A logits processor for `generate`. A list gives one choice per prompt."""
@@ -133,7 +132,7 @@ class ToolMask:
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
         constraint = self._bind(Choice.auto() if choice is None else choice)
-        return parse(tensors.one_sequence(ids), constraint, self._pad)
+        return constraint.parse(tensors.one_sequence(ids), self._pad)
 
     def generate(
         self,
@@ -207,7 +206,7 @@ class ToolMask:
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
-        return self._tags.of(self._bind(choice))
+        return self._bind(choice).structural_tag()
 
     def tool_choice(self, choice: ChoiceLike) -> str | dict[str, Any]:
         """The choice as OpenAI's `tool_choice`, with its globs resolved."""

@@ -7,27 +7,34 @@ text, thinking       the token trie          that tool's grammar   the end, or a
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from masking.choice import Choice
 from masking.constraint.arguments import ArgumentGraph, ArgumentNode
 from masking.constraint.engine import Engine
+from masking.constraint.engines.guidance import NamesOnlyEngine
 from masking.constraint.envelope import Envelope, Prose, Spot
 from masking.constraint.glue import Glue
-from masking.constraint.header import Header
+from masking.constraint.header import Header, Span
 from masking.constraint.lexicon import Lexicon
-from masking.constraint.tokens import TokenSet
+from masking.constraint.reader import Reader
+from masking.constraint.tags import Tags
+from masking.constraint.tokens import Ids, TokenSet
 from masking.constraint.trie import NameNode, NameTrie, common_start
+from masking.errors import MaskingError
 from masking.formats.layout import Layout
 from masking.formats.prefill import render_prefill
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, Tool
 from masking.tools.selection import Selector
+from masking.turn import Turn
 
 _MAX_GRAMMARS = 512
 _MAX_CHOICES = 64
+_NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
 
 
 class State(NamedTuple):
@@ -41,6 +48,17 @@ class State(NamedTuple):
 
 
 OVER = State(None)
+
+
+class NameReading(NamedTuple):
+    """What some tokens spell of a tool's name."""
+
+    text: str
+    begun: bool
+    """Whether they go past the punctuation before the name."""
+    over: bool
+    known: bool
+    """Whether some tool's name starts like this."""
 
 
 class Automaton:
@@ -65,6 +83,7 @@ class Automaton:
         self.trie = NameTrie(catalog.names, vocabulary, self.glue)
         self.selector = Selector(catalog.names)
         self._engine = engine
+        self.tags = Tags(self, names_only=isinstance(engine, NamesOnlyEngine))
         self.bind = lru_cache(_MAX_CHOICES)(self._bind)
         self.envelope = lru_cache(None)(self._envelope)
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
@@ -110,6 +129,9 @@ class Constraint:
 
     def __init__(self, automaton: Automaton, choice: Choice) -> None:
         self.automaton, self.choice = automaton, choice
+        self.catalog, self.vocabulary = automaton.catalog, automaton.vocabulary
+        self.end, self.ends, self.width = automaton.end, automaton.ends, automaton.width
+        self.anchors = frozenset({automaton.header.anchor})
         self._selected = automaton.selector.select(choice)
         self._flags = automaton.trie.by_rank(self._selected)
         self._name_masks: dict[NameNode, TokenSet] = {}
@@ -168,6 +190,90 @@ class Constraint:
     def start_after(self, spill: bytes) -> State:
         """The start of a turn whose first bytes came in the header's last token."""
         return self._enter(self._envelope.start.read(spill), 0)
+
+    def locate(self, ids: Ids) -> Span:
+        """Where the last assistant turn of a sequence starts."""
+        return self.automaton.header.locate(ids)
+
+    def check_start(self, turn: Sequence[int], spill: bytes) -> None:
+        """Refuse a turn that starts off the grammar. One that is finished is fine."""
+        if not self.anchors.isdisjoint(turn):
+            raise self.automaton.header.missing()  # The header that we found is an earlier turn's.
+        state = self.start_after(spill)
+        for at, token in enumerate(turn):
+            if token not in self.allowed(state):
+                if token in self.vocabulary.control:
+                    raise MaskingError(
+                        "The prompt has padding or an end of turn after its assistant header, so "
+                        "no call can follow. Pad on the left (padding_side='left'), or build the "
+                        "prompt with mask.prompt(messages, choice)."
+                    )
+                written, bad = (
+                    self.vocabulary.decode(ids).decode(errors="replace")
+                    for ids in (turn[:at], [token])
+                )
+                raise MaskingError(
+                    f"The prompt is already off the grammar: under {self.choice!r}, the token "
+                    f"{bad!r} can't follow {written[-60:]!r}. A hand-written prefill may split a "
+                    "token, or be for another choice. Let mask.prompt(messages, choice) add the "
+                    "prefill, which ends on a token boundary."
+                )
+            if token in self.ends:
+                return
+            state = self.step(state, token)
+
+    def parser(self, offset: int, spill: bytes = b"") -> Reader:
+        """A parser for a turn that follows `offset` tokens of prompt."""
+        return Reader(self, offset, spill)
+
+    def parse(self, ids: Ids, pad: int) -> Turn:
+        """The last assistant turn of a sequence that may be padded on either side."""
+        span = self.locate(ids)
+        unpadded = (ids != pad).nonzero()[0]
+        parser = self.parser(span.turn - int(unpadded[0]), span.spill)
+        # A stopping criterion pads a row without ending it, unless the pad is an end itself.
+        stop = None if pad in self.ends else unpadded[-1] + 1
+        parser.feed(ids[span.turn : stop].tolist())
+        turn = parser.close()[-1]
+        assert isinstance(turn, Turn)
+        return turn
+
+    def structural_tag(self, *, prefilled: bool = False) -> dict[str, Any]:
+        """An xgrammar structural tag for the turn or, if `prefilled`, after `think_prefill`."""
+        after = self.vocabulary.decode(self.think_prefill).decode() if prefilled else ""
+        return self.automaton.tags.of(self, after)
+
+    def tag_schema(self, name: str) -> dict[str, Any]:
+        """The schema that the structural tag gives for a tool's arguments."""
+        return self.automaton.tags.schema(self, name)
+
+    @cached_property
+    def think_prefill(self) -> tuple[int, ...]:
+        """The start of `prefill` that opens a thought, or that stands for none."""
+        layout = self.automaton.layout
+        return self._encode(layout.open_think if self.choice.think else layout.empty_think)
+
+    @cached_property
+    def before_name(self) -> tuple[int, ...]:
+        """The ids of a turn that starts with a call, up to that call's `name_ids`."""
+        return (*self._encode(self.automaton.layout.empty_think), *self.stem)
+
+    def read_name(self, ids: Sequence[int]) -> NameReading:
+        """Read any tokens that stand in the place of a tool's `name_ids`."""
+        quote = self.automaton.glue.before_name.encode()
+        stopped = ids[-1] in self.vocabulary.control or ids[-1] >= self.vocabulary.size
+        spelled = self.vocabulary.decode(ids[:-1] if stopped else ids)
+        if not spelled.startswith(quote):
+            return NameReading("", False, stopped or not quote.startswith(spelled), known=False)
+        spelled = spelled.removeprefix(quote)
+        # A space usually means that the model has gone on to prose, but a tool's name may hold one.
+        known = max(len(common_start(spelled, name.encode())) for name in self.catalog.names)
+        end = _NOT_IN_A_NAME.search(spelled, known)
+        text = spelled[: end.start() if end else None].decode(errors="ignore").rstrip()
+        return NameReading(text, bool(spelled), stopped or end is not None, known == len(spelled))
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.vocabulary.encode(self.vocabulary.as_tokenized(text).encode()))
 
     def _enter(self, spot: Spot | None, calls: int) -> State:
         if spot is self._envelope.name:

@@ -4,10 +4,9 @@ import codecs
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
-from masking.constraint.automaton import Constraint
 from masking.constraint.scanner import CALL_CLOSE, CALL_OPEN, Region, Scan, Stretch, scan
-from masking.constraint.tokens import Ids
 from masking.constraint.verdict import NAME, judge, written_name
 from masking.turn import (
     ArgumentsDelta,
@@ -26,19 +25,6 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 _UP_TO_ARGUMENTS = re.compile(NAME.pattern + r'\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-def parse(ids: Ids, constraint: Constraint, pad: int) -> Turn:
-    """The last assistant turn of a sequence that may be padded on either side."""
-    span = constraint.automaton.header.locate(ids)
-    unpadded = (ids != pad).nonzero()[0]
-    reader = Reader(constraint, span.turn - int(unpadded[0]), span.spill)
-    # A stopping criterion pads a row without ending it, unless the pad is an end itself.
-    stop = None if pad in constraint.automaton.ends else unpadded[-1] + 1
-    reader.feed(ids[span.turn : stop].tolist())
-    turn = reader.close()[-1]
-    assert isinstance(turn, Turn)
-    return turn
-
-
 class Reader:
     """Turns ids into events. It takes any tokenisation, and never raises on what it reads.
 
@@ -48,7 +34,7 @@ class Reader:
         spill: bytes of the turn that came before its first id.
     """
 
-    def __init__(self, constraint: Constraint, offset: int, spill: bytes = b"") -> None:
+    def __init__(self, constraint: Any, offset: int, spill: bytes = b"") -> None:
         self._constraint = constraint
         self._offset = offset
         self._unread = spill
@@ -62,7 +48,7 @@ class Reader:
 
     def feed(self, ids: Iterable[int]) -> list[Event]:
         """Read on. Whatever follows the end of the turn is padding."""
-        automaton, spoken = self._constraint.automaton, []
+        automaton, spoken = self._constraint, []
         for token in ids:
             if self._ended:
                 break
@@ -132,7 +118,10 @@ class Reader:
         elif call.veto:
             verdict = RejectedCall(call.id, call.veto[0], "substitution", call.veto[1], text)
         else:
-            verdict = judge(bytes(call.body), call.id, len(self._calls), self._constraint)
+            c = self._constraint
+            verdict = judge(
+                bytes(call.body), call.id, len(self._calls), c.catalog, c.choice, c.names
+            )
         if isinstance(verdict, ToolCall):
             self._calls.append(verdict)
         else:

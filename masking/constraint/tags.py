@@ -5,14 +5,11 @@ from __future__ import annotations
 import json
 import re
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from masking.constraint.dialect import for_xgrammar
 from masking.formats.layout import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from masking.tools.catalog import effective_schema
-
-if TYPE_CHECKING:
-    from masking.constraint.automaton import Automaton, Constraint
 
 Format: TypeAlias = dict[str, Any]
 
@@ -26,7 +23,7 @@ class Tags:
         names_only: let any JSON object through as the arguments.
     """
 
-    def __init__(self, automaton: Automaton, *, names_only: bool) -> None:
+    def __init__(self, automaton: Any, *, names_only: bool) -> None:
         self.automaton = automaton
         self._names_only = names_only
         self._schema = lru_cache(len(automaton.catalog.tools) + 512)(self._schema_json)
@@ -35,13 +32,13 @@ class Tags:
         role_markers = re.findall(r"<[^<>]+>|\[[^][]+\]", automaton.layout.header)
         self._banned = sorted({CALL_OPEN, *vocabulary.tags, *role_markers})
 
-    def of(self, constraint: Constraint, after: str = "") -> dict[str, Any]:
+    def of(self, constraint: Any, after: str = "") -> dict[str, Any]:
         """The tag for the rest of a turn, `after` the think block or its start, or nothing."""
         think, answer = self._think(constraint, after), self._answer(constraint)
         whole = answer if think is None else _sequence(think, answer)
         return {"type": "structural_tag", "format": whole}
 
-    def schema(self, constraint: Constraint, name: str) -> dict[str, Any]:
+    def schema(self, constraint: Any, name: str) -> dict[str, Any]:
         """The schema that a tag gives for a tool's arguments."""
         narrow = json.dumps(constraint.choice.narrow.get(name, {}))
         schema: dict[str, Any] = json.loads(self._schema(name, narrow))
@@ -55,7 +52,7 @@ class Tags:
         schema = effective_schema(tool, json.loads(narrow), extra_keys=catalog.extra_keys)
         return json.dumps(for_xgrammar(schema))
 
-    def _think(self, constraint: Constraint, after: str) -> Format | None:
+    def _think(self, constraint: Any, after: str) -> Format | None:
         think, empty = constraint.choice.think, self.automaton.layout.empty_think.strip()
         if think:
             budget = {} if think is True else {"max_tokens": think}
@@ -69,7 +66,7 @@ class Tags:
             block.append(_repeat(_const("\n"), 2))
         return _sequence(*block) if after else _optional(_sequence(_const(THINK_OPEN), *block))
 
-    def _answer(self, constraint: Constraint) -> Format:
+    def _answer(self, constraint: Any) -> Format:
         if constraint.choice.mode == "none":
             return self._text(THINK_OPEN)
         calls = self._calls(constraint)
@@ -77,7 +74,7 @@ class Tags:
             return _sequence(self._text(THINK_OPEN), _optional(calls))
         return calls
 
-    def _calls(self, constraint: Constraint) -> Format:
+    def _calls(self, constraint: Any) -> Format:
         most = constraint.choice.max_calls
         separator = self._spelled(CALL_CLOSE + self.automaton.layout.separator)[len(CALL_CLOSE) :]
         calls = {
@@ -92,7 +89,7 @@ class Tags:
         further = _sequence(_const(separator), calls) if separator else calls
         return _sequence(calls, _repeat(further, most - 1))
 
-    def _call(self, constraint: Constraint, name: str) -> Format:
+    def _call(self, constraint: Any, name: str) -> Format:
         layout = self.automaton.layout
         schema = self.schema(constraint, name)
         return {

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
 from masking.constraint.glue import Glue
 from masking.constraint.tokens import Flags, TokenSet
 from masking.tokenizer.vocabulary import Vocabulary
+
+_Path = TypeVar("_Path", list[int], bytes)
 
 
 class NameTrie:
@@ -50,7 +53,7 @@ class NameTrie:
         return common_start(self.path(first), self.path(last))
 
 
-def common_start(one: list[int], other: list[int]) -> list[int]:
+def common_start(one: _Path, other: _Path) -> _Path:
     differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return one[: next(differences, len(other))]
 

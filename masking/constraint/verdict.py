@@ -5,8 +5,9 @@ import math
 import re
 from typing import Any
 
-from masking.constraint.automaton import Constraint
+from masking.choice import Choice
 from masking.errors import did_you_mean
+from masking.tools.catalog import Catalog
 from masking.turn import Reason, RejectedCall, ToolCall
 
 NAME = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
@@ -22,11 +23,12 @@ def written_name(text: str) -> str | None:
         return None
 
 
-def judge(body: bytes, call_id: str, made: int, constraint: Constraint) -> ToolCall | RejectedCall:
+def judge(
+    body: bytes, call_id: str, made: int, catalog: Catalog, choice: Choice, names: list[str]
+) -> ToolCall | RejectedCall:
     """Check a closed call against the whole schema. `made` calls were accepted before it."""
     text = body.decode(errors="replace").strip()
     name = written_name(text)
-    catalog, choice = constraint.automaton.catalog, constraint.choice
 
     def reject(reason: Reason, message: str) -> RejectedCall:
         return RejectedCall(call_id, name, reason, message, text)
@@ -39,9 +41,9 @@ def judge(body: bytes, call_id: str, made: int, constraint: Constraint) -> ToolC
         return reject("unparsable", f"{_SHAPE}, and this one has no name.")
     name = call["name"]
     if name not in catalog.index:
-        near = did_you_mean(name, constraint.names)
+        near = did_you_mean(name, names)
         return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
-    if not constraint.allows(name):
+    if name not in names:
         return reject("forbidden_tool", f"The tool {name!r} is not available now.")
     if made == choice.max_calls:
         return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")
