@@ -72,7 +72,7 @@ class ToolMask:
         self._chat = Chat(tokenizer, self._catalog.tools, template)
         layout = self._chat.layout
         ends = end_ids(tokenizer, layout.end, eos_token_id)
-        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, ends)
+        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, self._chat.format.tags, ends)
         glue = Glue.of(layout, vocabulary)
         self._engine = make_engine(
             engine, vocabulary, glue.frame, key_order=key_order, extra_keys=extra_keys

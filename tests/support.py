@@ -9,7 +9,7 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from masking.formats.layout import TAGS
+from masking.formats.call_format import HERMES_TAGS
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +62,7 @@ def tokenizer(kind):
     backend = _train_byte_level() if kind == "bytes" else _train_sentencepiece(kind == "legacy")
     backend.add_special_tokens(["<|pad|>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"])
     if kind != "sentencepiece":
-        backend.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
+        backend.add_tokens([AddedToken(tag, normalized=False) for tag in HERMES_TAGS])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=_CHATML
     )

@@ -12,6 +12,7 @@ import outlines_core
 import xgrammar
 
 from masking import MaskingError, ToolMask
+from masking.formats.call_format import HERMES_TAGS
 from masking.tokenizer.vocabulary import Vocabulary
 
 
@@ -112,7 +113,7 @@ class Outlines:
     """Its index is built over single bytes, which gives the same language in far less time."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.spelling = tokenizer, Vocabulary.of(tokenizer)
+        self.tokenizer, self.spelling = tokenizer, Vocabulary.of(tokenizer, HERMES_TAGS)
         self.vocabulary: Any = outlines_core.Vocabulary(256, {bytes([b]): [b] for b in range(256)})
 
     def compile(self, schema: dict[str, Any]) -> Judge | None:

@@ -17,6 +17,7 @@ from benchmarks.speed.appliers import APPLIERS
 from benchmarks.speed.isolation import Refused
 from benchmarks.speed.workload import Json
 from masking import Choice, ToolMask
+from masking.formats.call_format import HERMES_TAGS
 from masking.tokenizer.vocabulary import Vocabulary
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -172,7 +173,7 @@ class LLGuidance(Peer):
 class Outlines(Peer):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
-        vocabulary, ids = Vocabulary.of(tokenizer), dict[bytes, list[int]]()
+        vocabulary, ids = Vocabulary.of(tokenizer, HERMES_TAGS), dict[bytes, list[int]]()
         for token in np.setdiff1d(np.arange(vocabulary.size), list(vocabulary.control)).tolist():
             ids.setdefault(vocabulary.pieces[token], []).append(token)
         self._vocabulary = outlines_core.Vocabulary(tokenizer.eos_token_id, ids)

@@ -8,8 +8,7 @@ from typing import Any
 
 from masking.errors import MaskingError
 from masking.formats.layout import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Layout
-from masking.formats.template import HERMES, Template, TemplateFailure, hermes_source
-from masking.prompt.messages import Message
+from masking.formats.template import HERMES, Message, Template, TemplateFailure, hermes_source
 
 NAME = "probe_tool"
 ARGUMENTS = {"probe_key": "probe_value"}

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from masking.errors import MaskingError
-from masking.prompt.escaping import unescape
-from masking.prompt.messages import Message
+from masking.tokenizer.escaping import restore_stand_ins
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Message = dict[str, Any]
 HERMES = "hermes"
 # A template that prints the date would give another prompt, and miss the cache, every midnight.
 _TODAY = datetime(2025, 1, 1)
@@ -36,7 +36,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, **extra: Any) -> str:
         """The prompt for the next assistant turn, rendered in transformers' own sandbox."""
-        # `apply_chat_template` offers no way to replace the clock.
+        # The public calls pass only plain data, so they can't replace `strftime_now`.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         variables = {"documents": None, "strftime_now": _TODAY.strftime, **self.variables, **extra}
@@ -50,7 +50,7 @@ class Template:
                 f"The chat template failed ({cause!r}). Change what it objects to, "
                 f"or pass template={HERMES!r} to use ours."
             ) from None
-        return unescape(rendered)
+        return restore_stand_ins(rendered)
 
 
 @cache

@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 from masking.errors import MaskingError
 from masking.formats import probe
-from masking.formats.layout import TAGS
+from masking.formats.call_format import HERMES_TAGS
 from masking.formats.template import HERMES, Template, given_source, own_source
-from masking.prompt.escaping import Shield
-from masking.prompt.listing import Listing
+from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
 from masking.tokenizer.encoder import Encoder
+from masking.tokenizer.escaping import Escaper
 from masking.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -26,15 +26,15 @@ if TYPE_CHECKING:
 Variables: TypeAlias = Mapping[str, Any] | None
 
 _OURS = ("messages", "tools", "add_generation_prompt")
-_DIALECTS: WeakKeyDictionary[Vocabulary, dict[object, _Dialect]] = WeakKeyDictionary()
+_BOUND: WeakKeyDictionary[Vocabulary, dict[object, _BoundTemplate]] = WeakKeyDictionary()
 
 
-class _Dialect:
-    """All that depends on the tokenizer and the template, but not on the tools."""
+class _BoundTemplate:
+    """A template with a tokenizer: what every catalog's prompts share."""
 
     def __init__(self, encoder: Encoder, own: Template, impose: bool) -> None:
         self.encoder = encoder
-        self.shield = Shield(encoder.markers)
+        self.escaper = Escaper(encoder.markers, HERMES_TAGS)
         self.template, self.layout = probe.adopt(own, encoder.control, impose=impose)
 
     def before_header(self, prompt: str) -> str:
@@ -57,7 +57,7 @@ class _Dialect:
     @cached_property
     def fingerprint(self) -> tuple[str, list[int]]:
         # Fine-tunes of one model differ in their markers, and other models in everything.
-        wanted = self.layout.header + self.layout.end + "".join(TAGS)
+        wanted = self.layout.header + self.layout.end + "".join(HERMES_TAGS)
         text = f'{wanted}東京, naïve {{tabs: [3, 45]}}; open "https://example.com/?q=1024" and'
         return text, self.encoder.encode(text, at_start=True)
 
@@ -90,20 +90,20 @@ class Chat:
         tools: Sequence[Tool],
         template: str | os.PathLike[str] | None = None,
     ) -> None:
-        vocabulary = Vocabulary.of(tokenizer)
+        vocabulary = Vocabulary.of(tokenizer, HERMES_TAGS)
         self.given = None if template is None else given_source(template)
         impose = self.given == HERMES
         source = own_source(tokenizer) if self.given is None or impose else self.given
         special = tokenizer.special_tokens_map
         key = (source, impose, str(special))
-        known = _DIALECTS.setdefault(vocabulary, {})
+        known = _BOUND.setdefault(vocabulary, {})
         if key not in known:
             encoder = Encoder(tokenizer.backend_tokenizer, vocabulary)
-            known[key] = _Dialect(encoder, Template(source, special), impose)
-        self._dialect = known[key]
-        self._listing = Listing(self._dialect.template, self._dialect.shield, tools)
+            known[key] = _BoundTemplate(encoder, Template(source, special), impose)
+        self._bound = known[key]
+        self._listing = ToolListing(self._bound.template, self._bound.escaper, tools)
         self._arguments = (tokenizer, tools, self.given)
-        self.layout = self._dialect.layout
+        self.layout = self._bound.layout
         self.format = self.layout.as_format()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,54 +112,54 @@ class Chat:
     @property
     def fingerprint(self) -> tuple[str, list[int]]:
         """A short text and its ids, by which to tell this tokenizer from another."""
-        return self._dialect.fingerprint
+        return self._bound.fingerprint
 
     def encode(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""
         text = self._whole(self._hide(messages), template_kwargs) + self.layout.header
-        return self._dialect.encoder.encode(text, at_start=True)
+        return self._bound.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
         """The prompt through the end of the last message."""
         hidden = self._hide(messages)
-        gap = self._dialect.gaps[hidden[-1]["role"]]
+        gap = self._bound.gaps[hidden[-1]["role"]]
         text = self._whole(hidden, template_kwargs).removesuffix(gap)
-        return self._dialect.encoder.encode(text, at_start=True)
+        return self._bound.encoder.encode(text, at_start=True)
 
     def opening(self, system: str | None, template_kwargs: Variables = None) -> list[int]:
         """The system prompt and the tools: what every conversation with them starts with."""
         first = [] if system is None else self._hide([{"role": "system", "content": system}])
         text = self._whole([*first, probe.USER], template_kwargs)
-        question = self._dialect.turns([probe.USER], self._variables(template_kwargs))
+        question = self._bound.turns([probe.USER], self._variables(template_kwargs))
         if not text.endswith(question):
             raise MaskingError(
                 "This chat template puts the tools in a user's turn, so a conversation can't "
                 f"grow by appending. Pass template={HERMES!r} to use ours."
             )
-        text = text.removesuffix(question).removesuffix(self._dialect.gaps["opening"])
-        return self._dialect.encoder.encode(text, at_start=True)
+        text = text.removesuffix(question).removesuffix(self._bound.gaps["opening"])
+        return self._bound.encoder.encode(text, at_start=True)
 
     def continuation(
         self, messages: Sequence[Any], after: str, template_kwargs: Variables = None
     ) -> list[int]:
         """The ids to append for new messages. Neither the catalog nor the past is rendered."""
-        hidden, gaps = self._hide(messages), self._dialect.gaps
-        text = self._dialect.turns(hidden, self._variables(template_kwargs))
+        hidden, gaps = self._hide(messages), self._bound.gaps
+        text = self._bound.turns(hidden, self._variables(template_kwargs))
         text = gaps[after] + text.removesuffix(gaps[hidden[-1]["role"]])
-        return self._dialect.encoder.encode(text, at_start=False)
+        return self._bound.encoder.encode(text, at_start=False)
 
     def header(self, after: str) -> list[int]:
         """The ids to append to open an assistant turn."""
-        text = self._dialect.gaps[after] + self.layout.header
-        return self._dialect.encoder.encode(text, at_start=False)
+        text = self._bound.gaps[after] + self.layout.header
+        return self._bound.encoder.encode(text, at_start=False)
 
     def _whole(self, hidden: Sequence[Message], template_kwargs: Variables) -> str:
         prompt = self._listing.render(hidden, self._variables(template_kwargs))
-        return self._dialect.before_header(prompt)
+        return self._bound.before_header(prompt)
 
     def _hide(self, messages: Sequence[Any]) -> list[Message]:
         try:
-            return [self._dialect.shield.message(message) for message in normalise(messages)]
+            return [self._bound.escaper.message(message) for message in normalise(messages)]
         except RecursionError:
             raise MaskingError(
                 "A message is nested too deeply, or holds itself. Pass that part as text."
@@ -174,5 +174,5 @@ class Chat:
             )
         if taken := [name for name in _OURS if name in given]:
             raise MaskingError(f"template_kwargs can't set {taken[0]!r}: the mask does. Remove it.")
-        hidden: dict[str, Any] = self._dialect.shield.data(given)
+        hidden: dict[str, Any] = self._bound.escaper.data(given)
         return hidden

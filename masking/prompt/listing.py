@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from masking.errors import MaskingError
 from masking.formats import probe
 from masking.formats.template import Template, TemplateFailure
-from masking.prompt.escaping import BOOKMARKS, Shield, reveal
 from masking.prompt.messages import Message
+from masking.tokenizer.escaping import BOOKMARKS, Escaper, reveal
 
 if TYPE_CHECKING:
     from masking.tools.catalog import Tool
@@ -27,22 +27,22 @@ Function: TypeAlias = dict[str, Any]
 
 _CHUNK = 32
 _FROM, _TO = BOOKMARKS
-_STAND_IN: Function = probe.TOOL["function"]
+_DUMMY: Function = probe.TOOL["function"]
 _SCALARS = ("string", "number", "integer", "boolean")
 
 
-class Listing:
+class ToolListing:
     """Renders prompts that list one catalog."""
 
-    def __init__(self, template: Template, shield: Shield, tools: Sequence[Tool]) -> None:
-        self._template, self._shield, self._tools = template, shield, tools
+    def __init__(self, template: Template, escaper: Escaper, tools: Sequence[Tool]) -> None:
+        self._template, self._escaper, self._tools = template, escaper, tools
         self._lists: dict[str, str] = {}
 
     def render(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
         """What the template gives for hidden `messages` and every tool."""
         if not self._can_paste:
             return self._render(messages, self._all, extra)
-        before, sample, after = self._cut(messages, [_STAND_IN], self._last, extra)
+        before, sample, after = self._cut(messages, [_DUMMY], self._last, extra)
         if not sample:  # The extra variables turned the tools off.
             return before
         # The extra variables may change how tools are written, and then the sample changes too.
@@ -55,8 +55,8 @@ class Listing:
     @cached_property
     def _can_paste(self) -> bool:
         """Whether pasting gives the same text. It doesn't if the template numbers the tools."""
-        a, b, c = ({**_STAND_IN, "name": name, "description": name * 2} for name in "abc")
-        before, _, after = self._cut([probe.USER], [_STAND_IN], c, {})
+        a, b, c = ({**_DUMMY, "name": name, "description": name * 2} for name in "abc")
+        before, _, after = self._cut([probe.USER], [_DUMMY], c, {})
         pasted = before + self._entries([a], {}) + self._entries([b], {}) + after
         return reveal(pasted) == self._render([probe.USER], [a, b, c], {})
 
@@ -86,12 +86,14 @@ class Listing:
             raise MaskingError(f"Tool {tool.name!r} can't be listed. {error}") from None
 
     def _hidden(self, tool: Tool) -> Function:
-        described = {"description": self._shield.text(tool.description)} if tool.description else {}
-        parameters = self._shield.data(tool.parameters)
-        return {"name": self._shield.text(tool.name), **described, "parameters": parameters}
+        described = (
+            {"description": self._escaper.text(tool.description)} if tool.description else {}
+        )
+        parameters = self._escaper.data(tool.parameters)
+        return {"name": self._escaper.text(tool.name), **described, "parameters": parameters}
 
     def _entries(self, functions: Sequence[Function], extra: Mapping[str, Any]) -> str:
-        return self._cut([probe.USER], functions, _STAND_IN, extra)[1]
+        return self._cut([probe.USER], functions, _DUMMY, extra)[1]
 
     def _cut(
         self,
@@ -125,14 +127,14 @@ def _forms(function: Function) -> Iterator[Function]:
     described = {"name": function["name"], "description": function.get("description", "")}
     properties = schema.get("properties", {})
     if isinstance(properties, dict):
-        tamed = {key: _tame(value) for key, value in properties.items()}
-        yield {**described, "parameters": {**schema, "properties": tamed}}
+        simple = {key: _simplified(value) for key, value in properties.items()}
+        yield {**described, "parameters": {**schema, "properties": simple}}
     text = f"{described['description']} Arguments: {json.dumps(schema, ensure_ascii=False)}"
     empty = {"type": "object", "properties": {}, "required": []}
     yield {**described, "description": text.lstrip(), "parameters": empty}
 
 
-def _tame(schema: Any) -> dict[str, Any]:
+def _simplified(schema: Any) -> dict[str, Any]:
     """An argument's schema with a description, and with no type but a scalar one in sight."""
     if not isinstance(schema, dict):
         return {"allOf": [schema], "description": ""}

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from tokenizers import Tokenizer
 
-from masking.prompt.escaping import reveal
+from masking.tokenizer.escaping import any_of, reveal
 from masking.tokenizer.vocabulary import Vocabulary
 
 _LONG = 4096  # From this many characters on, a stretch of text is likely the list of tools.
@@ -32,8 +32,8 @@ class Encoder:
         self._pieces, self._byte_tokens = vocabulary.pieces, vocabulary.byte_tokens
         self._flags = {token.content: token for i, token in added.items() if i in self._reserved}
         self.markers = {token.content: i for i, token in added.items() if i in self._reserved}
-        self.control = _any_of([text for text in self.markers if text not in vocabulary.tags])
-        self._split = _any_of(list(self.markers)).split
+        self.control = any_of([text for text in self.markers if text not in vocabulary.tags])
+        self._split = any_of(self.markers).split
         words = {i: token for i, token in added.items() if i not in self._reserved}
         self._first, self._later = _without_added(backend, True), _without_added(backend, False)
         for encoder in (self._first, self._later):
@@ -92,11 +92,6 @@ class Encoder:
 def _ids(encoder: Tokenizer, text: str) -> list[int]:
     ids: list[int] = encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
-
-
-def _any_of(texts: list[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _without_added(backend: Tokenizer, at_start: bool) -> Tokenizer:

@@ -7,7 +7,6 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from masking.errors import MaskingError
-from masking.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,7 +17,7 @@ def end_ids(
 ) -> list[int]:
     """The template's own end first, then the tokenizer's, then the caller's."""
     given = [] if extra is None else list(extra) if isinstance(extra, Iterable) else [extra]
-    size = Vocabulary.of(tokenizer).size
+    size = len(tokenizer)
     for token in given:
         if not isinstance(token, Integral) or not 0 <= int(token) < size:
             raise MaskingError(f"eos_token_id takes ids from 0 to {size - 1}, not {token!r}.")

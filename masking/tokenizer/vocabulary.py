@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from tokenizers import AddedToken, Tokenizer
 
 from masking.errors import MaskingError
-from masking.formats.layout import TAGS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +23,7 @@ _SHARED: WeakKeyDictionary[Any, dict[object, Vocabulary]] = WeakKeyDictionary()
 class Vocabulary:
     """The tokens of one tokenizer, in three classes.
 
-    *Tags* are the call, result and think markers, where the tokenizer has a token for them.
+    *Tags* are a call format's markers, such as `<tool_call>`, where the tokenizer has them.
     *Control* tokens are all other added markup, the ends of a turn, and ids that spell nothing.
     The rest are *ordinary*.
 
@@ -34,13 +33,15 @@ class Vocabulary:
         byte_tokens: the ordinary token for each single byte that has one.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: Iterable[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, tags: Collection[str], ends: Iterable[int]
+    ) -> None:
         backend: Tokenizer = tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
         self.pieces = _pieces(backend)
         self.size = len(self.pieces)
         found = _found_anywhere(backend)
-        self.tags = {text: i for text, i in found.items() if text in TAGS}
+        self.tags = {text: i for text, i in found.items() if text in tags}
         markup = {
             i
             for i, token in added.items()
@@ -58,14 +59,16 @@ class Vocabulary:
         plain = {token.content: i for i, token in added.items() if i not in markup}
         self._added = {text: i for text, i in plain.items() if not _BYTE_TOKEN.fullmatch(text)}
         self._added |= self.tags
-        self._gaps = _gaps(backend)
+        self._spaced = _followed_by_space(backend)
         self._encoder = _verbatim_encoder(backend)
         self._encoder.add_tokens([AddedToken(text, normalized=False) for text in self._added])
         # Outside the model's own vocabulary, the encoder numbers added tokens in its own way.
         self._renumber = {self._encoder.token_to_id(text): i for text, i in self._added.items()}
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, ends: Iterable[int] = ()) -> Vocabulary:
+    def of(
+        cls, tokenizer: PreTrainedTokenizerBase, tags: Collection[str], ends: Iterable[int] = ()
+    ) -> Vocabulary:
         """The vocabulary of `tokenizer`, built once and shared by all masks over it."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise MaskingError(
@@ -75,9 +78,9 @@ class Vocabulary:
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         ordinary_ends = frozenset(i for i in ends if i not in added or not added[i].special)
         known = _SHARED.setdefault(tokenizer, {})
-        key = (tuple(added), ordinary_ends)
+        key = (tuple(added), frozenset(tags), ordinary_ends)
         if key not in known:
-            known[key] = cls(tokenizer, ordinary_ends)
+            known[key] = cls(tokenizer, tags, ordinary_ends)
         return known[key]
 
     def decode(self, ids: Iterable[int]) -> bytes:
@@ -86,7 +89,7 @@ class Vocabulary:
 
     def as_tokenized(self, text: str) -> str:
         """`text` as the model sees it. Some tokenizers put a space after every added token."""
-        return self._gaps.sub(r"\g<0> ", text) if self._gaps else text
+        return self._spaced.sub(r"\g<0> ", text) if self._spaced else text
 
     def encode(self, data: bytes) -> list[int]:
         """The tokenizer's own split of `data` in mid-sequence, with no control token.
@@ -186,7 +189,7 @@ def _found_anywhere(backend: Tokenizer) -> dict[str, int]:
     return {token.content: i for i, token in added if not (prepends and token.normalized)}
 
 
-def _gaps(backend: Tokenizer) -> re.Pattern[str] | None:
+def _followed_by_space(backend: Tokenizer) -> re.Pattern[str] | None:
     """Matches each added token after which the tokenizer slips in a space, if it does that."""
     steps = _steps(backend.normalizer) + _steps(backend.pre_tokenizer)
     if not any(

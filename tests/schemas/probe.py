@@ -8,6 +8,7 @@ import numpy as np
 
 from masking.constraint.engine import Surround
 from masking.constraint.engines import make_engine
+from masking.formats.call_format import HERMES_TAGS
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
@@ -27,7 +28,7 @@ class Probe:
         narrow=None,
     ):
         (self.tool,), self.narrow = as_tools({"name": "t", "parameters": schema}), narrow or {}
-        self.vocabulary = Vocabulary.of(support.tokenizer(kind))
+        self.vocabulary = Vocabulary.of(support.tokenizer(kind), HERMES_TAGS)
         self.catalog = Catalog([self.tool], extra_keys=extra_keys)
         engine = make_engine(
             engine, self.vocabulary, SURROUND, key_order=key_order, extra_keys=extra_keys

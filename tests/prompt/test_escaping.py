@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from masking.formats.layout import TAGS
+from masking.formats.call_format import HERMES_TAGS
 from masking.formats.template import hermes_source
 from masking.prompt.chat import Chat
 from masking.tokenizer.vocabulary import Vocabulary
@@ -16,17 +16,29 @@ from tests.prompt.templates import QWEN_3, Setup, calls, says, with_template
 from tests.support import TOOLS, needs_data
 
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|start_of_role|>", "<|end_of_text|>", "<tools>"]
-FRAGMENTS = [*CONTROL, *TAGS, "<", ">", "<|", "im_end", "|>", "assistant\n", " ", '"', "\\udbf0"]
+FRAGMENTS = [
+    *CONTROL,
+    *HERMES_TAGS,
+    "<",
+    ">",
+    "<|",
+    "im_end",
+    "|>",
+    "assistant\n",
+    " ",
+    '"',
+    "\\udbf0",
+]
 hostile = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=6).map("".join)
 
 
 def markup(tokenizer, ids):
-    vocabulary = Vocabulary.of(tokenizer)
+    vocabulary = Vocabulary.of(tokenizer, HERMES_TAGS)
     return [i for i in ids if i in vocabulary.control or i in vocabulary.tags.values()]
 
 
 def spelled(tokenizer, ids):
-    return Vocabulary.of(tokenizer).decode(ids).decode()
+    return Vocabulary.of(tokenizer, HERMES_TAGS).decode(ids).decode()
 
 
 def everywhere(text):

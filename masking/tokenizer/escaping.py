@@ -12,9 +12,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from masking.formats.layout import TAGS
-from masking.prompt.messages import Message
-
 _STAND_INS = {"<": "\udbf0", ">": "\udbf1", "[": "\udbf2", "]": "\udbf3"}
 _GAP = "\udbf4"  # Stands for nothing, and breaks up a marker that has no brackets.
 BOOKMARKS = ("\udbf5", "\udbf6")
@@ -23,24 +20,24 @@ BOOKMARKS = ("\udbf5", "\udbf6")
 _MEANINGS = {v: k for k, v in _STAND_INS.items()} | dict.fromkeys((_GAP, *BOOKMARKS), "")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_STAND_IN = re.compile(r"\\u(dbf[0-6])")
-_TAG = re.compile(f"({'|'.join(TAGS)})")
 
 
-class Shield:
-    """Hides the markers of one tokenizer."""
+class Escaper:
+    """Hides a tokenizer's markers, and a format's `tags` even where they are no tokens."""
 
-    def __init__(self, markers: Collection[str]) -> None:
-        ends = {character for marker in (*markers, *TAGS) for character in (marker[0], marker[-1])}
+    def __init__(self, markers: Collection[str], tags: Collection[str]) -> None:
+        self._tags = any_of(tags)
+        ends = {character for marker in (*markers, *tags) for character in (marker[0], marker[-1])}
         self._brackets = [pair for pair in _STAND_INS.items() if pair[0] in ends]
         bare = [re.escape(m) for m in markers if not (m[0] in _STAND_INS or m[-1] in _STAND_INS)]
         self._bare = re.compile("|".join([*bare, _ESCAPED_STAND_IN.pattern]))
         self._markers = "\n".join(markers)
 
-    def message(self, message: Message) -> Message:
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
         """A normalised message, hidden. An assistant's text keeps its tags: they are its own."""
-        hidden: Message = self.data({**message, "content": ""})
+        hidden: dict[str, Any] = self.data({**message, "content": ""})
         if message["role"] == "assistant":
-            parts = _TAG.split(message["content"])
+            parts = self._tags.split(message["content"])
             parts[::2] = map(self.text, parts[::2])
             hidden["content"] = "".join(parts)
         else:
@@ -72,7 +69,13 @@ class Shield:
         return self._bare.sub(lambda found: found[0][0] + _GAP + found[0][1:], text)
 
 
-def unescape(rendered: str) -> str:
+def any_of(texts: Collection[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts` that fits, as group 1."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def restore_stand_ins(rendered: str) -> str:
     """Restore the stand-ins that a template wrote with `repr` or as ASCII-only JSON."""
     return _ESCAPED_STAND_IN.sub(lambda found: chr(int(found[1], 16)), rendered)
 
