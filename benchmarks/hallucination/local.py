@@ -123,7 +123,7 @@ class NamePath:
         assert request.mask
         constraint = request.mask._bind(request.choice)
         self.name, self.prompt = name, request.prompt
-        self.lead = [*request.prefill, *constraint.stem]
+        self.lead = list(constraint.before_name)
         self.rest = list(constraint.name_ids(name))
         self.log_probability = 0.0
 

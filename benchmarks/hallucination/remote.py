@@ -29,7 +29,8 @@ def run_remote(
 
 
 def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
-    ends, vocabulary = mask._automaton.ends, mask._automaton.vocabulary
+    constraint = mask._bind("auto")
+    ends, vocabulary = constraint.ends, constraint.vocabulary
     if request.mask:
         turn = request.mask.generate(server, request.messages, request.choice, max_new_tokens=limit)
         ids, finish, calls = turn.ids, turn.finish, turn.calls

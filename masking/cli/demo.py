@@ -70,7 +70,7 @@ def _name_steps(mask: ToolMask, ids: list[int], choice: Choice) -> list[str]:
     state, names, steps = constraint.start, [], []
     for token in mask.parse(ids, choice).ids:
         if constraint.in_name(state):
-            piece = constraint.automaton.vocabulary.decode([token]).decode(errors="replace")
+            piece = constraint.vocabulary.decode([token]).decode(errors="replace")
             steps.append(f"{piece!r} of {len(constraint.allowed(state))}")
         state = constraint.step(state, token)
         if steps and not constraint.in_name(state):
