@@ -1,0 +1,43 @@
+"""The recipes in the docs, on the real model that they name."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+CODE = {
+    section.partition("\n")[0]: re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    for section in PAGE.split("\n## ")
+}
+
+
+def called(conversation):
+    return [m["name"] for m in conversation.messages if m["role"] == "tool"]
+
+
+# What must hold of each recipe's variables once it has run.
+CHECKS = {
+    "An MCP agent with a policy": lambda outcome, **_: "412" in outcome.text,
+    "A read-only phase": lambda conversation, notes, **_: (
+        called(conversation) == ["note_read", "note_write"] and notes["shopping"] == "eggs"
+    ),
+    "A batch for evaluation": lambda right, **_: right == 2,
+}
+
+
+@pytest.fixture(scope="module")
+def preamble():
+    names = {}
+    exec(*CODE["# Recipes"], names)
+    return names
+
+
+@pytest.mark.parametrize("title", list(CODE)[1:])
+def test_the_recipe_runs(preamble, title, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = dict(preamble)
+    for code in CODE[title]:
+        exec(code, names)
+    assert CHECKS[title](**names)
