@@ -1,25 +1,27 @@
-"""`ToolMask`, which wires a tokenizer and a catalog to everything else."""
+"""`ToolMask`, which wires a tokenizer and a catalog to everything else.
+
+What needs torch is imported where it is used, so that a client of a `Server` can do without.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
-from transformers import AutoTokenizer, BatchEncoding, LogitsProcessor
+import numpy as np
 
+from masking.backends.models import Model, as_backend
 from masking.backends.remote.hosted import tool_choice
-from masking.backends.remote.server import Server
-from masking.backends.session import Session
+from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint.automaton import Automaton, Constraint
 from masking.constraint.engines import make_engine
 from masking.constraint.glue import Glue
 from masking.constraint.tags import Tags
-from masking.decoding import tensors
-from masking.decoding.processor import MaskProcessor
+from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.tokenizer.ends import end_ids
@@ -29,13 +31,14 @@ from masking.tools.definitions import as_tools
 from masking.turn import Event, Turn
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    import torch
+    from transformers import BatchEncoding, LogitsProcessor, PreTrainedTokenizerBase
 
     from masking.decoding.trace import Trace
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Choices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
-AnyIds: TypeAlias = Sequence[int] | torch.Tensor
+AnyIds: TypeAlias = "Sequence[int] | torch.Tensor"
 
 
 class ToolMask:
@@ -95,6 +98,8 @@ class ToolMask:
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], tools: Any, **options: Any) -> ToolMask:
         """A mask for the tokenizer of a model on the Hugging Face Hub or in a folder."""
+        from transformers import AutoTokenizer
+
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError) as error:
@@ -114,10 +119,11 @@ class ToolMask:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> BatchEncoding:
         """The chat template's rendering, then the prefill. A batch is padded on the left."""
-        prompts, constraints = self._encode(messages, choice, template_kwargs)
-        if prefill:
-            prompts = [[*ids, *c.prefill] for ids, c in zip(prompts, constraints, strict=True)]
-        return tensors.left_padded(prompts, self._pad)
+        from masking.backends.transformers.tensors import left_padded
+
+        requests = self._requests(messages, choice, template_kwargs)
+        rows = [[*one.prompt, *(one.constraint.prefill if prefill else ())] for one in requests]
+        return left_padded(rows, self._pad)
 
     def prefill(self, choice: ChoiceLike) -> str:
         """The prefill as text, for a server that offers nothing else."""
@@ -125,6 +131,8 @@ class ToolMask:
 
     def processor(self, choice: Choices) -> LogitsProcessor:
         """A logits processor for `generate`. A list gives one choice per prompt."""
+        from masking.backends.transformers.processor import MaskProcessor
+
         if isinstance(choice, list | tuple):
             return MaskProcessor([self._bind(one) for one in choice], per_prompt=True)
         return MaskProcessor([self._bind(choice)])
@@ -132,11 +140,11 @@ class ToolMask:
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
         constraint = self._bind(Choice.auto() if choice is None else choice)
-        return constraint.parse(tensors.one_sequence(ids), self._pad)
+        return constraint.parse(_one_sequence(ids), self._pad)
 
     def generate(
         self,
-        model: PreTrainedModel | Server,
+        model: Model,
         messages: Messages | Sequence[Messages],
         choice: Choices,
         *,
@@ -148,19 +156,13 @@ class ToolMask:
         It takes `prompt`'s keywords and `max_masked_mass`. The rest mean what they mean to
         transformers. Tokens that the mask forces need no forward pass of their own.
         """
-        from masking.decoding.generate import generate
-
-        prompts, constraints = self._encode(messages, choice, template_kwargs)
-        if isinstance(model, Server):
-            session = model._session(self._chat, self._tags, None)
-            turns = session.generate(prompts, constraints, **options)
-        else:
-            turns = generate(model, self._tokenizer, prompts, constraints, **options)
+        requests = self._requests(messages, choice, template_kwargs)
+        turns = self._session(model, None).generate(requests, **options)
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
 
     def stream(
         self,
-        model: PreTrainedModel | Server,
+        model: Model,
         messages: Messages,
         choice: ChoiceLike,
         *,
@@ -168,28 +170,25 @@ class ToolMask:
         **options: Any,
     ) -> Iterator[Event]:
         """`generate` for one conversation, as events. The last one is the `Turn`."""
-        from masking.decoding.generate import stream
-
-        prompt = self._encode_one(messages, template_kwargs)
-        if isinstance(model, Server):
-            return self._session(model, None).stream(
-                prompt, self._bind(choice), live=True, **options
-            )
-        return stream(model, self._tokenizer, prompt, self._bind(choice), **options)
+        request = replace(self._request(messages, choice, template_kwargs), streamed=True)
+        return self._session(model, None).stream(request, **options)
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
         """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
-        return tensors.allowed(tensors.one_sequence(ids), self._bind(choice))
+        from masking.backends.transformers.tensors import allowed
 
-    def trace(self, model: PreTrainedModel, ids: AnyIds, choice: ChoiceLike) -> Trace:
+        return allowed(_one_sequence(ids), self._bind(choice))
+
+    def trace(self, model: Model, ids: AnyIds, choice: ChoiceLike) -> Trace:
         """For each token of the last turn, what the model wanted against what was allowed."""
         from masking.decoding.trace import trace
 
-        return trace(model, tensors.one_sequence(ids).tolist(), self._bind(choice), self._pad)
+        runner = as_backend(model, self._tokenizer).runner()
+        return trace(runner, _one_sequence(ids).tolist(), self._bind(choice), self._pad)
 
     def rank(
         self,
-        model: PreTrainedModel,
+        model: Model,
         messages: Messages,
         choice: ChoiceLike,
         *,
@@ -198,7 +197,8 @@ class ToolMask:
         """The allowed tools, best first, with the model's probability of each whole name."""
         from masking.decoding.rank import rank
 
-        return rank(model, self._encode_one(messages, template_kwargs), self._bind(choice))
+        request = self._request(messages, choice, template_kwargs)
+        return rank(as_backend(model, self._tokenizer).runner(), request.prompt, request.constraint)
 
     def check(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
@@ -230,16 +230,12 @@ class ToolMask:
     def _bind(self, choice: Any) -> Constraint:
         return self._automaton.bind(as_choice(choice))
 
-    def _session(self, model: PreTrainedModel | Server, key: str | None) -> Session:
-        from masking.decoding.session import LocalSession
+    def _session(self, model: Model, key: str | None) -> Session:
+        return as_backend(model, self._tokenizer).session(self._chat, self._tags, key)
 
-        if isinstance(model, Server):
-            return model._session(self._chat, self._tags, key)
-        return LocalSession(model, self._tokenizer)
-
-    def _encode(
+    def _requests(
         self, messages: Any, choice: Choices, template_kwargs: Mapping[str, Any] | None
-    ) -> tuple[list[list[int]], list[Constraint]]:
+    ) -> list[Request]:
         conversations = messages if _is_batch(messages) else [messages]
         choices = choice if isinstance(choice, list | tuple) else [choice] * len(conversations)
         if len(choices) != len(conversations):
@@ -247,16 +243,32 @@ class ToolMask:
                 f"There are {len(choices)} choice(s) for {len(conversations)} conversation(s). "
                 "Pass one choice for all, or a list with one for each."
             )
-        constraints = [self._bind(one) for one in choices]
-        return [self._chat.encode(one, template_kwargs) for one in conversations], constraints
+        pairs = zip(conversations, [self._bind(one) for one in choices], strict=True)
+        return [Request(self._chat.encode(one, template_kwargs), bound) for one, bound in pairs]
 
-    def _encode_one(self, messages: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
+    def _request(
+        self, messages: Any, choice: ChoiceLike, template_kwargs: Mapping[str, Any] | None
+    ) -> Request:
         if _is_batch(messages):
             raise MaskingError("This takes one conversation. For a batch, use mask.generate.")
-        return self._chat.encode(messages, template_kwargs)
+        return Request(self._chat.encode(messages, template_kwargs), self._bind(choice))
 
 
 def _is_batch(messages: Any) -> bool:
     return isinstance(messages, list | tuple) and any(
         isinstance(first, list | tuple) for first in messages[:1]
     )
+
+
+def _one_sequence(ids: Any) -> Ids:
+    """A list or tensor of ids as a flat array. A batch of one will do."""
+    try:
+        array = np.asarray(ids.detach().cpu() if hasattr(ids, "detach") else ids)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.ndim == 2 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        found = f"a batch of {len(array)}" if array.ndim == 2 else f"a {type(ids).__name__}"
+        raise MaskingError(f"Expected one sequence of token ids, such as out[0], but got {found}.")
+    return array.astype(np.intp, copy=False)

@@ -35,6 +35,17 @@ class RejectedCall:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """The tokens that one turn took."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Those of the prompt that a cache held. The rest went through the model."""
+    completion_tokens: int
+    """The length of `Turn.ids`, which includes the prefill."""
+
+
+@dataclass(frozen=True)
 class Turn:
     """One assistant turn."""
 
@@ -47,6 +58,8 @@ class Turn:
     finish: Finish
     masked_mass: float | None = field(default=None, compare=False)
     """How much the mask overruled the model on a tool's name. None if no logits were seen."""
+    usage: Usage | None = field(default=None, compare=False, repr=False)
+    """None for a turn that was parsed, and not generated."""
 
     def to_message(self) -> dict[str, Any]:
         """The turn as a chat message. Rejected calls are left out."""

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
 from masking import Choice, Conversation, ToolMask, Turn
 from masking.agent import Tokens
+from masking.backends.session import Request
 
 Arm = Callable[[Any, Any, Sequence[Step]], Iterator[tuple[Tokens, list[int], Turn]]]
 """Takes a model, its tokenizer and the steps. Gives each step's counts, prompt and turn."""
@@ -33,7 +34,7 @@ def _rendered_anew(
     def mask_of(names: tuple[str, ...] | None) -> ToolMask:
         return ToolMask(tokenizer, [t for t in TOOLS if names is None or t["name"] in names])
 
-    session = mask_of(None)._session(model, None)
+    session = mask_of(None)._session(model, "benchmark")
     messages: list[dict[str, Any]] = [{"role": "user", "content": TASK}]
     for n, step in enumerate(steps):
         mask = mask_of(step.allowed if remove else None)
@@ -41,9 +42,10 @@ def _rendered_anew(
         system = SYSTEM if remove else f"The time is 09:{minutes:02}:{seconds:02}. {SYSTEM}"
         prompt = mask._chat.encode([{"role": "system", "content": system}, *messages])
         constraint = mask._bind(Choice.specified(*step.allowed))
-        *_, turn = session.stream(prompt, constraint, do_sample=False)
-        assert isinstance(turn, Turn)
-        yield Tokens(*session.usage, written=len(turn.ids)), prompt, turn
+        *_, turn = session.stream(Request(prompt, constraint), do_sample=False)
+        assert isinstance(turn, Turn) and turn.usage
+        reused = turn.usage.cached_tokens
+        yield Tokens(len(prompt) - reused, reused, len(turn.ids)), prompt, turn
         messages += [turn.to_message(), {"role": "tool", "content": step.result}]
 
 

@@ -20,7 +20,7 @@ from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
 from masking import Choice, Conversation, ToolMask
 from masking.agent import Tokens
 from masking.agent.stats import total
-from masking.decoding.cache import shared_length
+from masking.decoding.runner import shared_length
 
 
 def tokens(tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One request, decoded in each way from the same cached prompt."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias, TypedDict
@@ -7,11 +8,11 @@ from typing import Any, TypeAlias, TypedDict
 import torch
 
 from benchmarks.decoding.requests import Request
-from masking import Choice, ToolMask, Turn
-from masking.decoding.cache import KVCache, copy_past
-from masking.decoding.generate import one_writer
-from masking.decoding.loop import Allowance, decode
-from masking.decoding.options import Options
+from masking import Choice, ToolMask
+from masking.backends.local import LocalSession
+from masking.backends.session import Request as Ask
+from masking.backends.transformers.backend import Transformers
+from masking.backends.transformers.cache import KVCache, copy_past
 
 ARMS = ("no mask", "plain processor", "forced tokens only", "mask.generate")
 CHOICE = Choice.required()
@@ -74,11 +75,9 @@ def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[in
         )
         return list(output[0, ids.shape[1] :].tolist())
     # What `mask.generate` runs, but on the cache that the other arms start from.
-    options = Options.read(model, keywords)
-    writer = one_writer(prompt, constraint, True, options)
-    allowance = Allowance() if arm == "mask.generate" else Allowance(0)
-    *_, (_, turn) = decode(cache.branch(len(prompt)), [writer], options, allowance)
-    assert isinstance(turn, Turn)
+    spare = math.inf if arm == "mask.generate" else -math.inf
+    session = LocalSession(Transformers(model, None), cache.branch(len(prompt)), spare)
+    (turn,) = session.generate([Ask(prompt, constraint)], **keywords)
     return turn.ids[len(constraint.prefill) :]
 
 

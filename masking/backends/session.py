@@ -1,20 +1,50 @@
-"""What a conversation needs from a model, whether it runs here or on a server."""
+"""Where tokens come from: what every backend offers, whether it runs here or on a server."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from masking.errors import MaskingError
 
 if TYPE_CHECKING:
     from masking.constraint.automaton import Constraint
-    from masking.turn import Event
+    from masking.constraint.tags import Tags
+    from masking.decoding.runner import Runner
+    from masking.prompt.chat import Chat
+    from masking.turn import Event, Turn
 
 
-class Usage(NamedTuple):
-    """The tokens of a prompt that had to go through the model, and those that a cache held."""
+class OutOfRoom(MaskingError):
+    """A request's `room` is too small for its turn."""
 
-    computed: int
-    reused: int
+    def __init__(self, message: str = "The context window leaves no room for this turn.") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn to write.
+
+    Attributes:
+        prompt: the whole context, through the assistant header.
+        room: the most ids that the turn may have, prefill included. If that is what cuts it off,
+            `OutOfRoom` is raised in place of the `Turn`.
+        streamed: whether events are read as they come. If not, a backend may hold them back, so
+            that it can retry a reply that breaks off.
+    """
+
+    prompt: Sequence[int]
+    constraint: Constraint
+    room: int | None = None
+    streamed: bool = False
+
+    def fit(self, limit: int, prefill: int) -> int:
+        """A limit on the new tokens after a prefill of this length, lowered to the room."""
+        if self.room is not None and self.room <= prefill:
+            raise OutOfRoom
+        return limit if self.room is None else min(limit, self.room - prefill)
 
 
 class Session(Protocol):
@@ -26,19 +56,30 @@ class Session(Protocol):
 
     @property
     def window(self) -> int | None:
-        """The most tokens that the model can attend to, if that is known."""
+        """The most tokens that the model can attend to, if it says. A server has to be asked."""
 
     @property
-    def usage(self) -> Usage:
-        """What the last completed `stream` spent on its prompt, the prefill apart."""
+    def known_window(self) -> int | None:
+        """`window`, or None if it would have to be asked for."""
 
-    def stream(
-        self, prompt: Sequence[int], constraint: Constraint, **options: Any
-    ) -> Iterator[Event]:
-        """Generate one turn after `prompt`, which ends with the assistant header."""
+    def stream(self, request: Request, /, **keywords: Any) -> Iterator[Event]:
+        """The events of one turn. Bad options are refused here, and not at the first event."""
+
+    def generate(self, requests: Sequence[Request], /, **keywords: Any) -> list[Turn]:
+        """`num_return_sequences` turns for each request, in the order A A B B."""
 
     def mark(self, ids: Sequence[int]) -> None:
         """Note that this prefix of the context should be kept, to fork from or to return to."""
 
     def fork(self, ids: Sequence[int], key: str) -> Session:
         """An independent session, named `key`, that starts with what is cached of `ids`."""
+
+
+class Backend(Protocol):
+    """A model, shared by any number of sessions."""
+
+    def session(self, chat: Chat, tags: Tags, key: str | None) -> Session:
+        """A session for the conversation named `key`, or with None for a single call."""
+
+    def runner(self) -> Runner:
+        """The model with an empty cache, to read its logits."""

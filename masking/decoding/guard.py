@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from masking.decoding.apply import apply_masks
-from masking.decoding.cache import shared_length
+from masking.decoding.runner import shared_length
 
 if TYPE_CHECKING:
     from masking.constraint.automaton import Constraint
     from masking.constraint.tokens import TokenSet
-    from masking.decoding.cache import KVCache
+    from masking.decoding.runner import Runner
 
 _LONGEST_NAME = 24  # In tokens. An invented name that runs on for longer is cut off.
 _NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
@@ -93,7 +93,7 @@ class Name:
         shares = self._shares()
         return max(shares, key=lambda at: 2.0 if self._pressures[at].first else shares[at])
 
-    def wanted(self, cache: KVCache, before: Sequence[int]) -> str | None:
+    def wanted(self, cache: Runner, before: Sequence[int]) -> str | None:
         """The whole name that the model writes from the detour on, unmasked and greedy.
 
         `before` is the context up to the name, and `cache` holds a part of it, or more up to the

@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median_high
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 
 from masking.decoding.apply import apply_packed, pack_masks
-from masking.decoding.cache import Ints, KVCache, shared_length
 from masking.decoding.draft import Drafter
 from masking.decoding.plan import Step, plan, step_at
+from masking.decoding.runner import Ints, Runner, shared_length
 from masking.decoding.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -60,43 +60,62 @@ class _Row:
         self.unfed = self.unfed[:width]
 
 
-def decode(
-    cache: KVCache, writers: Sequence[Writer], options: Options, allowance: Allowance
-) -> Iterator[tuple[int, Event]]:
-    """Write every turn to its end, and yield the events with the index of their writer.
+class Decoder(Protocol):
+    """What writes the turns of one call: `Loop`, or a runtime's own for options that it lacks."""
 
-    `cache` has one row, which holds the start of all prompts but none of them whole.
-    """
-    sampler = Sampler(options)
-    drafts = cache.croppable and (cache.ragged or len(writers) == 1)
-    worthwhile = min(_WORTHWHILE * len(writers), _WORTHWHILE_IN_BATCH)
-    rows = [
-        _Row(
-            index,
-            writer,
-            Drafter(writer.prompt, writer.constraint, worthwhile) if drafts else None,
-            set(writer.prompt) if sampler.penalises else set(),
-        )
-        for index, writer in enumerate(writers)
-    ]
-    if len(rows) > 1:
-        _fan_out(cache, [writer.prompt for writer in writers])
-    first = True
-    while True:
-        for at, row in enumerate(rows):
-            yield from ((row.index, event) for event in _write_forced(row.writer, cache, at))
-        going = [at for at, row in enumerate(rows) if not row.writer.done]
-        if not going:
-            return
-        if len(going) < len(rows):
-            cache.select(going)
-            rows = [rows[at] for at in going]
-        _plan_pass(rows, cache, allowance, first)
-        yield from _run_pass(rows, cache, sampler, allowance)
-        first = False
+    options: Options
+    resumes: bool
+    """Whether it can start from a filled cache."""
+
+    def run(
+        self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
+    ) -> Iterator[tuple[int, Event]]:
+        """Write every turn to its end, and yield the events with the index of their writer.
+
+        `cache` has one row, which holds the start of all prompts but none of them whole.
+        """
 
 
-def _fan_out(cache: KVCache, prompts: Sequence[Sequence[int]]) -> None:
+@dataclass
+class Loop:
+    """The `Decoder` of every local backend."""
+
+    options: Options
+    resumes: bool = True
+
+    def run(
+        self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
+    ) -> Iterator[tuple[int, Event]]:
+        sampler = Sampler(self.options)
+        drafts = cache.croppable and (cache.ragged or len(writers) == 1)
+        worthwhile = min(_WORTHWHILE * len(writers), _WORTHWHILE_IN_BATCH)
+        rows = [
+            _Row(
+                index,
+                writer,
+                Drafter(writer.prompt, writer.constraint, worthwhile) if drafts else None,
+                set(writer.prompt) if sampler.penalises else set(),
+            )
+            for index, writer in enumerate(writers)
+        ]
+        if len(rows) > 1:
+            _fan_out(cache, [writer.prompt for writer in writers])
+        first = True
+        while True:
+            for at, row in enumerate(rows):
+                yield from ((row.index, event) for event in _write_forced(row.writer, cache, at))
+            going = [at for at, row in enumerate(rows) if not row.writer.done]
+            if not going:
+                return
+            if len(going) < len(rows):
+                cache.select(going)
+                rows = [rows[at] for at in going]
+            _plan_pass(rows, cache, allowance, first)
+            yield from _run_pass(rows, cache, sampler, allowance)
+            first = False
+
+
+def _fan_out(cache: Runner, prompts: Sequence[Sequence[int]]) -> None:
     """Compute what all prompts start with, which includes the tools, once for the whole batch."""
     shared = min(shared_length(prompts[0][:-1], prompt[:-1]) for prompt in prompts)
     # Padding would come after the shared part, and not every model can look past a gap.
@@ -105,7 +124,7 @@ def _fan_out(cache: KVCache, prompts: Sequence[Sequence[int]]) -> None:
     cache.select([0] * len(prompts))
 
 
-def _write_forced(writer: Writer, cache: KVCache, row: int) -> Iterator[Event]:
+def _write_forced(writer: Writer, cache: Runner, row: int) -> Iterator[Event]:
     while not writer.done:
         step = step_at(writer, writer.state, len(writer.ids))
         if step.token is None or step.needs_logits:
@@ -113,7 +132,7 @@ def _write_forced(writer: Writer, cache: KVCache, row: int) -> Iterator[Event]:
         yield from writer.write(step.token, None, partial(cache.branch, row=row))
 
 
-def _plan_pass(rows: Sequence[_Row], cache: KVCache, allowance: Allowance, first: bool) -> None:
+def _plan_pass(rows: Sequence[_Row], cache: Runner, allowance: Allowance, first: bool) -> None:
     for row, held in zip(rows, cache.ids, strict=True):
         row.unfed = row.writer.since(len(held))
         row.steps = plan(row.writer, row.drafter, allowance.tokens)
@@ -127,7 +146,7 @@ def _plan_pass(rows: Sequence[_Row], cache: KVCache, allowance: Allowance, first
 
 
 def _run_pass(
-    rows: Sequence[_Row], cache: KVCache, sampler: Sampler, allowance: Allowance
+    rows: Sequence[_Row], cache: Runner, sampler: Sampler, allowance: Allowance
 ) -> list[tuple[int, Event]]:
     tokens, pressures = _ask_model(rows, cache, sampler)
     events = []
@@ -145,7 +164,7 @@ def _run_pass(
 
 
 def _ask_model(
-    rows: Sequence[_Row], cache: KVCache, sampler: Sampler
+    rows: Sequence[_Row], cache: Runner, sampler: Sampler
 ) -> tuple[dict[tuple[int, int], int], dict[tuple[int, int], Pressure]]:
     """The token chosen at each (row, step) that needs logits, and the pressure in names."""
     asked = [
@@ -158,11 +177,11 @@ def _ask_model(
     columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
     # No mask reaches past `width`, so the masks can be packed before the logits' width is known.
     width = rows[0].writer.constraint.automaton.width
-    cargo = [
+    extras = [
         pack_masks([step.allowed for step in steps], width),
         _seen(rows, asked) if sampler.penalises else np.zeros(0, np.int64),
     ]
-    output, (masks, seen) = cache.feed([row.chunk for row in rows], -min(columns), cargo)
+    output, (masks, seen) = cache.feed([row.chunk for row in rows], -min(columns), extras)
     logits = torch.stack([output[at, c] for (at, _), c in zip(asked, columns, strict=True)]).float()
     masked = torch.full_like(logits, -math.inf)
     masked[:, :width] = apply_packed(logits[:, :width], masks)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 
-from masking.decoding.cache import KVCache, shared_length
+from masking.decoding.runner import Runner, shared_length
 from masking.errors import MaskingError
 
 if TYPE_CHECKING:
@@ -18,12 +18,10 @@ Node: TypeAlias = tuple[int, ...]
 """The first tokens of a name. The logits after them score every token that can follow."""
 
 _NODES_PER_PASS = 256  # Bounds the logits in memory: 256 rows of 150,000 are 150 MB.
-_TAKES_ANY_MASK = ("sdpa", "eager")
 
 
-def rank(model: Any, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
+def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
     """The allowed names, best first, with the normalised probability of their whole token paths."""
-    cache = KVCache(model)
     cache.check_width(constraint.automaton.width)
     paths = {name: constraint.name_ids(name) for name in constraint.names}
     if not paths:
@@ -46,9 +44,7 @@ def rank(model: Any, prompt: Sequence[int], constraint: Constraint) -> list[tupl
     return sorted(ranked, key=lambda pair: -pair[1])
 
 
-def _path_scores(
-    cache: KVCache, context: Sequence[int], paths: Iterable[Node]
-) -> dict[Node, float]:
+def _path_scores(cache: Runner, context: Sequence[int], paths: Iterable[Node]) -> dict[Node, float]:
     """The log-probability of every path after `context`, and of each of its prefixes."""
     children: dict[Node, set[int]] = {}
     for path in paths:
@@ -66,12 +62,11 @@ def _path_scores(
 
 
 def _walk(
-    cache: KVCache, context: Sequence[int], nodes: Sequence[Node]
+    cache: Runner, context: Sequence[int], nodes: Sequence[Node]
 ) -> Iterable[tuple[Sequence[Node], torch.Tensor]]:
     """Groups of nodes with the logits after each. The first node is the root."""
     yield nodes[:1], cache.score(context)
-    attention = cache.model.config.get_text_config()._attn_implementation
-    if cache.ragged and attention in _TAKES_ANY_MASK:
+    if cache.takes_trees:
         for start in range(1, len(nodes), _NODES_PER_PASS):
             group = nodes[start : start + _NODES_PER_PASS]
             yield group, _score_tree(cache, group)
@@ -82,24 +77,14 @@ def _walk(
             yield chain, cache.score(chain[-1], len(chain))
 
 
-def _score_tree(cache: KVCache, group: Sequence[Node]) -> torch.Tensor:
+def _score_tree(cache: Runner, group: Sequence[Node]) -> torch.Tensor:
     """One pass in which each node's last token attends to the context and its own ancestors."""
     nodes = [*(group[0][:depth] for depth in range(1, len(group[0]))), *group]
     column = {node: i for i, node in enumerate(nodes)}
-    length = len(cache.ids[0])
-    hidden = np.ones((len(nodes), length + len(nodes)), dtype=bool)
-    hidden[:, :length] = False
+    sees = np.zeros((len(nodes), len(nodes)), dtype=bool)
     for row, node in enumerate(nodes):
-        hidden[row, [length + column[node[: depth + 1]] for depth in range(len(node))]] = False
-    dtype = cache.model.dtype
-    inputs = {
-        "input_ids": torch.tensor([[node[-1] for node in nodes]]),
-        "position_ids": torch.tensor([[length + len(node) - 1 for node in nodes]]),
-        "attention_mask": torch.from_numpy(hidden)[None, None].to(dtype) * torch.finfo(dtype).min,
-    }
-    logits = cache.forward({name: t.to(cache.device) for name, t in inputs.items()}, len(group))
-    cache.rewind(length)
-    return logits[0]
+        sees[row, [column[node[: depth + 1]] for depth in range(len(node))]] = True
+    return cache.score_tree([node[-1] for node in nodes], sees, len(group))
 
 
 def _chains(nodes: Iterable[Node]) -> list[list[Node]]:

@@ -24,25 +24,22 @@ class Sampler:
     """The repetition penalty, temperature, top-k and top-p, by transformers' own processors."""
 
     def __init__(self, options: Options) -> None:
-        settings = options.settings
-        self._samples = bool(settings["do_sample"])
-        steps: list[tuple[Any, str, float]] = [
-            (RepetitionPenaltyLogitsProcessor, "repetition_penalty", 1)
+        self._samples = options.do_sample
+        steps: list[tuple[Any, float | None, float]] = [
+            (RepetitionPenaltyLogitsProcessor, options.repetition_penalty, 1)
         ]
         if self._samples:
             steps += [
-                (TemperatureLogitsWarper, "temperature", 1),
-                (TopKLogitsWarper, "top_k", 0),
-                (TopPLogitsWarper, "top_p", 1),
+                (TemperatureLogitsWarper, options.temperature, 1),
+                (TopKLogitsWarper, options.top_k, 0),
+                (TopPLogitsWarper, options.top_p, 1),
             ]
-        self.penalises = settings["repetition_penalty"] not in (None, 1)
+        self.penalises = options.repetition_penalty not in (None, 1)
         try:
             self._processors = [
-                make(settings[name] if name == "top_k" else float(settings[name]))
-                for make, name, off in steps
-                if settings[name] not in (None, off)
+                make(value) for make, value, off in steps if value not in (None, off)
             ]
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             raise MaskingError(f"A sampling option is out of range: {error}") from None
 
     def choose(

@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from masking.decoding.apply import apply_masks
-from masking.decoding.cache import KVCache
+from masking.decoding.runner import Runner
 
 if TYPE_CHECKING:
     from masking.constraint.automaton import Constraint
@@ -66,9 +66,9 @@ class Trace(tuple[Position, ...]):
         )
 
 
-def trace(model: Any, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
+def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
-    automaton, cache = constraint.automaton, KVCache(model)
+    automaton = constraint.automaton
     cache.check_width(automaton.width)
     ids = list(dropwhile(lambda token: token == pad, ids))
     span = automaton.header.locate(np.array(ids, dtype=np.intp))

@@ -10,11 +10,11 @@ from masking.decoding.guard import Name, Pressure
 
 if TYPE_CHECKING:
     from masking.constraint.automaton import Constraint
-    from masking.decoding.cache import KVCache
     from masking.decoding.options import Options
+    from masking.decoding.runner import Runner
     from masking.turn import Event
 
-Branch: TypeAlias = Callable[[int], "KVCache"]
+Branch: TypeAlias = Callable[[int], "Runner"]
 """Gives a cache of its own with at most that many of the writer's first ids."""
 
 
@@ -42,7 +42,7 @@ class Writer:
         self.prefill = prefill
         self.ids: list[int] = []
         self.most = len(prefill) + limit
-        self.ends = constraint.automaton.ends | options.eos
+        self.ends = constraint.automaton.ends | set(options.eos_token_id)
         self.state = constraint.start
         self.done = False
         self._max_masked_mass = options.max_masked_mass

@@ -39,7 +39,7 @@ OPEN = call("browser_open", {"url": "example.com"})
 
 @pytest.fixture(autouse=True)
 def only_the_fast_loop(monkeypatch):
-    monkeypatch.setattr("masking.decoding.generate.delegate", None)
+    monkeypatch.setattr("masking.backends.transformers.backend.Delegate", None)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,8 +3,7 @@
 import pytest
 
 from masking import Choice
-from masking.decoding.generate import generate
-from masking.decoding.session import LocalSession
+from masking.backends.session import Request
 from tests.decoding.models import KINDS, MASK, TOKENIZER, build, fed, header, shared, watching
 from tests.support import ASK, DEVICES
 
@@ -14,14 +13,18 @@ OPENING = START[:-20]
 kinds = pytest.mark.parametrize("kind", KINDS)
 
 
+def start(model):
+    return MASK._session(model, "key")
+
+
 def step(session, prompt, choice=CHOICES[0], **options):
-    *_, turn = session.stream(prompt, MASK._bind(choice), max_new_tokens=30, **options)
+    request = Request(prompt, MASK._bind(choice))
+    *_, turn = session.stream(request, **{"max_new_tokens": 30} | options)
     return turn
 
 
 def cold(model, prompt, choice=CHOICES[0], **options):
-    constraint = MASK._bind(choice)
-    return generate(model, TOKENIZER, [prompt], [constraint], max_new_tokens=30, **options)[0]
+    return step(MASK._session(model, None), prompt, choice, **options)
 
 
 def after(prompt, turn, text="ok"):
@@ -37,13 +40,13 @@ def same(turn, expected):
     ("kind", "options"), [("full", {}), ("hybrid", {}), ("full", {"min_new_tokens": 1})], ids=str
 )
 def test_fifty_steps_compute_little_more_than_their_context(kind, options):
-    session, prompt, computed = LocalSession(shared(kind), TOKENIZER), START, 0
+    session, prompt, computed = start(shared(kind)), START, 0
     with watching(shared(kind)) as passes:
         for number in range(50):
-            constraint = MASK._bind(CHOICES[number % 4])
-            *_, turn = session.stream(prompt, constraint, max_new_tokens=12, **options)
-            assert sum(session.usage) == len(prompt)
-            computed += session.usage.computed
+            turn = step(session, prompt, CHOICES[number % 4], max_new_tokens=12, **options)
+            assert turn.usage.prompt_tokens == len(prompt)
+            assert turn.usage.completion_tokens == len(turn.ids)
+            computed += len(prompt) - turn.usage.cached_tokens
             context, prompt = prompt + turn.ids, after(prompt, turn, f"result {number}")
     assert computed < fed(passes) <= 1.05 * len(context)
 
@@ -52,27 +55,27 @@ def test_fifty_steps_compute_little_more_than_their_context(kind, options):
 @kinds
 def test_a_kept_cache_equals_a_cold_run_whichever_loop_ran_before(kind, device):
     model = build(kind).to(device)
-    session, prompt = LocalSession(model, TOKENIZER), START
+    session, prompt = start(model), START
     loops = [{}, {"no_repeat_ngram_size": 4}, {"max_masked_mass": 0.1}, {"num_beams": 2}, {}]
     for number, options in enumerate(loops):
         turn = step(session, prompt, CHOICES[number % 3], **options)
         assert same(turn, cold(model, prompt, CHOICES[number % 3], **options))
-        assert session.usage.reused >= len(START) * bool(number)
+        assert turn.usage.cached_tokens >= len(START) * bool(number)
         prompt = after(prompt, turn)
 
 
 def test_an_option_that_needs_its_own_cache_is_billed_in_full():
-    session = LocalSession(shared(), TOKENIZER)
+    session = start(shared())
     prompt = after(START, step(session, START))
-    assert same(step(session, prompt, prompt_lookup_num_tokens=3), cold(shared(), prompt))
-    assert session.usage == (len(prompt), 0)
-    assert same(step(session, prompt), cold(shared(), prompt))
-    assert session.usage.reused >= len(START)
+    assert same(turn := step(session, prompt, prompt_lookup_num_tokens=3), cold(shared(), prompt))
+    assert (turn.usage.prompt_tokens, turn.usage.cached_tokens) == (len(prompt), 0)
+    assert same(turn := step(session, prompt), cold(shared(), prompt))
+    assert turn.usage.cached_tokens >= len(START)
 
 
 @kinds
 def test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind):
-    session = LocalSession(shared(kind), TOKENIZER)
+    session = start(shared(kind))
     session.mark(OPENING)
     first = step(session, START)
     prompt = after(START, first, "a long result " * 9)
@@ -82,19 +85,19 @@ def test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind):
     with watching(shared(kind)) as passes:
         turn = step(session, rewritten)
     assert same(turn, cold(shared(kind), rewritten))
-    assert len(OPENING) <= session.usage.reused and fed(passes) < 200
+    assert len(OPENING) <= turn.usage.cached_tokens and fed(passes) < 200
 
 
 @kinds
 def test_the_same_prompt_twice_gives_the_same_turn(kind):
-    session = LocalSession(shared(kind), TOKENIZER)
+    session = start(shared(kind))
     assert step(session, START) == step(session, START)
 
 
 @kinds
 def test_forks_reuse_the_cache_and_leave_each_other_alone(kind):
     model = shared(kind)
-    parent = LocalSession(model, TOKENIZER)
+    parent = start(model)
     parent.mark(OPENING)
     turn = step(parent, START)
     with watching(model) as passes:
@@ -106,18 +109,18 @@ def test_forks_reuse_the_cache_and_leave_each_other_alone(kind):
         (at_end, after(START, turn, "one"), len(START)),
         (parent, after(START, turn, "two"), len(START)),
     ]:
-        assert same(step(session, prompt), cold(model, prompt))
-        assert session.usage.reused >= least
+        assert same(turn := step(session, prompt), cold(model, prompt))
+        assert turn.usage.cached_tokens >= least
 
 
 @kinds
 def test_forks_of_what_is_not_computed_yet_compute_it_once(kind):
-    parent = LocalSession(shared(kind), TOKENIZER)
+    parent = start(shared(kind))
     sessions = [parent.fork(OPENING, "a"), parent.fork(OPENING, "b"), parent]
     with watching(shared(kind)) as passes:
         turns = [step(session, START) for session in sessions]
     assert turns == [cold(shared(kind), START)] * 3
-    assert [session.usage.reused for session in sessions] == [0, len(OPENING), len(OPENING)]
+    assert [turn.usage.cached_tokens for turn in turns] == [0, len(OPENING), len(OPENING)]
     assert fed(passes) < 1.3 * len(START)
 
 
@@ -126,7 +129,7 @@ def test_forks_of_what_is_not_computed_yet_compute_it_once(kind):
 @pytest.mark.parametrize("passes_before", [0, 1])
 def test_an_interrupt_between_two_layers_leaves_the_cache_right(kind, options, passes_before):
     model = build(kind)
-    session, clean = LocalSession(model, TOKENIZER), LocalSession(model, TOKENIZER)
+    session, clean = start(model), start(model)
     first = step(session, START)
     prompt = after(START, step(clean, START))
 
@@ -138,16 +141,15 @@ def test_an_interrupt_between_two_layers_leaves_the_cache_right(kind, options, p
     with watching(model) as passes, hook, pytest.raises(KeyboardInterrupt):
         step(session, after(START, first, "lost"), **options)
     for each in (session.fork(prompt, "a"), session):
-        assert same(step(each, prompt), cold(model, prompt))
-    step(clean, prompt)
-    assert session.usage == clean.usage
+        assert same(turn := step(each, prompt), cold(model, prompt))
+    assert turn.usage == step(clean, prompt).usage
 
 
 def test_a_stream_that_is_dropped_leaves_the_cache_right():
-    session = LocalSession(shared("hybrid"), TOKENIZER)
-    next(session.stream(START, MASK._bind("none")))
+    session = start(shared("hybrid"))
+    next(session.stream(Request(START, MASK._bind("none"))))
     assert same(step(session, START), cold(shared("hybrid"), START))
 
 
 def test_the_window_is_the_models():
-    assert LocalSession(build(max_position_embeddings=999), TOKENIZER).window == 999
+    assert start(build(max_position_embeddings=999)).window == 999

@@ -1,15 +1,12 @@
-"""transformers' generation options, as the fields of a completion request."""
+"""Generation options, as the fields of a completion request."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
-from numbers import Integral, Real
 from typing import Any
 
+from masking.decoding.options import COUNTS, Options
 from masking.errors import MaskingError
-
-DEFAULT_LIMIT = 1024
 
 _SALT = re.compile(r"[^@/\\\0]{1,128}")
 _FIELDS = {
@@ -21,9 +18,7 @@ _FIELDS = {
     "min_new_tokens": "min_tokens",
     "seed": "seed",
 }
-_COUNTS = ("max_new_tokens", "max_length", "num_return_sequences")
-_WHOLE = (*_COUNTS, "top_k", "min_new_tokens", "seed")
-_KNOWN = (*_COUNTS, *_FIELDS, "do_sample", "cache_salt", "prefill")
+_KNOWN = (*COUNTS, *_FIELDS, "do_sample", "cache_salt", "prefill")
 # Code that was written for a local model passes these, and none of them changes a turn.
 _INERT = ("pad_token_id", "bos_token_id", "use_cache")
 # In extra_body, these would be overwritten without a word, or change what a reply means.
@@ -33,51 +28,28 @@ _OURS = (
 )
 
 
-class Sampling:
-    """The options of one call. Decoding is greedy unless `do_sample` or a temperature is given.
-
-    Attributes:
-        copies: how many turns each prompt gets.
-        prefill: whether the template's think block goes into the prompt.
-    """
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        given = {name: value for name, value in options.items() if not _is_inert(name, value)}
-        if unknown := [name for name in given if name not in _KNOWN]:
-            raise MaskingError(
-                f"{unknown[0]} can't be used with a Server, which takes {', '.join(_KNOWN)}. "
-                "For a field of the server's own API, pass extra_body to Server."
-            )
-        self._numbers = {n: _number(n, v) for n, v in given.items() if n in (*_COUNTS, *_FIELDS)}
-        self._fields = {_FIELDS[n]: v for n, v in self._numbers.items() if n in _FIELDS}
-        self._fields |= check_salt(given.get("cache_salt"))
-        if not given.get("do_sample", "temperature" in given):
-            self._fields["temperature"] = 0.0
-        if self._fields.get("top_k") == 0:
-            self._fields["top_k"] = -1  # How both servers say "off".
-        self.copies: int = self._numbers.get("num_return_sequences", 1)
-        self.prefill = bool(given.get("prefill", True))
-        if self.copies > 1 and self._fields.get("temperature") == 0:
-            raise MaskingError(
-                f"Greedy decoding would give the same turn {self.copies} times. "
-                "With num_return_sequences, pass do_sample=True."
-            )
-
-    def fields(self, prompt_length: int, window: int | None, copy: int = 0) -> dict[str, Any]:
-        """The request's fields for one of the copies."""
-        total = self._numbers.get("max_length")
-        limit = self._numbers.get(
-            "max_new_tokens", total - prompt_length if total else DEFAULT_LIMIT
+def read_options(keywords: Mapping[str, Any]) -> Options:
+    """The options of one call. Decoding is greedy unless `do_sample` or a temperature is given."""
+    given = {name: value for name, value in keywords.items() if not _is_inert(name, value)}
+    if unknown := [name for name in given if name not in _KNOWN]:
+        raise MaskingError(
+            f"{unknown[0]} can't be used with a Server, which takes {', '.join(_KNOWN)}. "
+            "For a field of the server's own API, pass extra_body to Server."
         )
-        # Servers refuse a limit that reaches past their window, however short the turn would be.
-        limit = min(limit, window - prompt_length) if window else limit
-        if limit < 1:
-            raise MaskingError(
-                f"The prompt has {prompt_length:,} tokens, which leaves no room for a turn within "
-                f"{min(filter(None, (total, window))):,}. Shorten the prompt or raise that limit."
-            )
-        seed = {"seed": self._fields["seed"] + copy} if "seed" in self._fields else {}
-        return {**self._fields, **seed, "max_tokens": limit}
+    check_salt(given.get("cache_salt"))
+    return Options.read({"do_sample": "temperature" in given} | given)
+
+
+def sampling_fields(options: Options, copy: int) -> dict[str, Any]:
+    """The request's fields for one of `num_return_sequences` copies."""
+    fields = {field: getattr(options, name) for name, field in _FIELDS.items()}
+    if not options.do_sample:
+        fields["temperature"] = 0.0
+    if options.top_k == 0:
+        fields["top_k"] = -1  # How both servers say "off".
+    if options.seed is not None:
+        fields["seed"] += copy
+    return {n: v for n, v in fields.items() if v is not None} | check_salt(options.cache_salt)
 
 
 def check_salt(salt: object) -> dict[str, Any]:
@@ -108,14 +80,3 @@ def check_extra_body(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _is_inert(name: str, value: object) -> bool:
     return value is None or name in _INERT or (name == "num_beams" and value == 1)
-
-
-def _number(name: str, value: object) -> Any:
-    if name not in _WHOLE:
-        if isinstance(value, Real) and math.isfinite(value):
-            return float(value)
-        raise MaskingError(f"{name} must be a number, not {value!r}.")
-    if isinstance(value, Integral) and (int(value) > 0 or name not in _COUNTS):
-        return int(value)
-    least = ", 1 or more" if name in _COUNTS else ""
-    raise MaskingError(f"{name} must be a whole number{least}, not {value!r}.")

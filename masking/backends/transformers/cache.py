@@ -1,4 +1,4 @@
-"""A model with its KV cache, and a record of which ids that cache holds."""
+"""The runner of a transformers model."""
 
 from __future__ import annotations
 
@@ -6,42 +6,34 @@ import copy
 import inspect
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from masking.constraint.tokens import Flags
+from masking.decoding.runner import Ints, Runner
 from masking.errors import MaskingError
 
-Ints: TypeAlias = npt.NDArray[np.int64]
 
-
-class KVCache:
-    """Feeds ids to a model, one list for each row, and takes them back again.
-
-    Only full-attention layers can drop their last tokens. A sliding window or a recurrent state
-    has to go back to a copy, which `checkpoint` makes.
-
-    Attributes:
-        ids: what each row holds.
-        croppable: whether any number of tokens can be taken back.
-        ragged: whether rows can move at their own pace, with masked gaps between their tokens.
-    """
+class KVCache(Runner):
+    """A model with a `DynamicCache`, and a record of which ids that holds."""
 
     def __init__(self, model: Any) -> None:
-        core = _core(model)
+        core = language_model(model)
         self.model = model
         self.past: Any = DynamicCache(config=core.config)
-        self.ids: list[list[int]] = [[]]
+        self.ids = [[]]
         self._takes = set(inspect.signature(core.forward).parameters)
-        self._width = core.config.get_text_config().vocab_size
+        self.width = core.config.get_text_config().vocab_size
         self.croppable = all(map(_is_plain, self.past.layers))
         self.ragged = (
             self.croppable and "position_ids" in self._takes and core.is_backend_compatible()
         )
+        attention = core.config.get_text_config()._attn_implementation
+        self.takes_trees = self.ragged and attention in ("sdpa", "eager")  # They take any mask.
         # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
         self._stepwise = not self.croppable and any(hasattr(m, "dt_proj") for m in core.modules())
         self._held = np.ones((1, 0), dtype=bool)  # [row, column]: False in padding and gaps.
@@ -55,25 +47,12 @@ class KVCache:
         device: torch.device = self.model.device
         return torch.device("cpu") if device.type == "meta" else device
 
-    def check_width(self, width: int) -> None:
-        """Refuse a mask whose tokens go up to `width`, if the model's don't."""
-        if self._width < width:
-            raise MaskingError(
-                f"The model has {self._width} tokens, but the mask's tokenizer has {width}. "
-                "Give the mask the model's own tokenizer."
-            )
-
     def feed(
-        self, chunks: Sequence[Sequence[int]], keep: int, cargo: Sequence[Ints] = ()
+        self, chunks: Sequence[Sequence[int]], keep: int, extras: Sequence[Ints] = ()
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """One forward pass, with the chunks padded on the left.
-
-        Returns the logits of the last `keep` columns, and `cargo` on the model's device: it
-        travels with the inputs, so that a step makes one transfer.
-        """
         shape = (len(chunks), max(map(len, chunks)))
         if self._stepwise and self._held.size and shape[1] > 1:
-            return self._feed_stepwise(chunks, keep, cargo)
+            return self._feed_stepwise(chunks, keep, extras)
         ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         real = np.zeros(shape, dtype=bool)
         for row, (chunk, before) in enumerate(zip(chunks, self.ids, strict=True)):
@@ -85,21 +64,29 @@ class KVCache:
         # A model without attention needs to know of padding only while it is fed that padding.
         if not (real if all(self.past.is_linear) else held).all():
             inputs["attention_mask"] = held.astype(np.int64)
-        sent = _upload([*inputs.values(), *cargo], self.device)
+        sent = _upload([*inputs.values(), *extras], self.device)
         self._torn = True
-        logits = self.forward(dict(zip(inputs, sent, strict=False)), keep)
+        logits = self._forward(dict(zip(inputs, sent, strict=False)), keep)
         self._held = held
         for before, chunk in zip(self.ids, chunks, strict=True):
             before.extend(chunk)
         self._torn = False
         return logits, sent[len(inputs) :]
 
-    def score(self, ids: Sequence[int], keep: int = 1) -> torch.Tensor:
-        """Feed the only row, and give the logits after its last `keep` ids: [keep, vocabulary]."""
-        return self.feed([ids], keep)[0][0].float()
+    def score_tree(self, ids: Sequence[int], sees: Flags, keep: int) -> torch.Tensor:
+        length, dtype = len(self.ids[0]), self.model.dtype
+        hidden = torch.from_numpy(np.pad(~sees, ((0, 0), (length, 0))))
+        inputs = {
+            "input_ids": torch.tensor([ids]),
+            "position_ids": torch.from_numpy(length + sees.sum(axis=1) - 1)[None],
+            "attention_mask": hidden[None, None].to(dtype) * torch.finfo(dtype).min,
+        }
+        logits = self._forward({name: t.to(self.device) for name, t in inputs.items()}, keep)
+        self.rewind(length)
+        return logits[0]
 
     @torch.no_grad()
-    def forward(self, inputs: dict[str, torch.Tensor], keep: int) -> torch.Tensor:
+    def _forward(self, inputs: dict[str, torch.Tensor], keep: int) -> torch.Tensor:
         """Call the model, and leave the record of what the cache holds to the caller."""
         keywords: dict[str, Any] = {**inputs, "logits_to_keep": keep}
         for name in {"position_ids", "logits_to_keep"} - self._takes:
@@ -109,14 +96,12 @@ class KVCache:
         return logits[:, -keep:].to(self.device)
 
     def select(self, rows: Sequence[int]) -> None:
-        """Keep these rows, in this order. A row may be named more than once."""
         if self._held.size:
             self.past.reorder_cache(torch.tensor(rows, device=self.device))
         self.ids = [list(self.ids[row]) for row in rows]
         self._held = self._held[list(rows)]
 
     def take_back(self, lengths: Sequence[int]) -> None:
-        """Shorten each row of a croppable cache to at most its length."""
         if all(len(ids) <= length for ids, length in zip(self.ids, lengths, strict=True)):
             return
         for held, ids, length in zip(self._held, self.ids, lengths, strict=True):
@@ -125,10 +110,6 @@ class KVCache:
         self._crop(int(np.flatnonzero(self._held.any(axis=0))[-1]) + 1)
 
     def rewind(self, length: int) -> None:
-        """Shorten the only row to `length`, or to the last checkpoint before it if it must be.
-
-        This also mends what an interrupted pass left behind.
-        """
         length = min(length, len(self.ids[0]))
         if not self.croppable and (self._torn or length < len(self.ids[0])):
             self._torn = True
@@ -141,19 +122,16 @@ class KVCache:
         self._crop(length)
         self._torn = False
 
-    def checkpoint(self) -> None:
-        """Make sure that `rewind` can come back to here."""
+    def checkpoint(self, keeping: set[int] | None = None) -> None:
+        if keeping is not None:
+            self._checkpoints = {
+                at: c for at, c in self._checkpoints.items() if at in {0, *keeping}
+            }
         layers = enumerate(self.past.layers)
         kept = {index: _copy_layer(layer) for index, layer in layers if not _is_plain(layer)}
         self._checkpoints[len(self.ids[0])] = kept
 
-    def keep_checkpoints(self, lengths: set[int]) -> None:
-        """Free all other checkpoints."""
-        wanted = lengths | {0}
-        self._checkpoints = {at: kept for at, kept in self._checkpoints.items() if at in wanted}
-
     def branch(self, length: int, row: int = 0) -> KVCache:
-        """An independent cache with as much of this row's first `length` ids as can be had."""
         alone = len(self.ids) == 1 and self._held.all()
         if not alone and not self.croppable:
             return KVCache(self.model)
@@ -169,7 +147,7 @@ class KVCache:
         twin.rewind(length)
         return twin
 
-    def adopt(self, past: Any, ids: list[list[int]], held: npt.NDArray[np.bool_]) -> None:
+    def adopt(self, past: Any, ids: list[list[int]], held: Flags) -> None:
         """Take over a cache that `model.generate` has filled with `ids`, in the `held` columns."""
         self._torn = True
         self.past = past
@@ -177,11 +155,11 @@ class KVCache:
         self._torn = False
 
     def _feed_stepwise(
-        self, chunks: Sequence[Sequence[int]], keep: int, cargo: Sequence[Ints]
+        self, chunks: Sequence[Sequence[int]], keep: int, extras: Sequence[Ints]
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         kept: deque[torch.Tensor] = deque(maxlen=keep)
         for column in zip(*chunks, strict=True):
-            logits, sent = self.feed([[token] for token in column], 1, cargo)
+            logits, sent = self.feed([[token] for token in column], 1, extras)
             kept.append(logits)
         return torch.cat(list(kept), dim=1), sent
 
@@ -208,16 +186,7 @@ def is_plain(past: Any) -> bool:
     return type(past) is DynamicCache and not past.offloading and all(map(_is_plain, past.layers))
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many ids two sequences start with in common."""
-    length = min(len(a), len(b))
-    a, b = (a, b[:length]) if len(a) == length else (a[:length], b)
-    if a == b:
-        return length
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), length)
-
-
-def _core(model: Any) -> Any:
+def language_model(model: Any) -> Any:
     """The transformers model itself, inside a wrapper such as PEFT's or `torch.compile`'s."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     core: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)

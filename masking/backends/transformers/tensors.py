@@ -1,4 +1,4 @@
-"""Ids and masks as the tensors that callers pass in and get back."""
+"""Ids and masks as the tensors that callers get back."""
 
 from collections.abc import Sequence
 
@@ -8,21 +8,6 @@ from transformers import BatchEncoding
 
 from masking.constraint.automaton import Constraint
 from masking.constraint.tokens import Ids
-from masking.errors import MaskingError
-
-
-def one_sequence(ids: object) -> Ids:
-    """A list or tensor of ids as a flat array. A batch of one will do."""
-    try:
-        array = np.asarray(ids.detach().cpu() if isinstance(ids, torch.Tensor) else ids)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    if array.ndim == 2 and len(array) == 1:
-        array = array[0]
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        found = f"a batch of {len(array)}" if array.ndim == 2 else f"a {type(ids).__name__}"
-        raise MaskingError(f"Expected one sequence of token ids, such as out[0], but got {found}.")
-    return array.astype(np.intp, copy=False)
 
 
 def left_padded(rows: Sequence[Sequence[int]], pad: int) -> BatchEncoding:

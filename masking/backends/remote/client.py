@@ -1,0 +1,127 @@
+"""A client for the completions API of vLLM and SGLang, in token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from masking.backends.remote.identity import Sample, identify
+from masking.backends.remote.transport import Fault, Transport
+from masking.errors import MaskingError
+
+# vLLM's router and SGLang's gateway each keep a conversation on one worker by their own header.
+_AFFINITY_HEADERS = ("x-session-id", "x-smg-routing-key")
+
+
+class Reply(NamedTuple):
+    """Part or all of a reply."""
+
+    ids: list[int]
+    finish: str | None = None
+    """In the last part, "stop" or "length"."""
+    cached: int = 0
+    """In the last part, how many of the prompt's tokens the server's cache held."""
+
+
+class Client:
+    """One model on one server.
+
+    Attributes:
+        defaults: the fields of every completion request.
+        windows: the server's window, by the ids of each sample that it has been checked with.
+    """
+
+    def __init__(self, transport: Transport, model: str, defaults: dict[str, Any]) -> None:
+        self.transport, self.model, self.defaults = transport, model, defaults
+        self.windows: dict[tuple[int, ...], int | None] = {}
+
+    def __repr__(self) -> str:
+        return f"Server({self.transport.url!r}, {self.model!r})"
+
+    def verify(self, sample: Sample) -> int | None:
+        """Make sure, once, that the server has the sample's tokenizer. Returns its window."""
+        known = tuple(sample.ids)
+        if known not in self.windows:
+            found = identify(self.transport, {**self.defaults, "model": self.model}, sample)
+            if found is None:
+                raise self._no_ids()
+            if not found.same_tokenizer:
+                raise MaskingError(
+                    f"{self!r} has another tokenizer than the mask: it has other ids for a sample "
+                    "text. Build the mask with the tokenizer of the model that it serves."
+                )
+            self.windows[known] = found.window
+        return self.windows[known]
+
+    def complete(
+        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None
+    ) -> Reply:
+        """A whole reply. `fields` go into the request; without "response_format" it is unmasked."""
+
+        def attempt() -> Reply:
+            parts = list(self._attempt(prompt, fields, key))
+            return parts[-1]._replace(ids=[i for part in parts for i in part.ids])
+
+        return self.transport.retry(attempt)
+
+    def stream(
+        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None
+    ) -> Iterator[Reply]:
+        """A reply as it comes. What was handed on is final, so a retry must repeat it."""
+        handed: list[int] = []
+        for tried in count(1):
+            try:
+                at = 0
+                for part in self._attempt(prompt, fields, key):
+                    old = handed[at : at + len(part.ids)]
+                    at += len(part.ids)
+                    if part.ids[: len(old)] != old or (part.finish and at < len(handed)):
+                        raise MaskingError(
+                            f"The stream from {self!r} was dropped, and its retry differs. "
+                            "Start the turn again, or use generate, which can always retry."
+                        )
+                    handed += part.ids[len(old) :]
+                    yield part._replace(ids=part.ids[len(old) :])
+                return
+            except Fault as fault:
+                self.transport.pause(fault, tried)
+
+    def _attempt(
+        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None
+    ) -> Iterator[Reply]:
+        body = {**self.defaults, **fields, "model": self.model, "prompt": list(prompt)}
+        body |= {
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        headers = dict.fromkeys(_AFFINITY_HEADERS, quote(key)) if key else {}
+        finish, cached = None, 0
+        for chunk in self.transport.post("/v1/completions", body, headers):
+            match chunk:
+                case {"usage": {"prompt_tokens_details": {"cached_tokens": int(reported)}}}:
+                    cached = reported
+            match chunk:
+                case {"choices": [dict(choice), *_]}:
+                    ids, finish = (
+                        choice.get("token_ids") or [],
+                        choice.get("finish_reason") or finish,
+                    )
+                    if not isinstance(ids, list) or not all(type(i) is int for i in ids):
+                        raise Fault("a reply whose token_ids are no list of numbers")
+                    # Text can lag behind its ids, but never run ahead of them.
+                    if choice.get("text") and choice.get("token_ids") is None:
+                        raise self._no_ids()
+                    yield Reply(ids)
+        if finish not in ("stop", "length"):
+            ending = f"the finish_reason {self.transport.quote(finish)}" if finish else "no end"
+            raise Fault(f"a dropped stream, which had {ending}")
+        yield Reply([], finish, cached)
+
+    def _no_ids(self) -> MaskingError:
+        return MaskingError(
+            f"{self!r} sends no token ids, so its tokenizer and replies can't be checked. "
+            "Use a version of vLLM or SGLang that takes return_token_ids."
+        )

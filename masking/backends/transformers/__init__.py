@@ -1,0 +1,1 @@
+"""A transformers model: its cache, its options, and `model.generate` with the processor."""
