@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,11 +17,10 @@ from masking.backends.models import Model, as_backend
 from masking.backends.remote.hosted import tool_choice
 from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
+from masking.constraint import Ids
 from masking.constraint.automaton import Automaton, Constraint
 from masking.constraint.engines import make_engine
 from masking.constraint.glue import Glue
-from masking.constraint.tags import Tags
-from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.tokenizer.ends import end_ids
@@ -223,15 +222,11 @@ class ToolMask:
         pad: int | None = self._tokenizer.pad_token_id
         return self._automaton.end if pad is None else pad
 
-    @cached_property
-    def _tags(self) -> Tags:
-        return Tags(self._automaton, names_only=self._options["engine"] is None)
-
     def _bind(self, choice: Any) -> Constraint:
         return self._automaton.bind(as_choice(choice))
 
     def _session(self, model: Model, key: str | None) -> Session:
-        return as_backend(model, self._tokenizer).session(self._chat, self._tags, key)
+        return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)
 
     def _requests(
         self, messages: Any, choice: Choices, template_kwargs: Mapping[str, Any] | None

@@ -40,7 +40,7 @@ class LocalBackend(ABC):
     @abstractmethod
     def decoder(self, keywords: Mapping[str, Any]) -> Decoder: ...
 
-    def session(self, chat: object, tags: object, key: str | None) -> LocalSession:
+    def session(self, chat: object, vocabulary: object, key: str | None) -> LocalSession:
         return LocalSession(self, self.runner(), spare=inf if key is None else 0.0)
 
 
@@ -90,7 +90,7 @@ class LocalSession:
     def _start(self, requests: Sequence[Request], decoder: Decoder) -> Iterator[tuple[int, Event]]:
         """Refuse what can't be done now, and leave the work to the iterator."""
         options = decoder.options
-        self._cache.check_width(requests[0].constraint.automaton.width)
+        self._cache.check_width(requests[0].constraint.width)
         rows = [(one, one.constraint.prefill if options.prefill else ()) for one in requests]
         limit = options.limit(max(len(one.prompt) + len(prefill) for one, prefill in rows))
         writers = [

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 from masking.errors import MaskingError
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
-    from masking.constraint.tags import Tags
+    from masking.constraint import Constraint
     from masking.decoding.runner import Runner
     from masking.prompt.chat import Chat
+    from masking.tokenizer.vocabulary import Vocabulary
     from masking.turn import Event, Turn
 
 
@@ -78,7 +78,7 @@ class Session(Protocol):
 class Backend(Protocol):
     """A model, shared by any number of sessions."""
 
-    def session(self, chat: Chat, tags: Tags, key: str | None) -> Session:
+    def session(self, chat: Chat, vocabulary: Vocabulary, key: str | None) -> Session:
         """A session for the conversation named `key`, or with None for a single call."""
 
     def runner(self) -> Runner:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from masking.constraint.tokens import Ids, TokenSet
+from masking.constraint import Ids, TokenSet
 
 _LOWEST = float(np.finfo(np.float32).min)  # Some processors ban with this instead of -inf.
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from masking.decoding.apply import apply_masks
-from masking.decoding.runner import shared_length
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
-    from masking.constraint.tokens import TokenSet
+    from masking.constraint import Constraint, TokenSet
     from masking.decoding.runner import Runner
 
 _LONGEST_NAME = 24  # In tokens. An invented name that runs on for longer is cut off.
-_NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
 
 
 class Pressure(NamedTuple):
@@ -55,9 +51,7 @@ class Name:
     """One call's name while it is written, from the token that opens its quote."""
 
     def __init__(self, constraint: Constraint) -> None:
-        self._vocabulary = constraint.automaton.vocabulary
-        self._catalog = constraint.automaton.catalog
-        self._quote = constraint.automaton.glue.before_name.encode()
+        self._read = constraint.read_name
         self._ids: list[int] = []
         self._pressures: dict[int, Pressure] = {}
 
@@ -68,7 +62,7 @@ class Name:
         """Note the next token, and the pressure at its position."""
         self._ids.append(token)
         # A model that wants another token for the quote alone hasn't chosen a tool.
-        if len(self._vocabulary.decode(self._ids)) > len(self._quote):
+        if self._read(self._ids).begun:
             self._pressures[len(self._ids) - 1] = pressure
 
     def excuse(self, position: int) -> None:
@@ -114,24 +108,3 @@ class Name:
             shares[position] = left * pressure.mass
             left -= shares[position]
         return shares
-
-    def _read(self, ids: Sequence[int]) -> _Reading:
-        stopped = ids[-1] in self._vocabulary.control or ids[-1] >= self._vocabulary.size
-        spelled = self._vocabulary.decode(ids[:-1] if stopped else ids)
-        if not spelled.startswith(self._quote):
-            return _Reading("", stopped or not self._quote.startswith(spelled), known=False)
-        spelled = spelled.removeprefix(self._quote)
-        # A space usually means that the model has gone on to prose, but a tool's name may hold one.
-        known = max(shared_length(spelled, name.encode()) for name in self._catalog.names)
-        end = _NOT_IN_A_NAME.search(spelled, known)
-        text = spelled[: end.start() if end else None].decode(errors="ignore").rstrip()
-        return _Reading(text, stopped or end is not None, known == len(spelled))
-
-
-class _Reading(NamedTuple):
-    """What some tokens spell of a name, after its opening quote."""
-
-    text: str
-    over: bool
-    known: bool
-    """Whether some tool's name starts like this."""

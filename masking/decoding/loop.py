@@ -176,7 +176,7 @@ def _ask_model(
     steps = [rows[at].steps[offset] for at, offset in asked]
     columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
     # No mask reaches past `width`, so the masks can be packed before the logits' width is known.
-    width = rows[0].writer.constraint.automaton.width
+    width = rows[0].writer.constraint.width
     extras = [
         pack_masks([step.allowed for step in steps], width),
         _seen(rows, asked) if sampler.penalises else np.zeros(0, np.int64),

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import State
-    from masking.constraint.tokens import TokenSet
+    from masking.constraint import State, TokenSet
     from masking.decoding.draft import Drafter
     from masking.decoding.writer import Writer
 

@@ -12,7 +12,7 @@ from masking.decoding.runner import Runner, shared_length
 from masking.errors import MaskingError
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
+    from masking.constraint import Constraint
 
 Node: TypeAlias = tuple[int, ...]
 """The first tokens of a name. The logits after them score every token that can follow."""
@@ -22,7 +22,7 @@ _NODES_PER_PASS = 256  # Bounds the logits in memory: 256 rows of 150,000 are 15
 
 def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
     """The allowed names, best first, with the normalised probability of their whole token paths."""
-    cache.check_width(constraint.automaton.width)
+    cache.check_width(constraint.width)
     paths = {name: constraint.name_ids(name) for name in constraint.names}
     if not paths:
         raise MaskingError(
@@ -35,9 +35,7 @@ def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[t
     first, last = min(paths.values()), max(paths.values())
     shared = shared_length(first, last)
     paths = {name: path[shared:] for name, path in paths.items()}
-    vocabulary, layout = constraint.automaton.vocabulary, constraint.automaton.layout
-    no_thought = vocabulary.encode(vocabulary.as_tokenized(layout.empty_think).encode())
-    context = [*prompt, *no_thought, *constraint.stem, *first[:shared]]
+    context = [*prompt, *constraint.before_name, *first[:shared]]
     scores = _path_scores(cache, context, paths.values())
     totals = torch.tensor([scores[path] for path in paths.values()], dtype=torch.float64)
     ranked = zip(paths, totals.softmax(0).tolist(), strict=True)

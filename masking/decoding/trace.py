@@ -16,8 +16,7 @@ from masking.decoding.apply import apply_masks
 from masking.decoding.runner import Runner
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
-    from masking.constraint.tokens import TokenSet
+    from masking.constraint import Constraint, TokenSet
     from masking.tokenizer.vocabulary import Vocabulary
 
 _POSITIONS_PER_PASS = 128  # Bounds the logits in memory.
@@ -68,17 +67,16 @@ class Trace(tuple[Position, ...]):
 
 def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
-    automaton = constraint.automaton
-    cache.check_width(automaton.width)
+    cache.check_width(constraint.width)
     ids = list(dropwhile(lambda token: token == pad, ids))
-    span = automaton.header.locate(np.array(ids, dtype=np.intp))
+    span = constraint.locate(np.array(ids, dtype=np.intp))
     state, masks = constraint.start_after(span.spill), []
     for token in ids[span.turn :]:
-        if token == pad and token not in automaton.ends:
+        if token == pad and token not in constraint.ends:
             break
         masks.append(constraint.allowed(state))
         state = constraint.step(state, token)
-        if token in automaton.ends:
+        if token in constraint.ends:
             break
     positions: list[Position] = []
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
@@ -86,7 +84,7 @@ def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -
         end = span.turn + start + len(allowed)
         logits = cache.score(ids[len(cache.ids[0]) : end - 1], len(allowed))
         positions += _positions(
-            logits, ids[end - len(allowed) : end], allowed, automaton.vocabulary
+            logits, ids[end - len(allowed) : end], allowed, constraint.vocabulary
         )
     return Trace(positions)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from masking.constraint.reader import Reader
 from masking.decoding.guard import Name, Pressure
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
+    from masking.constraint import Constraint
     from masking.decoding.options import Options
     from masking.decoding.runner import Runner
     from masking.turn import Event
@@ -42,11 +41,11 @@ class Writer:
         self.prefill = prefill
         self.ids: list[int] = []
         self.most = len(prefill) + limit
-        self.ends = constraint.automaton.ends | set(options.eos_token_id)
+        self.ends = constraint.ends | set(options.eos_token_id)
         self.state = constraint.start
         self.done = False
         self._max_masked_mass = options.max_masked_mass
-        self._reader = Reader(constraint, len(prompt))
+        self._parser = constraint.parser(len(prompt))
         self._name: Name | None = None
         self._mass = 0.0
 
@@ -65,7 +64,7 @@ class Writer:
         """Add a token. One that is part of a name comes with the pressure at its position."""
         self.state = self.constraint.step(self.state, token)
         self.ids.append(token)
-        events = self._reader.feed([token])
+        events = self._parser.feed([token])
         if pressure is not None:
             self._follow_name(token, pressure, branch)
         if self.ends_with(token, len(self.ids)):
@@ -75,7 +74,7 @@ class Writer:
     def close(self, *, stopped: bool) -> list[Event]:
         """End the turn here. The last event is the `Turn`."""
         self.done = True
-        return self._reader.close(stopped=stopped, masked_mass=self._mass)
+        return self._parser.close(stopped=stopped, masked_mass=self._mass)
 
     def _follow_name(self, token: int, pressure: Pressure, branch: Branch) -> None:
         name = self._name = self._name or Name(self.constraint)
@@ -94,7 +93,7 @@ class Writer:
                 name.excuse(name.detour)
                 continue
             instead = f"call {wanted!r}" if wanted else "write something else"
-            self._reader.veto(
+            self._parser.veto(
                 wanted,
                 f"The model wanted to {instead}, and the mask steered it to {name.written!r} "
                 f"(masked mass {name.mass:.2f}, over the limit of {limit:g}).",

@@ -110,7 +110,7 @@ def fed(shapes):
 
 def scripted(text, messages, strength=60.0, kind="full", mask=MASK, tok=TOKENIZER):
     """A model that leans toward answering `messages` with `text`, position by position."""
-    script = [*mask._automaton.vocabulary.encode(text.encode()), tok.eos_token_id]
+    script = [*mask._vocabulary.encode(text.encode()), tok.eos_token_id]
     first = len(header(messages, mask)) - 1
     model = build(kind, tok)
 

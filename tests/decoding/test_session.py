@@ -67,9 +67,11 @@ def test_a_kept_cache_equals_a_cold_run_whichever_loop_ran_before(kind, device):
 def test_an_option_that_needs_its_own_cache_is_billed_in_full():
     session = start(shared())
     prompt = after(START, step(session, START))
-    assert same(turn := step(session, prompt, prompt_lookup_num_tokens=3), cold(shared(), prompt))
+    turn = step(session, prompt, prompt_lookup_num_tokens=3)
+    assert same(turn, cold(shared(), prompt))
     assert (turn.usage.prompt_tokens, turn.usage.cached_tokens) == (len(prompt), 0)
-    assert same(turn := step(session, prompt), cold(shared(), prompt))
+    turn = step(session, prompt)
+    assert same(turn, cold(shared(), prompt))
     assert turn.usage.cached_tokens >= len(START)
 
 
@@ -109,8 +111,9 @@ def test_forks_reuse_the_cache_and_leave_each_other_alone(kind):
         (at_end, after(START, turn, "one"), len(START)),
         (parent, after(START, turn, "two"), len(START)),
     ]:
-        assert same(turn := step(session, prompt), cold(model, prompt))
-        assert turn.usage.cached_tokens >= least
+        own = step(session, prompt)
+        assert same(own, cold(model, prompt))
+        assert own.usage.cached_tokens >= least
 
 
 @kinds
@@ -141,7 +144,8 @@ def test_an_interrupt_between_two_layers_leaves_the_cache_right(kind, options, p
     with watching(model) as passes, hook, pytest.raises(KeyboardInterrupt):
         step(session, after(START, first, "lost"), **options)
     for each in (session.fork(prompt, "a"), session):
-        assert same(turn := step(each, prompt), cold(model, prompt))
+        turn = step(each, prompt)
+        assert same(turn, cold(model, prompt))
     assert turn.usage == step(clean, prompt).usage
 
 

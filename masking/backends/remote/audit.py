@@ -14,8 +14,7 @@ from jsonschema import Draft202012Validator, validators
 from masking.turn import CallEnd, CallStart, Event, ReasoningDelta, RejectedCall, TextDelta, Turn
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
-    from masking.constraint.tags import Tags
+    from masking.constraint import Constraint
 
 _ALWAYS_ENFORCED = {
     *("$ref", "anyOf", "type", "enum", "const", "minimum", "maximum"),
@@ -30,8 +29,8 @@ _Enforced = validators.extend(  # type: ignore[no-untyped-call]
 class Audit:
     """Watches the events of one turn."""
 
-    def __init__(self, constraint: Constraint, tags: Tags) -> None:
-        self._constraint, self._tags = constraint, tags
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
         self._calls_only = constraint.choice.mode in ("required", "specified")
         self._calls = 0
 
@@ -70,7 +69,7 @@ class Audit:
             return "a call that is not a name and its arguments"
         if not (isinstance(name := written["name"], str) and self._constraint.allows(name)):
             return f"a call to {name}"
-        if not _Enforced(self._tags.schema(self._constraint, name)).is_valid(written["arguments"]):
+        if not _Enforced(self._constraint.tag_schema(name)).is_valid(written["arguments"]):
             return f"arguments that {name} doesn't take"
         return None
 

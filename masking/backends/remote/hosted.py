@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from masking.constraint.automaton import Constraint
+    from masking.constraint import Constraint
 
 
 def tool_choice(constraint: Constraint) -> str | dict[str, Any]:
@@ -24,6 +24,6 @@ def tool_choice(constraint: Constraint) -> str | dict[str, Any]:
     functions = [{"type": "function", "function": {"name": name}} for name in names]
     if choice.mode == "specified" and len(names) == 1:
         return functions[0]
-    if len(names) == len(constraint.automaton.catalog.names):
+    if len(names) == len(constraint.catalog.names):
         return mode
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}

@@ -11,15 +11,15 @@ from masking.backends.remote.audit import Audit
 from masking.backends.remote.identity import Sample
 from masking.backends.remote.sampling import read_options, sampling_fields
 from masking.backends.session import OutOfRoom, Request
-from masking.constraint.reader import Reader
 from masking.decoding.options import Options, room_within
 from masking.errors import MaskingError
 from masking.turn import Event, Turn, Usage
 
 if TYPE_CHECKING:
     from masking.backends.remote.client import Client, Reply
-    from masking.constraint.tags import Tags
+    from masking.constraint import Constraint
     from masking.prompt.chat import Chat
+    from masking.tokenizer.vocabulary import Vocabulary
 
 _MOST_AT_ONCE = 64
 
@@ -30,9 +30,8 @@ class Remote:
 
     client: Client
 
-    def session(self, chat: Chat, tags: Tags, key: str | None) -> ServerSession:
-        sample = Sample(*chat.fingerprint, tags.automaton.vocabulary)
-        return ServerSession(self.client, sample, tags, key)
+    def session(self, chat: Chat, vocabulary: Vocabulary, key: str | None) -> ServerSession:
+        return ServerSession(self.client, Sample(*chat.fingerprint, vocabulary), key)
 
     def runner(self) -> NoReturn:
         raise MaskingError(
@@ -59,8 +58,8 @@ class ServerSession:
         key: names the conversation to a router.
     """
 
-    def __init__(self, client: Client, sample: Sample, tags: Tags, key: str | None) -> None:
-        self._client, self._sample, self._tags, self._key = client, sample, tags, key
+    def __init__(self, client: Client, sample: Sample, key: str | None) -> None:
+        self._client, self._sample, self._key = client, sample, key
 
     @property
     def window(self) -> int | None:
@@ -75,7 +74,7 @@ class ServerSession:
         """A server keeps every prefix that it has room for."""
 
     def fork(self, ids: Sequence[int], key: str) -> ServerSession:
-        return ServerSession(self._client, self._sample, self._tags, key)
+        return ServerSession(self._client, self._sample, key)
 
     def stream(self, request: Request, /, **keywords: Any) -> Iterator[Event]:
         options = read_options(keywords)
@@ -101,28 +100,25 @@ class ServerSession:
 
     def _job(self, request: Request, options: Options, copy: int = 0) -> _Job:
         """Only the think block is prefilled: a tag can't be entered in the middle of a call."""
-        automaton, constraint = self._tags.automaton, request.constraint
-        layout, vocabulary = automaton.layout, automaton.vocabulary
-        block = layout.open_think if constraint.choice.think else layout.empty_think
-        block = vocabulary.as_tokenized(block) if options.prefill else ""
-        prefill = vocabulary.encode(block.encode())
-        length, tag = len(request.prompt) + len(prefill), self._tags.of(constraint, after=block)
+        constraint = request.constraint
+        prefill = list(constraint.think_prefill) if options.prefill else []
+        length = len(request.prompt) + len(prefill)
         wanted = options.limit(length)
         limit = request.fit(wanted, len(prefill))
         fields = sampling_fields(options, copy) | {
             # Servers refuse a limit past their window, however short the turn would be.
             "max_tokens": min(limit, room_within(self.window, length)) if self.window else limit,
-            "response_format": tag,
-            "stop_token_ids": sorted(automaton.ends),
+            "response_format": constraint.structural_tag(prefilled=options.prefill),
+            "stop_token_ids": sorted(constraint.ends),
         }
         return _Job(request, prefill, fields, limit < wanted)
 
     def _read(self, parts: Iterable[Reply], job: _Job) -> Iterator[Event]:
         constraint, offset, held = job.request.constraint, len(job.request.prompt), job.prefill
-        reader, audit = Reader(constraint, offset), Audit(constraint, self._tags)
+        parser, audit = constraint.parser(offset), Audit(constraint)
         for part in parts:
-            ids, held = self._settle([*held, *part.ids], part.finish)
-            for event in reader.feed(ids) + (reader.close() if part.finish else []):
+            ids, held = self._settle(constraint, [*held, *part.ids], part.finish)
+            for event in parser.feed(ids) + (parser.close() if part.finish else []):
                 if breach := audit.breach(event):
                     raise MaskingError(
                         f"{self._client!r} ignored the constraint: under {constraint.choice!r} it "
@@ -137,15 +133,16 @@ class ServerSession:
                     cached = min(max(part.cached, 0), offset)
                     yield replace(event, usage=Usage(offset, cached, len(event.ids)))
 
-    def _settle(self, ids: list[int], finish: str | None) -> tuple[list[int], list[int]]:
+    def _settle(
+        self, constraint: Constraint, ids: list[int], finish: str | None
+    ) -> tuple[list[int], list[int]]:
         """The ids that can go into the turn, and a last one that has to wait for the next part.
 
         To a server, a control token is just text, so a model can write one. It is spelled out
         here, or it would forge a turn in every later prompt. But if the server stopped at it, it
         is an end of the turn that we didn't know.
         """
-        automaton = self._tags.automaton
-        vocabulary = automaton.vocabulary
+        vocabulary = constraint.vocabulary
         if strange := [i for i in ids if not 0 <= i < vocabulary.size]:
             raise MaskingError(
                 f"{self._client!r} wrote the id {strange[0]}, which the mask's tokenizer doesn't "
@@ -154,8 +151,8 @@ class ServerSession:
         held = [i for i in ids[-1:] if i in vocabulary.control and finish != "length"]
         settled: list[int] = []
         for token in ids[: len(ids) - len(held)]:
-            plain = token not in vocabulary.control or token in automaton.ends
+            plain = token not in vocabulary.control or token in constraint.ends
             settled += [token] if plain else vocabulary.encode(vocabulary.pieces[token])
         if finish == "stop":
-            settled.append(next((i for i in held if i in automaton.ends), automaton.end))
+            settled.append(next((i for i in held if i in constraint.ends), constraint.end))
         return settled, held

@@ -13,8 +13,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from masking.constraint.tokens import Flags
-from masking.decoding.runner import Ints, Runner
+from masking.decoding.runner import Flags, Ints, Runner
 from masking.errors import MaskingError
 
 
@@ -124,9 +123,8 @@ class KVCache(Runner):
 
     def checkpoint(self, keeping: set[int] | None = None) -> None:
         if keeping is not None:
-            self._checkpoints = {
-                at: c for at, c in self._checkpoints.items() if at in {0, *keeping}
-            }
+            for length in self._checkpoints.keys() - {0, *keeping}:
+                del self._checkpoints[length]
         layers = enumerate(self.past.layers)
         kept = {index: _copy_layer(layer) for index, layer in layers if not _is_plain(layer)}
         self._checkpoints[len(self.ids[0])] = kept

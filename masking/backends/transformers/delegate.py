@@ -17,7 +17,7 @@ from masking.errors import MaskingError
 
 if TYPE_CHECKING:
     from masking.backends.transformers.settings import Settings
-    from masking.constraint.tokens import TokenSet
+    from masking.constraint import TokenSet
     from masking.decoding.loop import Allowance
     from masking.decoding.runner import Runner
     from masking.decoding.writer import Writer
@@ -85,11 +85,9 @@ class Delegate:
         starts = [[*writer.prompt, *writer.prefill] for writer in distinct]
         width = max(map(len, starts))
         # The repetition penalty sees padding, so it is a token that the mask bans anyway.
-        automaton = first.constraint.automaton
-        pad = min(
-            automaton.vocabulary.control - first.ends - {automaton.header.anchor},
-            default=automaton.end,
-        )
+        constraint = first.constraint
+        unused = constraint.vocabulary.control - first.ends - constraint.anchors
+        pad = min(unused, default=constraint.end)
         ids = torch.tensor([[pad] * (width - len(start)) + start for start in starts])
         held = np.arange(width) >= np.array([[width - len(start)] for start in starts])
         mask = MaskProcessor([writer.constraint for writer in distinct])

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
-from masking.constraint.automaton import OVER, Constraint, State
-from masking.constraint.header import Span
-from masking.constraint.tokens import Ids
+from masking.constraint import OVER, Constraint, Ids, Span, State
 from masking.decoding.apply import apply_masks
 from masking.errors import MaskingError
 
@@ -42,8 +40,7 @@ class MaskProcessor(LogitsProcessor):
             raise MaskingError("The list of choices is empty. Pass one choice for each prompt.")
         self._constraints = constraints
         self._per_prompt = per_prompt or len(constraints) > 1
-        self._automaton = constraints[0].automaton
-        self._anchor = np.int64(self._automaton.header.anchor).tobytes()
+        self._width, self._anchors = constraints[0].width, constraints[0].anchors
         self._rows: list[_Row] = []
         self._shape = (0, 0)
         self._first_header = 0
@@ -57,10 +54,10 @@ class MaskProcessor(LogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.FloatTensor:
         count, length = input_ids.shape
-        if scores.shape[-1] < self._automaton.width:
+        if scores.shape[-1] < self._width:
             raise MaskingError(
                 f"The scores cover {scores.shape[-1]} tokens, but the mask's tokenizer has "
-                f"{self._automaton.width}. Give the mask the model's own tokenizer. An assistant "
+                f"{self._width}. Give the mask the model's own tokenizer. An assistant "
                 "model needs that same tokenizer too."
             )
         rows = self._extend(input_ids) if (count, length - 1) == self._shape else None
@@ -83,7 +80,9 @@ class MaskProcessor(LogitsProcessor):
                     return None
                 last = beam
             constraint, span, _, trail = last
-            if trail[0] is OVER and tail.find(self._anchor, _ID) >= 0:
+            if trail[0] is OVER and not self._anchors.isdisjoint(
+                np.frombuffer(tail, np.int64)[1:].tolist()
+            ):
                 return None  # A new header may have come.
             state = constraint.step(trail[0], ids.item(index, -1))
             rows.append(_Row(constraint, span, tail, (state, trail)))
@@ -102,7 +101,7 @@ class MaskProcessor(LogitsProcessor):
             raise self._miscount(f"{len(ids)} rows")
         rows = []
         for index, sequence in enumerate(ids):
-            span = self._automaton.header.locate(sequence)
+            span = self._constraints[0].locate(sequence)
             if self._per_prompt:
                 first = ids[index - index % copies]
                 if not np.array_equal(first[: span.turn], sequence[: span.turn]):
@@ -126,7 +125,7 @@ class MaskProcessor(LogitsProcessor):
             trail = (constraint.step(trail[0], token), trail)
         continues = any(row.tail in (tail, tail[:-_ID]) for row in self._rows)
         if trail[0] is OVER and not continues:
-            _check_prompt(constraint, turn.tolist(), span.spill)
+            constraint.check_start(turn.tolist(), span.spill)
         return _Row(constraint, span, tail, trail)
 
     def _miscount(self, found: str) -> MaskingError:
@@ -138,32 +137,3 @@ class MaskProcessor(LogitsProcessor):
 
 def _on_host(ids: torch.Tensor) -> Ids:
     return (ids if ids.is_cpu and ids.dtype is torch.int64 else ids.cpu().long()).numpy()
-
-
-def _check_prompt(constraint: Constraint, turn: list[int], spill: bytes) -> None:
-    """Refuse a run that starts off the grammar. One that starts on a finished turn is fine."""
-    automaton = constraint.automaton
-    if automaton.header.anchor in turn:
-        raise automaton.header.missing()  # The header that we found belongs to an earlier turn.
-    state = constraint.start_after(spill)
-    for at, token in enumerate(turn):
-        if token not in constraint.allowed(state):
-            if token in automaton.vocabulary.control:
-                raise MaskingError(
-                    "The prompt has padding or an end of turn after its assistant header, so no "
-                    "call can follow. Pad on the left (padding_side='left'), or build the prompt "
-                    "with mask.prompt(messages, choice)."
-                )
-            written, bad = (
-                automaton.vocabulary.decode(ids).decode(errors="replace")
-                for ids in (turn[:at], [token])
-            )
-            raise MaskingError(
-                f"The prompt is already off the grammar: under {constraint.choice!r}, the token "
-                f"{bad!r} can't follow {written[-60:]!r}. A hand-written prefill may split a "
-                "token, or be for another choice. Let mask.prompt(messages, choice) add the "
-                "prefill, which ends on a token boundary."
-            )
-        if token in automaton.ends:
-            return
-        state = constraint.step(state, token)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from transformers import BatchEncoding
 
-from masking.constraint.automaton import Constraint
-from masking.constraint.tokens import Ids
+from masking.constraint import Constraint, Ids
 
 
 def left_padded(rows: Sequence[Sequence[int]], pad: int) -> BatchEncoding:
@@ -19,7 +18,7 @@ def left_padded(rows: Sequence[Sequence[int]], pad: int) -> BatchEncoding:
 
 def allowed(ids: Ids, constraint: Constraint) -> torch.Tensor:
     """The mask that each token after the last header met: (tokens, vocabulary)."""
-    span, size = constraint.automaton.header.locate(ids), constraint.automaton.vocabulary.size
+    span, size = constraint.locate(ids), constraint.vocabulary.size
     flags = np.empty((len(ids) - span.turn, size), np.bool_)
     state = constraint.start_after(span.spill)
     for row, token in zip(flags, ids[span.turn :].tolist(), strict=True):
