@@ -44,7 +44,7 @@ def leaning(kind, tools, name, strength=60.0):
     """A mask for this kind of tokenizer, and a model that leans toward calling `name`."""
     tok = tokenizer(kind)
     mask = ToolMask(tok, tools)
-    text = mask._automaton.vocabulary.as_tokenized(call(name, {}))
+    text = mask._vocabulary.as_tokenized(call(name, {}))
     return mask, scripted(text, ASK, strength, mask=mask, tok=tok)
 
 

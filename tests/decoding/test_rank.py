@@ -23,7 +23,7 @@ def brute_force(model, mask, tok, names):
     prompt, scores = header(ASK, mask), []
     for name in names:
         start = f'<tool_call>\n{{"name": "{name}"'
-        ids = mask._automaton.vocabulary.encode(f'{start}, "arguments": {{}}}}'.encode())
+        ids = mask._vocabulary.encode(f'{start}, "arguments": {{}}}}'.encode())
         while tok.decode(ids[:-1]).startswith(start):
             ids.pop()
         rows = probabilities(model, prompt, ids)

@@ -22,7 +22,7 @@ def prompt_of(mask, messages=ASK):
 
 def test_generate_sends_ids_and_the_tag_and_reads_the_ids_back(serve, tokenizer):
     mask, choice = ToolMask(tokenizer, TOOLS), Choice.specified("browser_*")
-    ids = [*mask._automaton.vocabulary.encode(OPEN.encode()), tokenizer.eos_token_id]
+    ids = [*mask._vocabulary.encode(OPEN.encode()), tokenizer.eos_token_id]
     fake, server = serve(ids, tokenizer=tokenizer)
     turn = mask.generate(server, ASK, choice)
     (body,) = fake.bodies

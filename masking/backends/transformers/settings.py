@@ -60,7 +60,7 @@ class Settings:
                 f"{type(config).__name__}. You can also pass its options as keywords."
             )
         self.given = _set_in(config) | given
-        self.values = {"top_k": 50} | _set_in(model.generation_config) | self.given
+        self.values: dict[str, Any] = {"top_k": 50} | _set_in(model.generation_config) | self.given
         self.options = Options.read(self.values | ours)
         self._check(model)
 
