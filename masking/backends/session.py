@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from masking.constraint import Constraint
 from masking.errors import MaskingError
+from masking.prompt.chat import Chat
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.turn import Event, Turn
 
 if TYPE_CHECKING:
-    from masking.constraint import Constraint
     from masking.decoding.runner import Runner
-    from masking.prompt.chat import Chat
-    from masking.tokenizer.vocabulary import Vocabulary
-    from masking.turn import Event, Turn
 
 
 class OutOfRoom(MaskingError):

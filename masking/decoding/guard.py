@@ -1,17 +1,13 @@
 """How far the mask overruled the model on a tool's name, and which name the model wanted."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from masking.constraint import Constraint, TokenSet
 from masking.decoding.apply import apply_masks
-
-if TYPE_CHECKING:
-    from masking.constraint import Constraint, TokenSet
-    from masking.decoding.runner import Runner
+from masking.decoding.runner import Runner
 
 _LONGEST_NAME = 24  # In tokens. An invented name that runs on for longer is cut off.
 

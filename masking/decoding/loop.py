@@ -5,29 +5,25 @@ masked logits, as in a plain loop, and the positions after a guess count only if
 out to be the guess. So greedy output is the same, and sampling keeps its distribution.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median_high
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from masking.decoding.apply import apply_packed, pack_masks
 from masking.decoding.draft import Drafter
+from masking.decoding.guard import Pressure
+from masking.decoding.options import Options
 from masking.decoding.plan import Step, plan, step_at
 from masking.decoding.runner import Ints, Runner, shared_length
 from masking.decoding.sampler import Sampler
-
-if TYPE_CHECKING:
-    from masking.decoding.guard import Pressure
-    from masking.decoding.options import Options
-    from masking.decoding.writer import Writer
-    from masking.turn import Event
+from masking.decoding.writer import Writer
+from masking.turn import Event
 
 # One more token in a pass costs about an eighth of what getting it right saves. A batch already
 # spreads the fixed cost of a pass over its rows, so there a guess has to be likelier to pay.

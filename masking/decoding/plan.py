@@ -1,13 +1,10 @@
 """The positions of one turn that one forward pass decides."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from masking.constraint import State, TokenSet
-    from masking.decoding.draft import Drafter
-    from masking.decoding.writer import Writer
+from masking.constraint import State, TokenSet
+from masking.decoding.draft import Drafter
+from masking.decoding.writer import Writer
 
 _LONGEST = 64  # A plan is walked before anything is verified, so its cost needs a bound.
 

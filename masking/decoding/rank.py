@@ -1,18 +1,14 @@
 """Every allowed tool's probability, from one prefill and the trie of names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
+from masking.constraint import Constraint
 from masking.decoding.runner import Runner, shared_length
 from masking.errors import MaskingError
-
-if TYPE_CHECKING:
-    from masking.constraint import Constraint
 
 Node: TypeAlias = tuple[int, ...]
 """The first tokens of a name. The logits after them score every token that can follow."""

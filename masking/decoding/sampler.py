@@ -1,9 +1,7 @@
 """Choosing the tokens of many positions at once, as transformers would one by one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers import (
@@ -14,10 +12,8 @@ from transformers import (
 )
 
 from masking.decoding.guard import Pressure, pressure_table, read_pressure
+from masking.decoding.options import Options
 from masking.errors import MaskingError
-
-if TYPE_CHECKING:
-    from masking.decoding.options import Options
 
 
 class Sampler:

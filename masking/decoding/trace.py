@@ -1,23 +1,18 @@
 """Position by position, what the model wanted against what the mask allowed."""
 
-from __future__ import annotations
-
 import html
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from masking.constraint import Constraint, TokenSet
 from masking.decoding.apply import apply_masks
 from masking.decoding.runner import Runner
-
-if TYPE_CHECKING:
-    from masking.constraint import Constraint, TokenSet
-    from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary
 
 _POSITIONS_PER_PASS = 128  # Bounds the logits in memory.
 _COLUMNS = ("token", "allowed", "raw", "masked", "masked mass", "wanted instead")

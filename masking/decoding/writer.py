@@ -1,17 +1,13 @@
 """One turn while it is being written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from masking.constraint import Constraint
 from masking.decoding.guard import Name, Pressure
-
-if TYPE_CHECKING:
-    from masking.constraint import Constraint
-    from masking.decoding.options import Options
-    from masking.decoding.runner import Runner
-    from masking.turn import Event
+from masking.decoding.options import Options
+from masking.decoding.runner import Runner
+from masking.turn import Event
 
 Branch: TypeAlias = Callable[[int], "Runner"]
 """Gives a cache of its own with at most that many of the writer's first ids."""

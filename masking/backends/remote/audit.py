@@ -4,17 +4,12 @@ A call that breaks a keyword which no grammar enforces is the model's doing, and
 it would be locally. A reply that the tag doesn't match is the server's doing, and an error.
 """
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING
 
 from jsonschema import Draft202012Validator, validators
 
+from masking.constraint import Constraint
 from masking.turn import CallEnd, CallStart, Event, ReasoningDelta, RejectedCall, TextDelta, Turn
-
-if TYPE_CHECKING:
-    from masking.constraint import Constraint
 
 _ALWAYS_ENFORCED = {
     *("$ref", "anyOf", "type", "enum", "const", "minimum", "maximum"),

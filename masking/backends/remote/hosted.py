@@ -1,12 +1,9 @@
 """A constraint as the `tool_choice` of a hosted API."""
 
-from __future__ import annotations
-
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from masking.constraint import Constraint
+from masking.constraint import Constraint
 
 
 def tool_choice(constraint: Constraint) -> str | dict[str, Any]:

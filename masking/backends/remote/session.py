@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from masking.backends.remote.audit import Audit
+from masking.backends.remote.client import Client, Reply
 from masking.backends.remote.identity import Sample
 from masking.backends.remote.sampling import read_options, sampling_fields
 from masking.backends.session import OutOfRoom, Request
+from masking.constraint import Constraint
 from masking.decoding.options import Options, room_within
 from masking.errors import MaskingError
+from masking.prompt.chat import Chat
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import Event, Turn, Usage
-
-if TYPE_CHECKING:
-    from masking.backends.remote.client import Client, Reply
-    from masking.constraint import Constraint
-    from masking.prompt.chat import Chat
-    from masking.tokenizer.vocabulary import Vocabulary
 
 _MOST_AT_ONCE = 64
 

@@ -1,20 +1,17 @@
 """HTTP with bounded retries. This is the only place that sees the API key."""
 
-from __future__ import annotations
-
 import json
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from time import sleep
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from masking.errors import MaskingError
+import httpx
 
-if TYPE_CHECKING:
-    import httpx
+from masking.errors import MaskingError
 
 T = TypeVar("T")
 

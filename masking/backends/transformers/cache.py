@@ -122,21 +122,19 @@ class KVCache(Runner):
         self._torn = False
 
     def checkpoint(self, keeping: set[int] | None = None) -> None:
-        if keeping is not None:
-            for length in self._checkpoints.keys() - {0, *keeping}:
-                del self._checkpoints[length]
+        older = {
+            at: c for at, c in self._checkpoints.items() if keeping is None or at in {0, *keeping}
+        }
         layers = enumerate(self.past.layers)
         kept = {index: _copy_layer(layer) for index, layer in layers if not _is_plain(layer)}
-        self._checkpoints[len(self.ids[0])] = kept
+        self._checkpoints = {**older, len(self.ids[0]): kept}  # A new dict: branches share the old.
 
     def branch(self, length: int, row: int = 0) -> KVCache:
         alone = len(self.ids) == 1 and self._held.all()
         if not alone and not self.croppable:
             return KVCache(self.model)
         twin = copy.copy(self)
-        twin.past = copy_past(self.past)
-        twin.ids = [self.ids[row][:]]
-        twin._checkpoints = dict(self._checkpoints)
+        twin.past, twin.ids = copy_past(self.past), [self.ids[row][:]]
         if not alone:
             columns = torch.from_numpy(np.flatnonzero(self._held[row]))
             for layer in (layer for layer in twin.past.layers if layer.is_initialized):

@@ -1,10 +1,8 @@
 """Generation through `model.generate`, for the options that our own loop doesn't have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +10,14 @@ from transformers import LogitsProcessorList
 
 from masking.backends.transformers.cache import KVCache, copy_past, is_plain
 from masking.backends.transformers.processor import MaskProcessor
+from masking.backends.transformers.settings import Settings
+from masking.constraint import TokenSet
 from masking.decoding.guard import Pressure, measure
+from masking.decoding.loop import Allowance
+from masking.decoding.runner import Runner
+from masking.decoding.writer import Writer
 from masking.errors import MaskingError
-
-if TYPE_CHECKING:
-    from masking.backends.transformers.settings import Settings
-    from masking.constraint import TokenSet
-    from masking.decoding.loop import Allowance
-    from masking.decoding.runner import Runner
-    from masking.decoding.writer import Writer
-    from masking.turn import Event
+from masking.turn import Event
 
 # With these, transformers can't start from a filled cache, or feeds the prompt again on top of it.
 _OWN_CACHE = (
