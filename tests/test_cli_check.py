@@ -1,6 +1,8 @@
 """The `masking check` command."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -75,3 +77,11 @@ def test_a_bad_schema_is_named_by_file_tool_and_path(check, schema, place):
     code, out, error = check([*TOOLS, tool("bad", {"x": schema})])
     assert (code, out, error.count("\n")) == (1, "", 1)
     assert all(part in error for part in ("tools.json", "'bad'", place))
+
+
+def test_it_works_where_torch_cannot_be_imported(check, folder):
+    expected = check([*TOOLS, ODD])[1]
+    program = "import sys; sys.modules['torch'] = None; import masking.__main__"
+    command = [sys.executable, "-c", program, "check", "--model", folder, "tools.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, expected)

@@ -5,18 +5,20 @@ import json
 from dataclasses import asdict
 
 from masking.choice import Choice
-from masking.cli.setup import describe, load_mask, load_model, progress
+from masking.cli.setup import describe, load_mask, load_model, progress, read_tools
 from masking.errors import MaskingError
 
 
 def run(args: argparse.Namespace) -> None:
     choice = _choice(args)
-    mask = load_mask(args)
-    mask.check()  # Whatever is wrong with the input is said before the model loads.
+    mask = load_mask(args, read_tools(args.tools))
     messages = [{"role": "user", "content": args.request}]
     if args.system is not None:
         messages.insert(0, {"role": "system", "content": args.system})
-    length = mask.prompt(messages, choice)["input_ids"].shape[1]
+    # Whatever is wrong with the tools or the choice is said before the model loads.
+    mask.check()
+    mask.prefill(choice)
+    length = len(mask._chat.encode(messages))
     if args.server is not None:
         from masking.backends.remote.server import Server
 

@@ -1,20 +1,15 @@
 """`masking check`: what the mask can't enforce, how the names group, and what the prompt costs."""
 
-from __future__ import annotations
-
 import argparse
 import glob
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from masking.cli.setup import load_mask, printable
+from masking.cli.setup import load_mask, printable, read_tools
 from masking.tools.catalog import Gap, Tool
-
-if TYPE_CHECKING:
-    from masking.mask import ToolMask
 
 # A name's first word, through its separator or up to the capital that starts the second.
 _FIRST_WORD = re.compile(r"_*[^\W_]+[\W_]+|[A-Z]?[a-z0-9]+(?=[A-Z])")
@@ -22,36 +17,36 @@ _EMPTY_REQUEST = [{"role": "user", "content": ""}]
 
 
 def run(args: argparse.Namespace) -> None:
-    mask = load_mask(args)
+    tools = read_tools(args.tools)  # Before the slow imports, so that a bad file fails at once.
+    mask = load_mask(args, tools)
+    from masking.prompt.chat import Chat
+
+    def length(listed: Sequence[Tool]) -> int:
+        return len(Chat(mask._tokenizer, listed, args.template).encode(_EMPTY_REQUEST))
+
     gaps = mask.check()
     report = {
         "model": args.model,
-        "tools": len(mask._catalog.tools),
-        "prompt_tokens": len(mask._chat.encode(_EMPTY_REQUEST)),
-        "groups": _groups(mask, args.template),
+        "tools": len(tools),
+        "prompt_tokens": length(tools),
+        # A template has no rendering for no tools, so a group is measured beside one more.
+        "groups": _groups(tools, lambda group: length([*group, Tool("t", "t", "", "{}")])),
         "gaps": [asdict(gap) for gap in gaps],
     }
     print(json.dumps(report) if args.json else printable("\n".join(_lines(report, gaps))))
 
 
-def _groups(mask: ToolMask, template: str | None) -> list[dict[str, Any]]:
+def _groups(catalog: list[Tool], length: Callable[[list[Tool]], int]) -> list[dict[str, Any]]:
     """The prefixes that several tools share, largest first, and last the tools that share none."""
-    from masking.prompt.chat import Chat
-
-    def length(tools: Sequence[Tool]) -> int:
-        # A template has no rendering for no tools, so there is always one more.
-        chat = Chat(mask._tokenizer, [*tools, Tool("t", "t", "", "{}")], template)
-        return len(chat.encode(_EMPTY_REQUEST))
-
     by_prefix: dict[str, list[Tool]] = {}
-    for tool in mask._catalog.tools:
+    for tool in catalog:
         by_prefix.setdefault(_prefix(tool), []).append(tool)
     shared = {prefix: tools for prefix, tools in by_prefix.items() if prefix and len(tools) > 1}
     groups: list[tuple[str | None, list[Tool]]] = [
         (glob.escape(prefix) + "*", shared[prefix])
         for prefix in sorted(shared, key=lambda prefix: (-len(shared[prefix]), prefix))
     ]
-    if alone := [tool for tool in mask._catalog.tools if _prefix(tool) not in shared]:
+    if alone := [tool for tool in catalog if _prefix(tool) not in shared]:
         groups.append((None, alone))
     base = length([])
     return [

@@ -13,6 +13,7 @@ from transformers import DynamicCache, LogitsProcessor
 from masking.choice import Choice
 from masking.cli.setup import describe, labelled, load_model, progress
 from masking.mask import ToolMask
+from masking.tools.files import load_tools
 
 REQUEST = "Fetch the page at https://example.com."
 CHOICES = [
@@ -26,10 +27,10 @@ _MAX_NEW_TOKENS = 48
 
 
 def run(args: argparse.Namespace) -> None:
-    tools = json.loads(files("masking.cli").joinpath("demo.json").read_bytes())
+    tools = load_tools(json.loads(files("masking.cli").joinpath("demo.json").read_bytes()))
     mask = ToolMask.from_pretrained(args.model, tools)
     # Indexing the vocabulary takes a moment, once per process. Keep that out of the steps' times.
-    mask._engine.compile(mask._catalog.tools[0], {})
+    mask._engine.compile(tools[0], {})
     model = load_model(args.model, args.device).requires_grad_(False)
     messages = [{"role": "user", "content": REQUEST}]
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         out = model.generate(**inputs, logits_processor=processors, **options)  # type: ignore[operator]
         return list(out[0].tolist())
 
-    print(labelled("tools", ", ".join(tool["name"] for tool in tools)))
+    print(labelled("tools", ", ".join(tool.name for tool in tools)))
     print(labelled("request", REQUEST))
     print("\nNo mask", flush=True)
     print(*describe(mask.parse(generate(Choice.auto(), []))), sep="\n")

@@ -31,8 +31,7 @@ def read_tools(specs: list[str]) -> list[Tool]:
     return tools
 
 
-def load_mask(args: argparse.Namespace) -> ToolMask:
-    tools = read_tools(args.tools)  # Before the slow import, so that a bad file fails at once.
+def load_mask(args: argparse.Namespace, tools: list[Tool]) -> ToolMask:
     from masking.mask import ToolMask
 
     engine = None if args.engine == "none" else args.engine
