@@ -18,7 +18,7 @@ class Script:
     def __init__(self, model: Any, mask: ToolMask, turns: Sequence[str]) -> None:
         self.fed = 0
         self._turns = turns
-        self._automaton = mask._automaton
+        self._vocabulary, self._end = mask._vocabulary, mask._bind("none").end
         self._header = _as_text(mask._chat.header("user")).lstrip(_as_text(self._encode("\n")))
         self._hook = model.register_forward_hook(self._steer, with_kwargs=True)
 
@@ -38,25 +38,25 @@ class Script:
         text = self._turns[turn % len(self._turns)].encode()
         said = [ord(c) for c in seen.rpartition(self._header)[2]]
         for back in range(min(output.logits.shape[1], len(said) + 1)):
-            so_far = self._automaton.vocabulary.decode(said[: len(said) - back])
+            so_far = self._vocabulary.decode(said[: len(said) - back])
             output.logits[0, -1 - back, self._next(text, so_far)] = _LEAD
 
     def _next(self, text: bytes, so_far: bytes) -> int:
         """The tokenizer's own next token, or the first of the rest where the mask split it anew."""
-        vocabulary, length = self._automaton.vocabulary, 0
+        vocabulary, length = self._vocabulary, 0
         for token in vocabulary.encode(text):
             if length >= len(so_far):
                 break
             length += len(vocabulary.pieces[token])
         else:
-            token = self._automaton.end
+            token = self._end
         return token if length == len(so_far) else self._first(text[len(so_far) :])
 
     def _first(self, rest: bytes) -> int:
-        return self._automaton.vocabulary.encode(rest)[0] if rest else self._automaton.end
+        return self._vocabulary.encode(rest)[0] if rest else self._end
 
     def _encode(self, text: str) -> list[int]:
-        return self._automaton.vocabulary.encode(text.encode())
+        return self._vocabulary.encode(text.encode())
 
 
 def _as_text(ids: Sequence[int]) -> str:

@@ -4,33 +4,31 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from uuid import uuid4
 
-from masking.agent import loop, saved
-from masking.agent.answers import answer, refuse_while_owed
-from masking.agent.compaction import compact
-from masking.agent.history import as_json, begin
-from masking.agent.observations import Variation
-from masking.agent.policy import Chooser, Policy, as_policy
+from masking.agent import saved
+from masking.agent.context import SYSTEM, Context, MaskParts
+from masking.agent.loop import Outcome, Run, RunEvent
+from masking.agent.observations import Observations, Variation
+from masking.agent.policy import Chooser, Policy, as_policy, machine_of
 from masking.agent.stats import Compaction, Stats, total
-from masking.agent.step import take_step
 from masking.agent.window import Window
-from masking.agent.workspace import Workspace, as_workspace
+from masking.agent.workspace import Folder, Workspace, as_workspace, require_file_tools
+from masking.backends.models import Model
+from masking.backends.session import OutOfRoom, Request
 from masking.choice import ChoiceLike
-from masking.errors import MaskingError, did_you_mean
-from masking.prompt.messages import normalise
-from masking.prompt.transcript import SYSTEM, Context, Entry, Part, Piece, Role
-from masking.turn import Event, ToolCall, Turn
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from masking.backends.remote.server import Server
-    from masking.mask import ToolMask
+from masking.constraint import Constraint
+from masking.errors import MaskingError
+from masking.mask import ToolMask
+from masking.prompt.call_ids import with_unused_ids
+from masking.prompt.transcript import Transcript
+from masking.tools.toolbox import Tools
+from masking.turn import CallEnd, Event, ToolCall, Turn
 
 
 class Conversation:
@@ -53,7 +51,7 @@ class Conversation:
 
     def __init__(
         self,
-        model: PreTrainedModel | Server,
+        model: Model,
         mask: ToolMask,
         *,
         system: str | None = None,
@@ -67,61 +65,62 @@ class Conversation:
         cache_salt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._mask = _checked(mask)
-        self._policy = as_policy("auto" if policy is None else policy)
-        self._policy.check(mask)
-        self._workspace = None if workspace is None else as_workspace(workspace)
-        if self._workspace:
-            self._workspace._check(mask._catalog)
-        self._variation = Variation(variation, variation_templates)
-        self._template_kwargs = as_json(dict(template_kwargs or {}), "template_kwargs")
+        parts = MaskParts.of(mask)
+        policy = as_policy("auto" if policy is None else policy)
+        policy.check(mask)
+        workspace = None if workspace is None else as_workspace(workspace)
+        if workspace:
+            require_file_tools(workspace, parts.catalog)
         self._key = uuid4().hex if key is None else key
         if not (isinstance(self._key, str) and re.fullmatch("[!-~]{1,200}", self._key)):
             raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
+        self._model, self._mask, self._salt = model, mask, cache_salt
         self._session = mask._session(model, self._key)
-        self._model = model
-        self._window = Window(window, compacts=bool(self._workspace))
-        self._remote = hasattr(model, "_session")
-        self._salt = cache_salt
-        if not self._remote:
-            self._measure()
-        self._resume(begin(mask, system, messages, self._policy, self._template_kwargs))
+        self._context = Context(
+            parts,
+            machine_of(policy),
+            Observations(workspace, Variation(variation, variation_templates)),
+            Window(window, compacts=bool(workspace), most=self._session.known_window),
+            system,
+            messages,
+            template_kwargs,
+        )
+        self._keep_marks()
 
     @property
     def ids(self) -> list[int]:
         """A copy of the context. It only ever grows, except in `compact`."""
-        return self._context.ids()
+        return self._context.transcript.ids()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the context as chat messages."""
-        return deepcopy([entry.message for part in self._context.parts for entry in part.entries])
+        return deepcopy(self._context.transcript.messages())
 
     @property
     def pending(self) -> list[ToolCall]:
         """The calls whose results are still owed."""
-        return deepcopy([s.call for s in self._context.last.slots if s.call and not s.result])
+        return deepcopy(self._context.transcript.pending)
 
     @property
     def state(self) -> str:
         """The policy's current state."""
-        return self._context.last.state
+        return self._context.state
 
     @property
     def stats(self) -> Stats:
         """The tokens computed, reused and written so far, in total and by step."""
-        steps = tuple(part.usage for part in self._context.parts if part.usage)
-        return total(steps, self._context.compactions)
+        return total(self._context.steps, self._context.compactions)
 
     @property
     def room(self) -> int | None:
         """How many more tokens the window holds, if its size is known."""
         size = self._measure().size
-        return None if size is None else max(0, size - self._context.last.end)
+        return None if size is None else max(0, size - self._context.transcript.length)
 
     @property
     def workspace(self) -> Workspace | None:
-        return self._workspace
+        return self._context.observations.workspace
 
     @property
     def key(self) -> str:
@@ -129,20 +128,12 @@ class Conversation:
         return self._key
 
     def __repr__(self) -> str:
-        last = self._context.last
-        return f"<Conversation of {last.turns} turns and {last.end:,} tokens, in {last.state!r}>"
+        turns, length = self._context.transcript.turns, self._context.transcript.length
+        return f"<Conversation of {turns} turns and {length:,} tokens, in {self.state!r}>"
 
     def add_user(self, text: str) -> None:
         """Append a user's message."""
-        refuse_while_owed(self, "add_user")
-        if not isinstance(text, str | list):
-            raise MaskingError(f"add_user takes text, not {text!r:.60}.")
-        (message,) = normalise([{"role": "user", "content": text}])
-        self._window.admit_text(self._context.last.end, message["content"], self._mask)
-        state = self._policy._after(self.state, "user") or self.state
-        ids, part = self._encode([Entry(message)], self._context.last.role, state)
-        self._window.admit(self._context.last.end, len(ids))
-        self._context.append((ids, part))
+        self._context.add_user(text)
 
     def step(self, choice: ChoiceLike | None = None, **options: Any) -> Turn:
         """Have the model take a turn. Each of its `calls` then needs an `observe`.
@@ -150,7 +141,7 @@ class Conversation:
         The options are those of `ToolMask.generate`. A rejected call is answered here, with what
         went wrong.
         """
-        *_, turn = take_step(self, choice, **options)
+        *_, turn = self._step(choice, False, options)
         assert isinstance(turn, Turn)
         return turn
 
@@ -158,9 +149,7 @@ class Conversation:
         self, choice: ChoiceLike | None = None, **options: Any
     ) -> Generator[Event, None, None]:
         """`step`, as events. The turn joins the context just before the last, the `Turn`."""
-        # Otherwise a server holds its events back, so as to retry a reply that breaks off.
-        live = {"live": True} if self._remote else {}
-        return take_step(self, choice, **live | options)
+        return self._step(choice, True, options)
 
     def observe(self, call: ToolCall | str, result: object, *, source: str | None = None) -> None:
         """Give a call, or the call with this id, its result: any value, or an exception.
@@ -170,16 +159,16 @@ class Conversation:
         Args:
             source: the URL that the result came from, if neither it nor the call says so.
         """
-        answer(self, call, result, source)
+        self._context.observe(call, result, source)
 
     def run(
         self,
-        tools: loop.Tools = (),
+        tools: Tools = (),
         *,
         max_steps: int = 50,
-        on_event: Callable[[loop.RunEvent], object] | None = None,
+        on_event: Callable[[RunEvent], object] | None = None,
         **options: Any,
-    ) -> loop.Outcome:
+    ) -> Outcome:
         """Step, run the calls and observe their results, until a reply, a final state or the limit.
 
         Args:
@@ -187,23 +176,25 @@ class Conversation:
             on_event: gets each event of `stream`, each `Observation` and each `Compaction`.
             options: for `step`.
         """
-        return loop.run(self, tools, max_steps, on_event, options)
+        step = partial(self._step_of_run, **options)
+        return Run(self._context, step, tools, max_steps, on_event).blocking()
 
     async def arun(
         self,
-        tools: loop.Tools = (),
+        tools: Tools = (),
         *,
         max_steps: int = 50,
-        on_event: Callable[[loop.RunEvent], object] | None = None,
+        on_event: Callable[[RunEvent], object] | None = None,
         concurrent: bool = False,
         **options: Any,
-    ) -> loop.Outcome:
+    ) -> Outcome:
         """`run`, where tools and `on_event` may be async. The model works in a thread.
 
         Args:
             concurrent: run one turn's calls all at once, rather than in their order.
         """
-        return await loop.arun(self, tools, max_steps, on_event, concurrent, options)
+        step = partial(self._step_of_run, **options)
+        return await Run(self._context, step, tools, max_steps, on_event).in_threads(concurrent)
 
     def compact(self, keep: int = 1) -> Compaction | None:
         """Swap old results for references to files, and say what that did, if anything.
@@ -211,17 +202,15 @@ class Conversation:
         Errors stay. So do the results of the last `keep` steps, unless the window would still be
         too full for a step. The next step computes the context again from the first swap on.
         """
-        return compact(self, keep)
+        self._measure()
+        if compaction := self._context.compact(keep):
+            self._keep_marks()
+        return compaction
 
     def mark(self, name: str) -> None:
         """Set a breakpoint here, to `fork` from later."""
-        refuse_while_owed(self, "mark")
-        if not isinstance(name, str) or name == SYSTEM:
-            raise MaskingError(
-                f"A breakpoint's name is any string other than {SYSTEM!r}, not {name!r}."
-            )
+        self._context.mark(name)
         self._session.mark(self.ids)
-        self._context.marks[name] = len(self._context.parts)
 
     def fork(
         self, at: str | None = None, *, workspace: Workspace | str | os.PathLike[str] | None = None
@@ -232,33 +221,29 @@ class Conversation:
             at: a name given to `mark`, or "system" for the end of the system prompt and tools.
             workspace: one of its own. This one's files are copied there, unless `at` is "system".
         """
-        marks = self._context.marks
-        if at is not None and at not in list(marks):
-            raise MaskingError(f"There is no breakpoint {at!r}. {did_you_mean(str(at), marks)}")
-        fork = copy(self)
-        fork._context = self._context.branch(len(self._context.parts) if at is None else marks[at])
+        context, key = self._context.fork(at), self._key
         if workspace is not None:
-            fork._workspace = as_workspace(workspace, like=self._workspace)
-            fork._workspace._check(self._mask._catalog)
-            if self._workspace and at != SYSTEM:
-                fork._workspace._take_over(self._workspace)
-            fork._window = replace(self._window, compacts=True)
+            own = as_workspace(workspace, like=self.workspace)
+            require_file_tools(own, context.mask.catalog)
+            if self.workspace and at != SYSTEM:
+                Folder(own.root).copy_from(Folder(self.workspace.root))
+            context.observations = replace(context.observations, workspace=own)
+            context.window = replace(context.window, compacts=True)
         # Only one server has this history cached, so a fork follows its parent there. Every server
         # soon has the system prompt, so forks from there can spread out.
-        if len(fork._context.parts) == marks[SYSTEM]:
-            fork._key = uuid4().hex
-        fork._session = self._session.fork(fork.ids, fork._key)
-        return fork
+        if len(context.transcript.parts) == context.marks[SYSTEM]:
+            key = uuid4().hex
+        return copy(self)._take_over(context, key)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all but the KV cache and the workspace's files to a JSON file, atomically."""
-        saved.write(self, path)
+        saved.write(path, self._context, self._key)
 
     @classmethod
     def load(
         cls,
         path: str | os.PathLike[str],
-        model: PreTrainedModel | Server,
+        model: Model,
         mask: ToolMask,
         *,
         policy: Policy | Chooser | ChoiceLike | None = None,
@@ -271,27 +256,73 @@ class Conversation:
             policy: in place of the saved one. A policy's functions aren't saved.
             workspace: where the workspace is now, if it has moved.
         """
-        return saved.read(cls, path, model, _checked(mask), policy, workspace, cache_salt)
+        file = saved.SavedFile(path, MaskParts.of(mask))
+        conversation = cls(model, mask, cache_salt=cache_salt, **file.settings(policy, workspace))
+        return conversation._restore(file)
 
-    def _encode(self, entries: list[Entry], after: Role, state: str) -> Piece:
-        messages = [entry.message for entry in entries]
-        ids = self._mask._chat.continuation(messages, after, self._template_kwargs)
-        return ids, Part(messages[-1]["role"], tuple(entries), state)
+    def _step(
+        self, choice: ChoiceLike | None, streamed: bool, options: dict[str, Any]
+    ) -> Generator[Event, None, None]:
+        """The events of one step. Misuse is refused here, and not at the first event."""
+        self._context.refuse_while_owed("step")
+        if "template_kwargs" in options:
+            raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
+        if choice is None:
+            choice = self._context.policy.choose(self.state, self)
+        options = {"cache_salt": self._salt} | options
+        return self._events(self._context.transcript, self._mask._bind(choice), streamed, options)
+
+    def _events(
+        self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]
+    ) -> Generator[Event, None, None]:
+        """Nothing changes until the model's turn is complete, and then all changes at once."""
+        read, window = self._context.before_step(), self._measure()
+        prompt = read.prompt()
+        request = Request(prompt, constraint, window.room_for_turn(len(prompt)), streamed)
+        calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
+        try:
+            for event in with_unused_ids(self._session.stream(request, **options), read.call_ids):
+                if isinstance(event, CallEnd):
+                    calls[event.call.id] = event.call
+                if isinstance(event, Turn):
+                    if self._context.transcript is not before:
+                        raise MaskingError(
+                            "The conversation changed during this step. Take it again."
+                        )
+                    calls |= {call.id: call for call in event.rejected}
+                    ended = bool(event.ids) and event.ids[-1] in constraint.ends
+                    ids = event.ids if ended else [*event.ids, constraint.end]
+                    self._context.add_turn(read, event, ids, calls.values(), constraint.names)
+                yield event
+        except OutOfRoom:
+            raise window.full(before.length) from None
+
+    def _step_of_run(
+        self, choice: ChoiceLike | None = None, **options: Any
+    ) -> Iterator[Event | Compaction]:
+        self._measure()
+        if compaction := self._context.compact_if_due():
+            self._keep_marks()
+            yield compaction
+        yield from self._step(choice, False, options)
 
     def _measure(self) -> Window:
-        self._window = replace(self._window, most=self._session.window)
-        return self._window
+        """The window, with the model's own size in it. A server is asked for that once."""
+        self._context.window = replace(self._context.window, most=self._session.window)
+        return self._context.window
 
-    def _resume(self, context: Context) -> None:
-        """Go on from `context`, and have the cache keep its breakpoints."""
-        self._context = context
-        for parts in context.marks.values():
-            self._session.mark(context.ids(parts))
+    def _keep_marks(self) -> None:
+        """Have the cache keep each breakpoint within reach."""
+        for parts in self._context.marks.values():
+            self._session.mark(self._context.transcript.ids(parts))
 
+    def _take_over(self, context: Context, key: str) -> Conversation:
+        """Turn this copy of a conversation into its fork."""
+        self._context, self._key = context, key
+        self._session = self._session.fork(self.ids, key)
+        return self
 
-def _checked(mask: ToolMask) -> ToolMask:
-    if not hasattr(mask, "_automaton"):
-        raise MaskingError(
-            f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
-        )
-    return mask
+    def _restore(self, file: saved.SavedFile) -> Conversation:
+        file.restore(self._context)
+        self._keep_marks()
+        return self

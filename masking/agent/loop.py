@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from masking.agent.compaction import compact_if_due
+from masking.agent.context import Context
 from masking.agent.stats import Compaction
-from masking.agent.step import take_step
 from masking.errors import MaskingError
 from masking.tools.toolbox import Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
-
-if TYPE_CHECKING:
-    from masking.agent.conversation import Conversation
-
-__all__ = ["Observation", "Outcome", "RunEvent", "Tools", "arun", "run"]
 
 
 @dataclass(frozen=True)
@@ -51,107 +46,99 @@ RunEvent: TypeAlias = Event | Observation | Compaction
 Callback: TypeAlias = Callable[[RunEvent], object] | None
 
 
-def run(
-    conversation: Conversation,
-    tools: Tools,
-    max_steps: int,
-    on_event: Callback,
-    options: dict[str, Any],
-) -> Outcome:
-    toolbox = _toolbox(conversation, tools)
-    _check(max_steps, on_event)
+class Run:
+    """One call of `Conversation.run` or `arun`.
 
-    def emit(event: RunEvent) -> None:
-        if on_event is not None:
-            _refuse_awaitable(on_event(event), "on_event")
+    Args:
+        step: has the model take a turn in `context`, after a compaction if one is due.
+    """
 
-    with closing(_drive(conversation, max_steps, options)) as items:
-        while not isinstance(item := next(items), Outcome):
-            if not isinstance(item, list):
-                emit(item)
-                continue
-            for call, function in toolbox.bind(item):
-                result = _attempt(function)
-                _refuse_awaitable(result, f"The tool {call.name!r}")
-                emit(_observe(conversation, call, result))
-    return item
+    def __init__(
+        self,
+        context: Context,
+        step: Callable[[], Iterable[Event | Compaction]],
+        tools: Tools,
+        max_steps: int,
+        on_event: Callback,
+    ) -> None:
+        workspace = context.observations.workspace
+        file_tools = workspace.tools if workspace else ()
+        self._toolbox = Toolbox(tools, context.mask.catalog.tools, file_tools)
+        if type(max_steps) is not int or max_steps < 0:
+            raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
+        if on_event is not None and not callable(on_event):
+            raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
+        self._context, self._step, self._max_steps = context, step, max_steps
+        self._on_event = on_event or (lambda event: None)
 
+    def blocking(self) -> Outcome:
+        def emit(event: RunEvent) -> None:
+            _refuse_awaitable(self._on_event(event), "on_event")
 
-async def arun(
-    conversation: Conversation,
-    tools: Tools,
-    max_steps: int,
-    on_event: Callback,
-    concurrent: bool,
-    options: dict[str, Any],
-) -> Outcome:
-    toolbox = _toolbox(conversation, tools)
-    _check(max_steps, on_event)
-
-    async def emit(event: RunEvent) -> None:
-        if on_event is not None:
-            await _settled(on_event(event))
-
-    async def answer(call: ToolCall, function: Callable[[], object]) -> None:
-        try:
-            result = await _settled(await asyncio.to_thread(_attempt, function))
-        except Exception as error:
-            result = error
-        await emit(_observe(conversation, call, result))
-
-    items = _drive(conversation, max_steps, options)
-    # One thread of its own: torch's modes belong to a thread, and `close` has to wait its turn.
-    with ThreadPoolExecutor(1) as thread:
-        submit = partial(asyncio.get_running_loop().run_in_executor, thread)
-        try:
-            while not isinstance(item := await submit(next, items), Outcome):
+        with closing(self._drive()) as items:
+            while not isinstance(item := next(items), Outcome):
                 if not isinstance(item, list):
-                    await emit(item)
-                elif concurrent:
-                    await _all([answer(*bound) for bound in toolbox.bind(item)])
-                else:
-                    for bound in toolbox.bind(item):
-                        await answer(*bound)
-        finally:
-            # After a cancellation, nothing may still be at work on the conversation.
-            await asyncio.shield(submit(items.close))
-    return item
+                    emit(item)
+                    continue
+                for call, function in self._toolbox.bind(item):
+                    result = _attempt(function)
+                    _refuse_awaitable(result, f"The tool {call.name!r}")
+                    emit(self._observe(call, result))
+        return item
 
+    async def in_threads(self, concurrent: bool) -> Outcome:
+        async def answer(call: ToolCall, function: Callable[[], object]) -> None:
+            try:
+                result = await _settled(await asyncio.to_thread(_attempt, function))
+            except Exception as error:
+                result = error
+            await _settled(self._on_event(self._observe(call, result)))
 
-def _toolbox(conversation: Conversation, tools: Tools) -> Toolbox:
-    workspace = conversation.workspace
-    return Toolbox(tools, conversation._mask._catalog.tools, workspace.tools if workspace else ())
+        items = self._drive()
+        # One thread of its own: torch's modes belong to a thread, and `close` has to wait its turn.
+        with ThreadPoolExecutor(1) as thread:
+            submit = partial(asyncio.get_running_loop().run_in_executor, thread)
+            try:
+                while not isinstance(item := await submit(next, items), Outcome):
+                    if not isinstance(item, list):
+                        await _settled(self._on_event(item))
+                    elif concurrent:
+                        await _all([answer(*bound) for bound in self._toolbox.bind(item)])
+                    else:
+                        for bound in self._toolbox.bind(item):
+                            await answer(*bound)
+            finally:
+                # After a cancellation, nothing may still be at work on the conversation.
+                await asyncio.shield(submit(items.close))
+        return item
 
+    def _drive(self) -> Generator[RunEvent | list[ToolCall] | Outcome, None, None]:
+        """The events, the calls that must be answered before it goes on, and last the outcome."""
+        context, turn, steps = self._context, None, 0
+        while True:
+            if calls := context.transcript.pending:
+                yield deepcopy(calls)
+            final = context.state in context.policy.final
+            if final or steps == self._max_steps:
+                yield Outcome("final" if final else "max_steps", turn, steps)
+                return
+            goes_on = context.policy.after(context.state, "reply")
+            for event in self._step():
+                turn = event if isinstance(event, Turn) else turn
+                yield event
+            steps += 1
+            if turn and not (turn.calls or turn.rejected or goes_on):
+                yield Outcome("reply", turn, steps)
+                return
 
-def _check(max_steps: int, on_event: Callback) -> None:
-    if type(max_steps) is not int or max_steps < 0:
-        raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
-    if on_event is not None and not callable(on_event):
-        raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
-
-
-def _drive(
-    conversation: Conversation, max_steps: int, options: dict[str, Any]
-) -> Generator[RunEvent | list[ToolCall] | Outcome, None, None]:
-    """The events, the calls that must be answered before it goes on, and last the outcome."""
-    policy, turn, steps = conversation._policy, None, 0
-    while True:
-        if calls := conversation.pending:
-            yield calls
-        final = conversation.state in policy._final
-        if final or steps == max_steps:
-            yield Outcome("final" if final else "max_steps", turn, steps)
-            return
-        if compaction := compact_if_due(conversation):
-            yield compaction
-        goes_on = policy._after(conversation.state, "reply")
-        for event in take_step(conversation, **options):
-            turn = event if isinstance(event, Turn) else turn
-            yield event
-        steps += 1
-        if turn and not (turn.calls or turn.rejected or goes_on):
-            yield Outcome("reply", turn, steps)
-            return
+    def _observe(self, call: ToolCall, result: object) -> Observation:
+        try:
+            self._context.observe(call, result)
+        except Exception as error:
+            # Left pending, the call would be run a second time.
+            lost = MaskingError(f"The tool ran, but its result is lost. {error}")
+            self._context.observe(call, lost)
+        return Observation(call, result)
 
 
 def _attempt(function: Callable[[], object]) -> object:
@@ -160,15 +147,6 @@ def _attempt(function: Callable[[], object]) -> object:
         return function()
     except Exception as error:
         return error
-
-
-def _observe(conversation: Conversation, call: ToolCall, result: object) -> Observation:
-    try:
-        conversation.observe(call, result)
-    except Exception as error:
-        # Left pending, the call would be run a second time.
-        conversation.observe(call, MaskingError(f"The tool ran, but its result is lost. {error}"))
-    return Observation(call, result)
 
 
 def _refuse_awaitable(value: object, subject: str) -> None:

@@ -1,9 +1,10 @@
-"""How results, failures and the plan are worded for the model."""
+"""How results, failures and the plan are worded for the model, and what goes to files instead."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
@@ -12,10 +13,11 @@ from typing import Any
 from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from masking.agent.workspace import Workspace
+from masking.agent.workspace import TODO, Folder, Workspace, result_path
 from masking.errors import MaskingError
 from masking.prompt.results import find_url, render, well_formed
 from masking.prompt.transcript import Entry
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import RejectedCall, ToolCall
 
 # Sandboxed, because a saved conversation brings its templates along.
@@ -50,55 +52,67 @@ class Variation:
         return self._templates[order[place]].render(name=name, result=result)
 
 
-def observation(
-    call: ToolCall,
-    result: object,
-    source: str | None,
-    workspace: Workspace | None,
-    variation: Variation,
-    position: int,
-) -> Entry:
-    """A call's result as it goes into the context."""
-    keep = partial(workspace._store, suffix=".bin") if workspace else None
-    text, failed, stated = render(result, keep)
-    source = well_formed(str(source)) if source else find_url(call.arguments) or stated
-    file = None
-    if workspace and len(text) > workspace.limit:
-        file = workspace._store(text.encode())
-        text = _shipped("observation_stored").render(
-            start=text[: workspace.preview], size=len(text), path=file, source=source
+@dataclass(frozen=True)
+class Observations:
+    """Writes the messages of one conversation that neither its user nor its model wrote."""
+
+    workspace: Workspace | None
+    variation: Variation
+
+    def result(self, call: ToolCall, result: object, source: str | None, position: int) -> Entry:
+        """A call's result. `position` counts up through the conversation, for the variation."""
+        workspace, file = self.workspace, None
+        keep = partial(Folder(workspace.root).store, suffix=".bin") if workspace else None
+        text, failed, stated = render(result, keep)
+        source = well_formed(str(source)) if source else find_url(call.arguments) or stated
+        if workspace and len(text) > workspace.limit:
+            file = Folder(workspace.root).store(text.encode())
+            text = _shipped("observation_stored").render(
+                start=text[: workspace.preview], size=len(text), path=file, source=source
+            )
+        if failed:
+            return _failure(call, text)
+        worded = self.variation.apply(position, call.name, text)
+        original = text if worded != text and not file else None
+        return Entry(_message(call, worded), True, source, file, original)
+
+    def recital(self, turns: int) -> Entry | None:
+        """The start of `todo.md`, or why it can't be read, if that is due after so many turns."""
+        workspace = self.workspace
+        if not (workspace and workspace.recite_every and turns) or turns % workspace.recite_every:
+            return None
+        if not os.path.isfile(workspace.root / TODO):
+            return None
+        try:
+            todo = workspace.file_read(TODO).removeprefix("\ufeff").replace("\r\n", "\n").strip()
+        except MaskingError as error:
+            todo = f"[{error}]"
+        message = {"role": "user", "content": _shipped("recital").render(todo=todo)}
+        return Entry(message, swappable=True) if todo else None
+
+    def shortened(self, entry: Entry, vocabulary: Vocabulary) -> Entry:
+        """A reference to a file with the entry's text, or the entry if that is no shorter."""
+        assert self.workspace
+        content = entry.message["content"]
+        data = well_formed(content if entry.original is None else entry.original).encode()
+        file = entry.file or result_path(data)
+        text = _shipped("observation_reference").render(path=file, source=entry.source)
+        after, before = (
+            len(vocabulary.encode(t.encode(errors="replace"))) for t in (text, content)
         )
-    if failed:
-        return _failure(call, text)
-    worded = variation.apply(position, call.name, text)
-    original = text if worded != text and not file else None
-    return Entry(_message(call, worded), True, source, file, original)
+        if after >= before:
+            return entry
+        if not entry.file:
+            Folder(self.workspace.root).store(data)
+        elif not (self.workspace.root / file).is_file():
+            return entry  # The file was deleted, so this start is all that is left of the result.
+        message = {**entry.message, "content": text}
+        return replace(entry, message=message, swappable=False, file=file, original=None)
 
 
 def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:
     """What went wrong with a call that must not be run."""
     return _failure(call, _shipped("observation_rejected").render(call=call, available=available))
-
-
-def recital(workspace: Workspace | None, turns: int) -> Entry | None:
-    """The text of `todo.md`, if it is due after so many turns and there is any."""
-    if not (workspace and workspace.recite_every and turns) or turns % workspace.recite_every:
-        return None
-    if not (todo := workspace._todo()):
-        return None
-    return Entry({"role": "user", "content": _shipped("recital").render(todo=todo)}, True)
-
-
-def whole_text(entry: Entry) -> str:
-    """What a file has to hold for this entry to be restored."""
-    return entry.message["content"] if entry.original is None else entry.original
-
-
-def reference(entry: Entry, file: str) -> Entry:
-    """What stands for an entry whose text is in `file`."""
-    text = _shipped("observation_reference").render(path=file, source=entry.source)
-    message = {**entry.message, "content": text}
-    return replace(entry, message=message, swappable=False, file=file, original=None)
 
 
 def _failure(call: ToolCall | RejectedCall, text: str) -> Entry:

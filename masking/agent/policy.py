@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from masking.agent.mermaid import diagram
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.errors import MaskingError, did_you_mean
+from masking.mask import ToolMask
+from masking.prompt.transcript import CallAndResult, Exchange
 
-if TYPE_CHECKING:
-    from masking.agent.conversation import Conversation
-    from masking.mask import ToolMask
-
-Chooser: TypeAlias = Callable[["Conversation"], ChoiceLike]
+Chooser: TypeAlias = Callable[[Any], ChoiceLike]
+"""A function from the `Conversation` to a choice."""
 Trigger: TypeAlias = Literal["user", "reply", "call", "error"]
 ANY = "*"
+# A state's name that Mermaid takes as it is: a word, and none of its keywords.
+_PLAIN = re.compile(
+    r"(?!state|note|class|style|scale|hide|default|direction|click|href|acc|as$|end$)[a-z]\w*",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 class Transition(NamedTuple):
@@ -25,6 +29,96 @@ class Transition(NamedTuple):
     target: str
     pattern: str = ""
     """The tools whose calls fire it."""
+
+
+class StateMachine:
+    """The inside of a `Policy`, whose arguments it takes with the transitions as a list."""
+
+    def __init__(
+        self,
+        states: Mapping[str, ChoiceLike | Chooser],
+        start: str,
+        final: Iterable[str],
+        transitions: list[Transition],
+    ) -> None:
+        self.choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
+        self.start, self.final = start, tuple(final)
+        self.names = tuple(dict.fromkeys([*states, *self.final]))
+        self._check_names(transitions)
+        self._out = {name: self._leaving(name, transitions) for name in self.names}
+        self.check_reachable(lambda transition: True)
+
+    def choose(self, state: str, conversation: object) -> Choice:
+        if state not in self.choices:
+            raise MaskingError(
+                f"The policy has ended, in state {state!r}. Add user input, or give step a choice."
+            )
+        choice = self.choices[state]
+        return as_choice(choice(conversation)) if callable(choice) else choice
+
+    def after(self, state: str, trigger: Trigger, tool: str = "") -> str | None:
+        """Where this event leads from `state`, if it has a transition."""
+        for transition in self._out[state]:
+            if transition.trigger == trigger and _matches(tool, transition.pattern):
+                return transition.target
+        return None
+
+    def after_results(self, state: str, calls: Iterable[CallAndResult]) -> str:
+        """The state after one turn's results, taken in the calls' order."""
+        for call, result in calls:
+            if result and call and not result.message.get("is_error"):
+                state = self.after(state, "call", call.name) or state
+            elif result:
+                state = self.after(state, "error") or state
+        return state
+
+    def follow(self, history: Sequence[Exchange]) -> str:
+        """The state after a given history, as if the policy had been there."""
+        state = self.start
+        for n, (message, calls) in enumerate(history, 1):
+            role = message and message["role"]
+            if role == "user" or (role == "assistant" and not calls):
+                state = self.after(state, "user" if role == "user" else "reply") or state
+            if n < len(history) or all(result for _, result in calls):
+                state = self.after_results(state, calls)
+        return state
+
+    def transitions(self) -> list[Transition]:
+        return [transition for leaving in self._out.values() for transition in leaving]
+
+    def _leaving(self, state: str, given: list[Transition]) -> list[Transition]:
+        """The transitions from `state`, in the order in which they are tried."""
+        candidates = [t for t in given if t.source == state]
+        shared = [t._replace(source=state) for t in given if t.source == ANY]
+        if state in self.final:
+            restart = Transition(state, "user", self.start)
+            shared = [*(t for t in shared if t.trigger == "user"), restart]
+        first: dict[tuple[str, str], Transition] = {}
+        for transition in candidates + shared:
+            first.setdefault((transition.trigger, transition.pattern), transition)
+        return list(first.values())
+
+    def _check_names(self, given: list[Transition]) -> None:
+        for name in self.names:
+            if not isinstance(name, str) or name in ("", ANY):
+                raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")
+        sources = [t.source for t in given if t.source != ANY]
+        for name in [self.start, *sources, *(t.target for t in given)]:
+            if name not in self.names:
+                raise MaskingError(
+                    f"The policy has no state {name!r}. {did_you_mean(str(name), self.names)}"
+                )
+
+    def check_reachable(self, can_fire: Callable[[Transition], bool]) -> None:
+        reached = [self.start]
+        for state in reached:
+            reached += {t.target for t in self._out[state] if can_fire(t)}.difference(reached)
+        for name in self.names:
+            if name not in reached:
+                raise MaskingError(
+                    f"The policy's state {name!r} is unreachable from {self.start!r}. "
+                    "Add a transition to it that can fire, or remove it."
+                )
 
 
 class Policy:
@@ -62,45 +156,41 @@ class Policy:
     ) -> None:
         if not isinstance(states, Mapping) or not states:
             raise MaskingError(f"A policy needs states, as {{name: choice}}, not {states!r}.")
-        self._choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
-        self._start = next(iter(states)) if start is None else start
-        self._final = (final,) if isinstance(final, str) else tuple(final or ())
-        self._names = tuple(dict.fromkeys([*states, *self._final]))
         given = [
             *(Transition(s, "user", t) for s, t in _items(on_user, "on_user")),
             *(Transition(s, "reply", t) for s, t in _items(on_reply, "on_reply")),
             *(Transition(s, "error", t) for s, t in _items(on_error, "on_error")),
             *_call_transitions(on_call),
         ]
-        self._check_names(given)
-        self._out = {name: self._leaving(name, given) for name in self._names}
-        self._check_reachable(lambda transition: True)
+        start = next(iter(states)) if start is None else start
+        ends = (final,) if isinstance(final, str) else final or ()
+        self._machine = StateMachine(states, start, ends, given)
 
     @classmethod
     def reply_first(cls, then: Policy | ChoiceLike | Chooser = "auto") -> Policy:
         """After new user input, reply before acting. Then the work goes on under `then`."""
-        work = as_policy(then)
-        resumes = {name: work._after(name, "user") or name for name in work._names}
+        work = machine_of(as_policy(then))
+        resumes = {name: work.after(name, "user") or name for name in work.names}
         replies = {target: f"reply, then {target}" for target in resumes.values()}
         on_user = {name: replies[target] for name, target in resumes.items()}
         on_user |= {reply: on_user[target] for target, reply in replies.items()}
-        transitions = [t for t in work._transitions() if t.trigger != "user"]
+        transitions = [t for t in work.transitions() if t.trigger != "user"]
         transitions += [Transition(source, "user", reply) for source, reply in on_user.items()]
         transitions += [Transition(reply, "reply", target) for target, reply in replies.items()]
         # A state that only user input led to is now reached through its reply.
-        states = work._choices | dict.fromkeys(replies.values(), Choice.none())
-        return from_transitions(states, work._start, work._final, transitions)
+        states = work.choices | dict.fromkeys(replies.values(), Choice.none())
+        return policy_of(StateMachine(states, work.start, work.final, transitions))
 
     def check(self, mask: ToolMask) -> None:
         """Raise if the policy doesn't fit the mask's tools. A `Conversation` does this for you."""
-        tools = mask._catalog.names
+        machine, tools = self._machine, mask._catalog.names
         allowed: dict[str, Iterable[str]] = {}
-        for name, choice in self._choices.items():
+        for name, choice in machine.choices.items():
             try:
                 allowed[name] = tools if callable(choice) else mask._bind(choice).names
             except MaskingError as error:
                 raise MaskingError(f"In the policy's state {name!r}: {error}") from None
-        for source, trigger, _, pattern in self._transitions():
+        for source, trigger, _, pattern in machine.transitions():
             if trigger == "call" and not any(_matches(tool, pattern) for tool in tools):
                 raise MaskingError(
                     f"In the policy's state {source!r}: on_call's pattern {pattern!r} matches no "
@@ -111,69 +201,38 @@ class Policy:
             source, trigger, _, pattern = transition
             if trigger == "call":
                 return any(_matches(tool, pattern) for tool in allowed.get(source, ()))
-            mode = getattr(self._choices.get(source), "mode", None)
+            mode = getattr(machine.choices.get(source), "mode", None)
             return trigger != "reply" or mode not in ("required", "specified")
 
-        self._check_reachable(can_fire)
+        machine.check_reachable(can_fire)
 
     def mermaid(self) -> str:
-        """The policy as a Mermaid state diagram."""
-        return diagram(self)
+        """The policy as a Mermaid state diagram. Each state shows its name over its choice."""
+        machine = self._machine
+        node = {
+            name: name if _PLAIN.fullmatch(name) else f"_{n}"
+            for n, name in enumerate(machine.names)
+        }
+        lines = []
+        for name in machine.names:
+            choice = machine.choices.get(name)
+            if choice or node[name] != name:
+                lines.append(f"{node[name]}: {_escape(name)}")
+            if choice:
+                shown = (
+                    f"{getattr(choice, '__name__', 'function')}()" if callable(choice) else choice
+                )
+                lines.append(f"{node[name]}: {_escape(str(shown).removeprefix('Choice.'))}")
+        lines.append(f"[*] --> {node[machine.start]}")
+        for source, trigger, target, pattern in machine.transitions():
+            lines.append(
+                f"{node[source]} --> {node[target]}: {_escape(f'{trigger} {pattern}'.strip())}"
+            )
+        lines += [f"{node[name]} --> [*]" for name in machine.final]
+        return "\n    ".join(["stateDiagram-v2", *lines])
 
     def _repr_markdown_(self) -> str:
         return f"```mermaid\n{self.mermaid()}\n```"
-
-    def _choose(self, state: str, conversation: Conversation) -> Choice:
-        if state not in self._choices:
-            raise MaskingError(
-                f"The policy has ended, in state {state!r}. Add user input, or give step a choice."
-            )
-        choice = self._choices[state]
-        return as_choice(choice(conversation)) if callable(choice) else choice
-
-    def _after(self, state: str, trigger: Trigger, tool: str = "") -> str | None:
-        """Where this event leads from `state`, if it has a transition."""
-        for transition in self._out[state]:
-            if transition.trigger == trigger and _matches(tool, transition.pattern):
-                return transition.target
-        return None
-
-    def _transitions(self) -> list[Transition]:
-        return [transition for leaving in self._out.values() for transition in leaving]
-
-    def _leaving(self, state: str, given: list[Transition]) -> list[Transition]:
-        """The transitions from `state`, in the order in which they are tried."""
-        candidates = [t for t in given if t.source == state]
-        shared = [t._replace(source=state) for t in given if t.source == ANY]
-        if state in self._final:
-            restart = Transition(state, "user", self._start)
-            shared = [*(t for t in shared if t.trigger == "user"), restart]
-        first: dict[tuple[str, str], Transition] = {}
-        for transition in candidates + shared:
-            first.setdefault((transition.trigger, transition.pattern), transition)
-        return list(first.values())
-
-    def _check_names(self, given: list[Transition]) -> None:
-        for name in self._names:
-            if not isinstance(name, str) or name in ("", ANY):
-                raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")
-        sources = [t.source for t in given if t.source != ANY]
-        for name in [self._start, *sources, *(t.target for t in given)]:
-            if name not in self._names:
-                raise MaskingError(
-                    f"The policy has no state {name!r}. {did_you_mean(str(name), self._names)}"
-                )
-
-    def _check_reachable(self, can_fire: Callable[[Transition], bool]) -> None:
-        reached = [self._start]
-        for state in reached:
-            reached += {t.target for t in self._out[state] if can_fire(t)}.difference(reached)
-        for name in self._names:
-            if name not in reached:
-                raise MaskingError(
-                    f"The policy's state {name!r} is unreachable from {self._start!r}. "
-                    "Add a transition to it that can fire, or remove it."
-                )
 
 
 def as_policy(value: Policy | ChoiceLike | Chooser) -> Policy:
@@ -181,29 +240,14 @@ def as_policy(value: Policy | ChoiceLike | Chooser) -> Policy:
     return value if isinstance(value, Policy) else Policy({"work": value})
 
 
-def from_transitions(
-    states: Mapping[str, ChoiceLike | Chooser],
-    start: str,
-    final: Iterable[str],
-    transitions: Iterable[Transition],
-) -> Policy:
-    """The policy that has these transitions."""
-    on: dict[str, dict[str, str]] = {"user": {}, "reply": {}, "error": {}}
-    on_call: dict[str, dict[str, str]] = {}
-    for source, trigger, target, pattern in transitions:
-        if trigger == "call":
-            on_call.setdefault(source, {})[pattern] = target
-        else:
-            on[trigger][source] = target
-    return Policy(
-        states,
-        start=start,
-        final=final,
-        on_user=on["user"],
-        on_reply=on["reply"],
-        on_call=on_call,
-        on_error=on["error"],
-    )
+def machine_of(policy: Policy) -> StateMachine:
+    return policy._machine
+
+
+def policy_of(machine: StateMachine) -> Policy:
+    policy = object.__new__(Policy)
+    policy._machine = machine
+    return policy
 
 
 def _items(given: Mapping[str, str] | None, keyword: str) -> Iterable[tuple[str, str]]:
@@ -226,3 +270,9 @@ def _call_transitions(given: Mapping[str, Mapping[str, str]] | None) -> Iterator
 
 def _matches(tool: str, pattern: str) -> bool:
     return tool == pattern or fnmatchcase(tool, pattern)
+
+
+def _escape(text: str) -> str:
+    """Write as entities whatever Mermaid could read as syntax. Two stars would mean emphasis."""
+    safe = " _-,.'()=" + ("*" if text.count("*") == 1 else "")
+    return "".join(c if c.isalnum() or c in safe else f"#{ord(c)};" for c in text)

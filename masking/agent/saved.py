@@ -1,34 +1,35 @@
-"""The saved form of a conversation. docs/saved-format.md describes it field by field."""
+"""The saved form of a conversation. docs/saved-format.md describes it field by field.
+
+The records here are the format. They repeat the fields of live classes on purpose, so that those
+can be renamed without changing what is written.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter, ValidationError
 
-from masking.agent.atomic import write_atomically
-from masking.agent.policy import Chooser, Policy, Transition, from_transitions
-from masking.agent.stats import Compaction
-from masking.agent.workspace import Workspace, built_in
+from masking.agent.context import SYSTEM, Context, MaskParts
+from masking.agent.policy import Chooser, Policy, StateMachine, Transition, Trigger, policy_of
+from masking.agent.stats import Compaction, Tokens
+from masking.agent.workspace import Workspace, built_in, write_atomically
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.errors import MaskingError
-from masking.prompt.transcript import SYSTEM, Context, Part
-
-if TYPE_CHECKING:
-    from masking.agent.conversation import Conversation
-    from masking.mask import ToolMask
-    from masking.tokenizer.vocabulary import Vocabulary
+from masking.prompt.transcript import CallAndResult, Entry, Part, Role
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
 VERSION = 1
 _VOCABULARIES: WeakKeyDictionary[Vocabulary, str] = WeakKeyDictionary()
-C = TypeVar("C", bound="Conversation")
 
 
 @dataclass
@@ -43,7 +44,7 @@ class _Policy:
     states: dict[str, _Choice | None]
     start: str
     final: tuple[str, ...]
-    transitions: list[Transition]
+    transitions: list[tuple[str, Trigger, str, str]]
 
 
 @dataclass
@@ -52,6 +53,56 @@ class _Workspace:
     limit: int
     preview: int
     recite_every: int | None
+
+
+@dataclass
+class _Entry:
+    message: dict[str, Any]
+    swappable: bool
+    source: str | None
+    file: str | None
+    original: str | None
+
+
+@dataclass
+class _Call:
+    id: str
+    name: str
+    original_name: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class _Slot:
+    call: _Call | None
+    result: _Entry | None
+
+
+@dataclass
+class _Usage:
+    computed: int
+    reused: int
+    written: int
+
+
+@dataclass
+class _Part:
+    role: Role
+    entries: list[_Entry]
+    state: str
+    slots: list[_Slot]
+    usage: _Usage | None
+    given: bool
+    end: int
+    turns: int
+
+
+@dataclass
+class _Compaction:
+    step: int
+    swapped: int
+    tokens_before: int
+    tokens_after: int
 
 
 @dataclass
@@ -68,33 +119,33 @@ class _Saved:
     workspace: _Workspace | None
     policy: _Policy
     marks: dict[str, int]
-    compactions: tuple[Compaction, ...]
-    parts: list[Part]
+    compactions: list[_Compaction]
+    parts: list[_Part]
     ids: list[int]
 
 
-def write(conversation: Conversation, path: str | os.PathLike[str]) -> None:
+def write(path: str | os.PathLike[str], context: Context, key: str) -> None:
     """Save a conversation."""
     target = Path(os.path.realpath(os.path.expanduser(_named(path))))
-    mask, context, workspace = conversation._mask, conversation._context, conversation.workspace
+    mask, observations = context.mask, context.observations
     saved = _Saved(
-        tokenizer=_tokenizer_digest(mask),
-        header=mask._chat.layout.header,
+        tokenizer=_tokenizer_digest(mask.vocabulary),
+        header=mask.chat.layout.header,
         tools=_tool_digests(mask),
-        built_in=built_in(mask._catalog),
-        key=conversation.key,
-        window=conversation._window.asked,
-        template_kwargs=conversation._template_kwargs,
-        variation=conversation._variation.seed,
-        variation_templates=conversation._variation.sources,
-        workspace=_save_workspace(workspace, target.parent) if workspace else None,
-        policy=_save_policy(conversation._policy),
+        built_in=built_in(mask.catalog),
+        key=key,
+        window=context.window.asked,
+        template_kwargs=dict(context.transcript.template_kwargs),
+        variation=observations.variation.seed,
+        variation_templates=observations.variation.sources,
+        workspace=_save_workspace(observations.workspace, target.parent),
+        policy=_save_policy(context.policy),
         marks=context.marks,
-        compactions=context.compactions,
-        parts=[*(replace(part, slots=()) for part in context.parts[:-1]), context.last],
-        ids=[],
+        compactions=[_convert(compaction, _Compaction) for compaction in context.compactions],
+        parts=_save_parts(context),
+        ids=[],  # `asdict` would copy them one by one.
     )
-    body = {"format": FORMAT, "version": VERSION, **asdict(saved), "ids": context.ids()}
+    body = {"format": FORMAT, "version": VERSION, **asdict(saved), "ids": context.transcript.ids()}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, json.dumps({**body, "sha256": _digest(body)}).encode() + b"\n")
@@ -104,34 +155,84 @@ def write(conversation: Conversation, path: str | os.PathLike[str]) -> None:
         ) from error
 
 
-def read(
-    cls: type[C],
-    path: str | os.PathLike[str],
-    model: Any,
-    mask: ToolMask,
-    policy: Policy | Chooser | ChoiceLike | None,
-    workspace: Workspace | str | os.PathLike[str] | None,
-    cache_salt: str | None,
-) -> C:
-    """Load a conversation."""
-    name = _named(path)
-    saved = _parse(name)
-    _check_mask(saved, mask, name)
-    conversation = cls(
-        model,
-        mask,
-        policy=_load_policy(saved.policy) if policy is None else policy,
-        workspace=_load_workspace(saved.workspace, workspace, name),
-        variation=saved.variation,
-        variation_templates=saved.variation_templates,
-        window=saved.window,
-        key=saved.key,
-        cache_salt=cache_salt,
-        template_kwargs=saved.template_kwargs,
-    )
-    parts = _under(conversation._policy, saved, name)
-    conversation._resume(Context(parts, saved.marks, saved.compactions, saved.ids))
-    return conversation
+class SavedFile:
+    """A saved conversation that has been read, and found to fit a mask."""
+
+    def __init__(self, path: str | os.PathLike[str], mask: MaskParts) -> None:
+        self._name = _named(path)
+        self._saved = _parse(self._name)
+        _check_mask(self._saved, mask, self._name)
+
+    def settings(
+        self,
+        policy: Policy | Chooser | ChoiceLike | None,
+        workspace: Workspace | str | os.PathLike[str] | None,
+    ) -> dict[str, Any]:
+        """The keywords for `Conversation`. The two arguments replace what was saved."""
+        saved = self._saved
+        return {
+            "policy": _load_policy(saved.policy) if policy is None else policy,
+            "workspace": _load_workspace(saved.workspace, workspace, self._name),
+            "variation": saved.variation,
+            "variation_templates": saved.variation_templates,
+            "window": saved.window,
+            "key": saved.key,
+            "template_kwargs": saved.template_kwargs,
+        }
+
+    def restore(self, context: Context) -> None:
+        """Fill a new context that was made with `settings`."""
+        saved = self._saved
+        calls = [
+            CallAndResult(_convert(slot.call, ToolCall), _convert(slot.result, Entry))
+            for slot in saved.parts[-1].slots
+        ]
+        context.transcript = context.transcript.with_parts(self._parts(context.policy), calls)
+        context.marks = saved.marks
+        context.steps = tuple(_convert(part.usage, Tokens) for part in saved.parts if part.usage)
+        context.compactions = tuple(_convert(record, Compaction) for record in saved.compactions)
+
+    def _parts(self, policy: StateMachine) -> Iterator[Part]:
+        saved, start = self._saved, 0
+        # A policy of one state leaves no state to remember, so any other policy can take over.
+        stateless = len({*saved.policy.states, *saved.policy.final}) == 1
+        for at in () if stateless else (len(saved.parts), *saved.marks.values()):
+            if (state := saved.parts[at - 1].state) not in policy.names:
+                raise MaskingError(
+                    f"{self._name} was saved in the state {state!r}, which this policy lacks. "
+                    "Add that state, or leave policy= out."
+                )
+        for part in saved.parts:
+            entries = tuple(_convert(entry, Entry) for entry in part.entries)
+            ids, start = tuple(saved.ids[start : part.end]), part.end
+            state = policy.start if stateless else part.state
+            yield Part(part.role, entries, ids, state, part.given)
+
+
+def _convert(value: Any, kind: type[Any]) -> Any:
+    """A live object as its record, or a record as its live object. None stays None.
+
+    The record's fields decide, so one that a live class loses or renames is an error.
+    """
+    record = kind if kind.__module__ == __name__ else type(value)
+    return value and kind(**{field.name: getattr(value, field.name) for field in fields(record)})
+
+
+def _save_parts(context: Context) -> list[_Part]:
+    transcript, records, end, turns = context.transcript, [], 0, 0
+    for part in transcript.parts:
+        end, turns = end + len(part.ids), turns + part.turns
+        entries = [_convert(entry, _Entry) for entry in part.entries]
+        records.append(_Part(part.role, entries, part.state, [], None, part.given, end, turns))
+    # The steps are the latest turns, since a fork doesn't count those of its parent.
+    written = [record for record in records if record.role == "assistant" and not record.given]
+    for record, step in zip(reversed(written), reversed(context.steps), strict=False):
+        record.usage = _convert(step, _Usage)
+    records[-1].slots = [
+        _Slot(_convert(call, _Call), _convert(result, _Entry))
+        for call, result in transcript.open_calls
+    ]
+    return records
 
 
 def _named(path: str | os.PathLike[str]) -> str:
@@ -171,20 +272,20 @@ def _parse(name: str) -> _Saved:
     return saved
 
 
-def _check_mask(saved: _Saved, mask: ToolMask, name: str) -> None:
-    if saved.tokenizer != _tokenizer_digest(mask):
+def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
+    if saved.tokenizer != _tokenizer_digest(mask.vocabulary):
         raise MaskingError(
             f"{name} was saved with another tokenizer, so its ids would be read as other text. "
             "Load it with a mask for the same model."
         )
-    if saved.header != mask._chat.layout.header:
+    if saved.header != mask.chat.layout.header:
         raise MaskingError(
             f"{name} was saved with another chat template, whose turns open with "
             f"{saved.header!r}. Give the mask the same template."
         )
     tools = _tool_digests(mask)
     # Another release may word the file tools otherwise, and no user could undo that.
-    ours = {*saved.built_in} & {*built_in(mask._catalog)}
+    ours = {*saved.built_in} & {*built_in(mask.catalog)}
     if differing := sorted({tool for tool, _ in saved.tools.items() ^ tools.items()} - ours):
         tool = differing[0]
         how = "is new" if tool not in saved.tools else "differs" if tool in tools else "is missing"
@@ -195,26 +296,13 @@ def _check_mask(saved: _Saved, mask: ToolMask, name: str) -> None:
         )
 
 
-def _under(policy: Policy, saved: _Saved, name: str) -> list[Part]:
-    """The parts, once it is sure that the conversation can go on from them under `policy`."""
-    if len({*saved.policy.states, *saved.policy.final}) == 1:  # There was no state to remember.
-        return [replace(part, state=policy._start) for part in saved.parts]
-    for at in (len(saved.parts), *saved.marks.values()):
-        if (state := saved.parts[at - 1].state) not in policy._names:
-            raise MaskingError(
-                f"{name} was saved in the state {state!r}, which this policy lacks. "
-                "Add that state, or leave policy= out."
-            )
-    return saved.parts
-
-
-def _save_policy(policy: Policy) -> _Policy:
+def _save_policy(policy: StateMachine) -> _Policy:
     def plain(choice: Choice) -> _Choice:
         keywords = {k: getattr(choice, k) for k in ("deny", "max_calls", "think", "narrow")}
         return _Choice(choice.mode, choice.patterns, {k: v for k, v in keywords.items() if v})
 
-    states = {name: None if callable(c) else plain(c) for name, c in policy._choices.items()}
-    return _Policy(states, policy._start, policy._final, policy._transitions())
+    states = {name: None if callable(c) else plain(c) for name, c in policy.choices.items()}
+    return _Policy(states, policy.start, policy.final, [*policy.transitions()])
 
 
 def _load_policy(saved: _Policy) -> Policy:
@@ -222,10 +310,11 @@ def _load_policy(saved: _Policy) -> Policy:
         name: getattr(Choice, c.mode)(*c.patterns, **c.keywords) if c else _unsaved_function
         for name, c in saved.states.items()
     }
-    return from_transitions(states, saved.start, saved.final, saved.transitions)
+    transitions = [Transition(*transition) for transition in saved.transitions]
+    return policy_of(StateMachine(states, saved.start, saved.final, transitions))
 
 
-def _unsaved_function(conversation: Conversation) -> Choice:
+def _unsaved_function(conversation: Any) -> Choice:
     # Falling back to some other choice could allow a tool that the function would have withheld.
     raise MaskingError(
         f"The policy chose by a function in the state {conversation.state!r}, and functions aren't "
@@ -233,7 +322,9 @@ def _unsaved_function(conversation: Conversation) -> Choice:
     )
 
 
-def _save_workspace(workspace: Workspace, folder: Path) -> _Workspace:
+def _save_workspace(workspace: Workspace | None, folder: Path) -> _Workspace | None:
+    if workspace is None:
+        return None
     root = workspace.root
     near = root.relative_to(folder) if root.is_relative_to(folder) else root
     return _Workspace(near.as_posix(), workspace.limit, workspace.preview, workspace.recite_every)
@@ -255,15 +346,14 @@ def _load_workspace(
     )
 
 
-def _tokenizer_digest(mask: ToolMask) -> str:
-    vocabulary = mask._automaton.vocabulary
+def _tokenizer_digest(vocabulary: Vocabulary) -> str:
     if vocabulary not in _VOCABULARIES:
         _VOCABULARIES[vocabulary] = _digest([piece.hex() for piece in vocabulary.pieces])
     return _VOCABULARIES[vocabulary]
 
 
-def _tool_digests(mask: ToolMask) -> dict[str, str]:
-    return {t.name: _digest([t.description, t.parameters])[:16] for t in mask._catalog.tools}
+def _tool_digests(mask: MaskParts) -> dict[str, str]:
+    return {t.name: _digest([t.description, t.parameters])[:16] for t in mask.catalog.tools}
 
 
 def _digest(value: object) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from masking.turn import Turn
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -49,6 +51,13 @@ class Stats(Tokens):
             f"reused, {self.written:,} written; hit rate {self.hit_rate:.1%}, "
             f"cost ${self.cost():.4f}, compactions {len(self.compactions)}>"
         )
+
+
+def spent_on(turn: Turn) -> Tokens:
+    """What the step that gave `turn` cost."""
+    assert turn.usage, "Only a turn that was parsed, and not generated, has no usage."
+    reused = turn.usage.cached_tokens
+    return Tokens(turn.usage.prompt_tokens - reused, reused, len(turn.ids))
 
 
 def total(steps: tuple[Tokens, ...], compactions: tuple[Compaction, ...] = ()) -> Stats:

@@ -1,16 +1,11 @@
 """Keeping a context within what the model can attend to."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 from masking.errors import MaskingError
+from masking.tokenizer.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from masking.mask import ToolMask
-
-_DEFAULT_LIMIT = 1024  # New tokens in a turn, as in `ToolMask.generate`.
+_LONG_TURN = 1024  # As many tokens as `ToolMask.generate` allows by default.
 _SHORTEST_TURN = 16  # Room for a header and a few words.
 
 
@@ -38,7 +33,7 @@ class Window:
 
     def is_cramped(self, used: int) -> bool:
         """Whether a turn of ordinary length might not fit."""
-        return self.size is not None and self.size - used < min(self.size // 10, _DEFAULT_LIMIT)
+        return self.size is not None and self.size - used < min(self.size // 10, _LONG_TURN)
 
     def is_worth_compacting(self, before: int, after: int) -> bool:
         """Each compaction costs the cache, so one that frees little waits until it must be."""
@@ -49,24 +44,15 @@ class Window:
         if self.size is not None and used + more + _SHORTEST_TURN > self.size:
             raise self._too_long(used, f"{more:,} tokens")
 
-    def admit_text(self, used: int, text: str, mask: ToolMask) -> None:
+    def admit_text(self, used: int, text: str, vocabulary: Vocabulary) -> None:
         """Refuse, without the time that encoding takes, a text that can't fit however it splits."""
-        size, pieces = self.size, mask._automaton.vocabulary.pieces
+        size, pieces = self.size, vocabulary.pieces
         if size is not None and len(text) > size and len(text) > size * max(map(len, pieces)):
             raise self._too_long(used, f"{len(text):,} characters")
 
-    def limit(self, used: int, model: object, options: dict[str, Any]) -> dict[str, Any]:
-        """`options` itself, or a copy with a lower token limit if the window requires one."""
-        if self.size is None:
-            return options
-        room = self.size - used - 1  # A turn that is cut off still gets its end.
-        if room < 1:
-            raise self.full(used)
-        limit, total = (_setting(name, model, options) for name in ("max_new_tokens", "max_length"))
-        if limit is None:
-            limit = total - used if isinstance(total, int) else _DEFAULT_LIMIT
-        too_high = isinstance(limit, int) and limit > room
-        return {**options, "max_new_tokens": room} if too_high else options
+    def room_for_turn(self, prompt: int) -> int | None:
+        """The most ids that can follow a prompt, less one to end a turn that is cut off."""
+        return None if self.size is None else self.size - prompt - 1
 
     def full(self, used: int) -> MaskingError:
         return MaskingError(
@@ -85,11 +71,3 @@ class Window:
         if self.compacts:
             return "Call compact(), and if that frees too little, fork from an earlier breakpoint"
         return "Fork from an earlier breakpoint, or start with a workspace and use compact()"
-
-
-def _setting(name: str, model: object, options: dict[str, Any]) -> Any:
-    """A generation option: the keyword, over a passed config, over the model's."""
-    if name in options:
-        return options[name]
-    configs = options.get("generation_config"), getattr(model, "generation_config", None)
-    return getattr(configs[0], name, None) or getattr(configs[1], name, None)

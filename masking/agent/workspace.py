@@ -4,28 +4,81 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
+from uuid import uuid4
 
 from pydantic import Field
 
-from masking.agent.atomic import write_atomically
 from masking.errors import MaskingError
+from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
-
-if TYPE_CHECKING:
-    from masking.tools.catalog import Catalog
 
 RESULTS = "results"
 TODO = "todo.md"
 _MAX_BYTES = 100_000_000  # The tools hold a file in memory.
 _NOTE_ROOM = 60  # For the line that says that more follows.
 _EXCERPT = 60  # Characters shown on each side of a match.
+
+
+class Folder(NamedTuple):
+    """The files under `root`. A path that leads outside it is refused."""
+
+    root: Path
+
+    def locate(self, path: str) -> Path:
+        with _explained("find", path):
+            real = os.path.realpath(self.root / path)
+            # At a loop of links, realpath gives up and returns the rest of the path unresolved.
+            settled = os.path.realpath(real) == real
+        if not settled or not Path(real).is_relative_to(self.root):
+            raise MaskingError(f"{path!r} is outside the workspace. Use a path from file_list.")
+        return Path(real)
+
+    def read(self, path: str) -> str:
+        file = self.locate(path)
+        with _explained("read", path):
+            if not file.is_file():
+                raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
+            if file.stat().st_size > _MAX_BYTES:
+                raise MaskingError(f"{path!r} is over {_MAX_BYTES:,} bytes. Use a smaller file.")
+            return file.read_bytes().decode()
+
+    def write(self, path: str, data: bytes) -> None:
+        file = self.locate(path)
+        if file.is_dir():
+            raise MaskingError(f"{path!r} is a folder. Give the path of a file.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, data)
+
+    def walk(self, path: str) -> list[tuple[str, Path]]:
+        """The regular files at or under `path`, by name. Links on the way down are skipped."""
+        top = self.locate(path)
+        if not os.path.exists(top):
+            raise MaskingError(f"There is no file or folder {path!r}. Use '.' for all files.")
+        found = [top, *(Path(folder, name) for folder, _, names in os.walk(top) for name in names)]
+        regular = (file for file in found if os.path.isfile(file) and not file.is_symlink())
+        return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
+
+    def store(self, data: bytes, suffix: str = ".txt") -> str:
+        """Keep a result, and give its path."""
+        path = result_path(data, suffix)
+        with _explained("write", path):
+            self.write(path, data)
+        return path
+
+    def copy_from(self, other: Folder) -> None:
+        """Copy the files of `other` that aren't here."""
+        for name, file in other.walk("."):
+            with _explained("copy", name):
+                if not self.locate(name).exists():
+                    self.write(name, file.read_bytes())
 
 
 class Workspace:
@@ -70,7 +123,7 @@ class Workspace:
 
     def files(self) -> list[str]:
         """The paths of all files, sorted: an `enum` for `Choice(narrow=...)`."""
-        return [name for name, _ in self._walk(".")]
+        return [name for name, _ in self._folder.walk(".")]
 
     # These docstrings are the tools' descriptions, and so part of every prompt.
 
@@ -89,7 +142,7 @@ class Workspace:
         """
         if start < 0 or length < 1:
             raise MaskingError("start must be 0 or more, and length 1 or more.")
-        text = self._text(path)
+        text = self._folder.read(path)
         if start > len(text):
             raise MaskingError(f"{path!r} has only {len(text)} characters. Use a lower start.")
         wanted = text[start : start + length]
@@ -116,7 +169,9 @@ class Workspace:
             path: The folder to list.
         """
         with _explained("list", path):
-            lines = (f"{name} ({file.stat().st_size} bytes)" for name, file in self._walk(path))
+            lines = (
+                f"{name} ({file.stat().st_size} bytes)" for name, file in self._folder.walk(path)
+            )
             return self._fit(lines, "path") or "No files."
 
     def file_write(self, path: str, content: str) -> str:
@@ -126,87 +181,26 @@ class Workspace:
             path: The file's path.
             content: All of its new text.
         """
-        if self._locate(path).relative_to(self.root).as_posix().split("/")[0].lower() == RESULTS:
+        if (
+            self._folder.locate(path).relative_to(self.root).as_posix().split("/")[0].lower()
+            == RESULTS
+        ):
             raise MaskingError(f"{RESULTS}/ holds past results and is read-only. Use another path.")
         with _explained("write", path):
-            self._write(path, content.encode())
+            self._folder.write(path, content.encode())
         return f"Wrote {len(content)} characters to {path}."
 
-    def _check(self, catalog: Catalog) -> None:
-        """Raise unless the model can reach the files that its context will refer to."""
-        for tool in self.tools:
-            at = catalog.index.get(tool.__name__)
-            listed = None if at is None else catalog.tools[at].parameters.get("properties", {})
-            if listed is None or listed.keys() != signature(tool).parameters.keys():
-                raise MaskingError(
-                    f"The mask lacks the workspace's {tool.__name__}. Put workspace.tools in the "
-                    "catalog from the start: ToolMask(tokenizer, [*tools, *workspace.tools])."
-                )
-
-    def _store(self, data: bytes, suffix: str = ".txt") -> str:
-        """Keep a result, and give its path."""
-        path = result_path(data, suffix)
-        with _explained("write", path):
-            self._write(path, data)
-        return path
-
-    def _take_over(self, other: Workspace) -> None:
-        """Copy the files of `other` that aren't here."""
-        for name, file in other._walk("."):
-            with _explained("copy", name):
-                if not self._locate(name).exists():
-                    self._write(name, file.read_bytes())
-
-    def _todo(self) -> str:
-        """The start of `todo.md`, or why it can't be read, or nothing if there is none."""
-        if not os.path.isfile(self.root / TODO):
-            return ""
-        try:
-            return self.file_read(TODO).removeprefix("\ufeff").replace("\r\n", "\n").strip()
-        except MaskingError as error:
-            return f"[{error}]"
-
-    def _locate(self, path: str) -> Path:
-        with _explained("find", path):
-            real = os.path.realpath(self.root / path)
-            # At a loop of links, realpath gives up and returns the rest of the path unresolved.
-            settled = os.path.realpath(real) == real
-        if not settled or not Path(real).is_relative_to(self.root):
-            raise MaskingError(f"{path!r} is outside the workspace. Use a path from file_list.")
-        return Path(real)
-
-    def _text(self, path: str) -> str:
-        file = self._locate(path)
-        with _explained("read", path):
-            if not file.is_file():
-                raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
-            if file.stat().st_size > _MAX_BYTES:
-                raise MaskingError(f"{path!r} is over {_MAX_BYTES:,} bytes. Use a smaller file.")
-            return file.read_bytes().decode()
-
-    def _write(self, path: str, data: bytes) -> None:
-        file = self._locate(path)
-        if file.is_dir():
-            raise MaskingError(f"{path!r} is a folder. Give the path of a file.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, data)
-
-    def _walk(self, path: str) -> list[tuple[str, Path]]:
-        """The regular files at or under `path`, by name. Links on the way down are skipped."""
-        top = self._locate(path)
-        if not os.path.exists(top):
-            raise MaskingError(f"There is no file or folder {path!r}. Use '.' for all files.")
-        found = [top, *(Path(folder, name) for folder, _, names in os.walk(top) for name in names)]
-        regular = (file for file in found if os.path.isfile(file) and not file.is_symlink())
-        return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
+    @property
+    def _folder(self) -> Folder:
+        return Folder(self.root)
 
     def _matches(self, needle: str, path: str) -> Iterator[str]:
         pattern = re.compile(re.escape(needle), re.IGNORECASE)
-        for name, file in self._walk(path):
+        for name, file in self._folder.walk(path):
             try:
-                text = self._text(name)
+                text = self._folder.read(name)
             except MaskingError:
-                if file == self._locate(path):
+                if file == self._folder.locate(path):
                     raise
                 continue  # One picture in a folder shouldn't stop the search.
             for match in pattern.finditer(text):
@@ -237,6 +231,18 @@ def as_workspace(
     return Workspace(value, limit=like.limit, preview=like.preview, recite_every=like.recite_every)
 
 
+def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
+    """Raise unless the model can reach the files that its context will refer to."""
+    for tool in workspace.tools:
+        at = catalog.index.get(tool.__name__)
+        listed = None if at is None else catalog.tools[at].parameters.get("properties", {})
+        if listed is None or listed.keys() != signature(tool).parameters.keys():
+            raise MaskingError(
+                f"The mask lacks the workspace's {tool.__name__}. Put workspace.tools in the "
+                "catalog from the start: ToolMask(tokenizer, [*tools, *workspace.tools])."
+            )
+
+
 def built_in(catalog: Catalog) -> list[str]:
     """The names of the catalog's tools that are a workspace's, as this release describes them."""
     ours = _descriptions()
@@ -252,6 +258,21 @@ def _descriptions() -> list[tuple[str, str, dict[str, Any]]]:
 def result_path(data: bytes, suffix: str = ".txt") -> str:
     """Where a result is kept. That depends on its content alone, so forks and reruns agree."""
     return f"{RESULTS}/{sha256(data).hexdigest()[:12]}{suffix}"
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path` with `data`. Whenever the process dies, it holds the old bytes or the new."""
+    draft = path.with_name(f".{uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if path.is_file():
+                shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

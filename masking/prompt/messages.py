@@ -5,27 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from masking.errors import MaskingError
+from masking.prompt.results import TEXT_TYPES, render
 
 Message: TypeAlias = dict[str, Any]
 
 _ROLES = {"developer": "system", **{role: role for role in ("system", "user", "assistant", "tool")}}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url"), "video"),
-}
-_PAYLOAD_KEYS = {"data", "source", "base64", "file_id", *_MEDIA_PARTS}
-# A record with other keys than these is a tool's own data, which merely has a "type" too.
-_PART_KEYS = {
-    *("type", "text", "url", "path", "detail", "mimeType", "mime_type", "id"),
-    *("annotations", "_meta", "meta", "cache_control", "citations", "logprobs"),
-}
-_MCP_RESULT_KEYS = {
-    *("content", "structuredContent", "structured_content", "isError", "is_error"),
-    *("_meta", "meta", "resultType", "result_type"),
-}
 
 
 def normalise(messages: Sequence[Any]) -> list[Message]:
@@ -50,7 +35,7 @@ def _message(given: object, where: str) -> Message:
         )
     content = message.get("content", "")
     message["role"] = role
-    message["content"] = _result(content, where) if role == "tool" else _text(content, where)
+    message |= _result(content, where) if role == "tool" else {"content": _text(content, where)}
     # Some templates take any `tool_calls`, even an empty list, as a reason to drop the text.
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
@@ -82,35 +67,20 @@ def _text(content: object, where: str) -> str:
 
 def _part_text(part: object) -> str | None:
     match part:
-        case {"text": str(text), **rest} if rest.get("type", "text") in _TEXT_PARTS:
+        case {"text": str(text), **rest} if rest.get("type", "text") in TEXT_TYPES:
             return text
     return None
 
 
-def _result(content: object, where: str) -> str:
-    """A tool's result: its text parts with a placeholder for each image, or else its JSON."""
+def _result(content: object, where: str) -> Message:
+    """The fields of a tool's message, worded as `Conversation.observe` words them."""
     if isinstance(content, str):
-        return content
-    parts = [_plain(part) for part in (content if isinstance(content, list | tuple) else [content])]
-    match parts:
-        case [{"content": [*inner]} as whole] if whole.keys() <= _MCP_RESULT_KEYS:
-            parts = [_plain(part) for part in inner]
-    if not any(_result_part(part) is not None for part in parts):
-        return _json(content, where)
-    texts = [part if isinstance(part, str) else _result_part(part) for part in parts]
-    return "\n".join(_json(p, where) if t is None else t for p, t in zip(parts, texts, strict=True))
-
-
-def _result_part(part: object) -> str | None:
-    match part:
-        case {"type": "resource", "resource": {"blob": str()}}:
-            return "[resource]"
-        case {"type": str(kind), **rest} if kind in _MEDIA_PARTS:
-            if rest.keys() & _PAYLOAD_KEYS or rest.keys() <= _PART_KEYS:
-                return f"[{_MEDIA_PARTS[kind]}]"
-        case {"type": str(), **rest} if rest.keys() <= _PART_KEYS:
-            return _part_text(part)
-    return None
+        return {"content": content}
+    try:
+        text, failed, _ = render(content)
+    except MaskingError as error:
+        raise MaskingError(f"{where}: {error}") from None
+    return {"content": f"Error: {text}", "is_error": True} if failed else {"content": text}
 
 
 def _call(given: object, where: str) -> dict[str, Any]:

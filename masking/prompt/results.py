@@ -15,6 +15,17 @@ from masking.errors import MaskingError
 Keep = Callable[[bytes], str]
 """Puts binary data in a file, and returns the file's path."""
 
+TEXT_TYPES = ("text", "input_text", "output_text")
+_MEDIA_TYPES = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_PAYLOAD_KEYS = {"data", "source", "base64", "file_id", *_MEDIA_TYPES}
+# What the APIs put on a content block beside its content. A record with any other key is a
+# tool's own data that happens to have a "type" too.
+_BLOCK_KEYS = {"type", "annotations", "_meta", "meta", "cache_control", "citations", "logprobs"}
+_MEDIA_KEYS = {*_BLOCK_KEYS, "url", "path", "detail", "mimeType", "mime_type", "id"}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;])")
 _URL = re.compile(r"https?://\S{1,2000}", re.IGNORECASE)
 _URL_KEYS = ("url", "uri", "source", "source_url", "link", "href")
@@ -140,12 +151,11 @@ def _bytes_text(data: bytes, keep: Keep | None) -> str:
 def _without_media(value: dict[str, Any]) -> dict[str, Any]:
     """Turn a content block of MCP, OpenAI or Anthropic that holds media into a text block."""
     match value:
-        case {"type": "image" | "audio" as kind, "data": str()}:
-            media = value
-        case {"type": "image" as kind, "source": {"type": "base64"} as media}:
-            pass
-        case {"type": "image_url" | "input_image", "image_url": _}:
-            kind, media = "image", {}
+        case {"type": str(kind)} if kind in _MEDIA_TYPES and (
+            value.keys() & _PAYLOAD_KEYS or value.keys() <= _MEDIA_KEYS
+        ):
+            source = value.get("source")
+            kind, media = _MEDIA_TYPES[kind], source if isinstance(source, dict) else value
         case {"type": "resource", "resource": {"blob": str()} as media}:
             kind = "resource"
         case _:
@@ -169,8 +179,8 @@ def _are_blocks(values: list[Any]) -> bool:
 def _block_text(block: object) -> str | None:
     """The text of a content block, or None for data that only looks a little like one."""
     match block:
-        case {"type": "text", "text": str(text), **rest}:
-            return text if rest.keys() <= {"annotations", "_meta", "meta"} else None
+        case {"type": str(kind), "text": str(text), **rest} if kind in TEXT_TYPES:
+            return text if rest.keys() <= _BLOCK_KEYS else None
         case {"type": "resource", "resource": {"uri": uri, "text": str(text)}}:
             return f"[resource: {uri}]\n{text}"
         case {"type": "resource_link", "uri": uri, "name": name}:

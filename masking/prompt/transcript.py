@@ -1,117 +1,229 @@
-"""A conversation's record: its ids, and what each stretch of them says."""
+"""A conversation's messages and their token ids, with no model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from masking.agent.stats import Compaction, Tokens
+from masking.errors import MaskingError
+from masking.prompt.call_ids import call_ids
+from masking.prompt.chat import Chat
+from masking.prompt.messages import Message
+from masking.prompt.results import find_url
 from masking.turn import ToolCall
 
 Role: TypeAlias = Literal["opening", "system", "user", "assistant", "tool"]
-SYSTEM = "system"
-"""The breakpoint at the end of the system prompt and the tools."""
+_NO_ID = "call_given_"  # Starts the id that we give to a past call that has none.
 
 
 @dataclass(frozen=True)
 class Entry:
     """One message, and what compaction has to know about it. The message is never changed."""
 
-    message: dict[str, Any]
+    message: Message
     swappable: bool = False
-    """Whether a reference may take its place."""
+    """Whether a reference to a file may take its place."""
     source: str | None = None
+    """The URL that it came from."""
     file: str | None = None
     """The workspace file that holds all of it."""
     original: str | None = None
     """The result, where variation has put words around it."""
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The place of one call's result. It is filled once the result is in."""
-
+class CallAndResult(NamedTuple):
     call: ToolCall | None
-    """None for a rejected call, which is answered at once."""
+    """None for a rejected call, whose result says why it was."""
     result: Entry | None = None
+    """None while it is owed."""
+
+
+class Exchange(NamedTuple):
+    """A message of a given history, and the results that follow it."""
+
+    message: Message | None
+    """None if the history starts with a result."""
+    calls: list[CallAndResult]
 
 
 @dataclass(frozen=True)
 class Part:
-    """Messages that were encoded together, and how things stood after them."""
+    """Messages that were encoded together."""
 
     role: Role
-    """The role of its last message."""
+    """The role of its last message, or "opening" for the system prompt and the tools."""
     entries: tuple[Entry, ...]
-    state: str
-    slots: tuple[Slot, ...] = ()
-    """Results wait here until all are in, since they go into the context in the calls' order."""
-    usage: Tokens | None = None
-    """What it cost, if this conversation's model wrote it."""
+    ids: tuple[int, ...]
+    state: str = ""
+    """A label that the owner finds again after a `cut`, such as a policy's state."""
     given: bool = False
-    """Whether it is the history that the conversation started from."""
-    end: int = 0
-    """The number of ids through this part."""
+    """Whether it is a history that was rendered as a whole."""
+
+    @property
+    def turns(self) -> int:
+        return sum(entry.message["role"] == "assistant" for entry in self.entries)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """An opening with the system prompt and the tools, and then the parts of the history.
+
+    It never changes: each method gives a new one that shares its parts. So a change takes effect
+    whole or not at all, and a fork costs nothing. What a model wrote keeps the ids that it was
+    sampled as, and only new messages are encoded.
+    """
+
+    chat: Chat
+    template_kwargs: Mapping[str, Any]
+    parts: tuple[Part, ...] = ()
+    open_calls: tuple[CallAndResult, ...] = ()
+    """The last turn's calls, while a result is owed. Results wait here, to join in this order."""
+    # Running totals, so that a step's work doesn't grow with the history.
+    length: int = 0
     turns: int = 0
-    """The number of assistant turns through this part."""
+    call_ids: frozenset[str] = frozenset()
 
-
-Piece: TypeAlias = tuple[Sequence[int], Part]
-
-
-@dataclass
-class Context:
-    """Parts and their ids. An append takes effect whole or not at all, even under Ctrl-C."""
-
-    parts: list[Part] = field(default_factory=list)
-    marks: dict[str, int] = field(default_factory=lambda: {SYSTEM: 1})
-    """The number of parts before each breakpoint."""
-    compactions: tuple[Compaction, ...] = ()
-    _ids: list[int] = field(default_factory=list)
-    """An interrupted append can leave ids past the last part's end. They don't count."""
-    _call_ids: set[str] = field(default_factory=set)
-    _searched: int = 0
-    """The number of parts whose calls are in `_call_ids`."""
+    @classmethod
+    def begin(
+        cls, chat: Chat, system: Message | None, template_kwargs: Mapping[str, Any], state: str = ""
+    ) -> Transcript:
+        ids = chat.opening(system["content"] if system else None, template_kwargs)
+        opening = Part("opening", (Entry(system),) if system else (), tuple(ids), state)
+        return cls(chat, template_kwargs).with_parts([opening])
 
     @property
     def last(self) -> Part:
         return self.parts[-1]
 
+    @property
+    def pending(self) -> list[ToolCall]:
+        return [call for call, result in self.open_calls if call and not result]
+
+    def messages(self) -> list[Message]:
+        return [entry.message for part in self.parts for entry in part.entries]
+
     def ids(self, parts: int | None = None) -> list[int]:
-        """A new list of the ids of so many parts, or of all."""
-        return self._ids[: self.parts[-1 if parts is None else parts - 1].end]
+        """The ids of the first so many parts, or of all."""
+        return list(chain.from_iterable(map(attrgetter("ids"), self.parts[:parts])))
 
-    def call_ids(self) -> Set[str]:
-        """The ids of all calls so far. A rejected call's is only in its answer."""
-        for part in self.parts[self._searched :]:
-            for message in (entry.message for entry in part.entries):
-                made = (call.get("id") for call in message.get("tool_calls", ()))
-                self._call_ids.update(map(str, [message.get("tool_call_id"), *made]))
-        self._searched = len(self.parts)
-        return self._call_ids
+    def prompt(self) -> list[int]:
+        """All ids, and then those that open an assistant's turn."""
+        return self.ids() + self.chat.header(self.last.role)
 
-    def pieces(self) -> Iterator[Piece]:
-        """Each part with its ids."""
-        start = 0
+    def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
+        """With these messages, which are a user's, or all the results of the last turn."""
+        ids = self._encode(entries, self.last.role)
+        return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
+
+    def append_turn(
+        self, message: Message, ids: Sequence[int], calls: Iterable[CallAndResult], state: str = ""
+    ) -> Transcript:
+        """With a turn that a model wrote after `prompt()`. `ids` go through the turn's end."""
+        whole = (*self.chat.header(self.last.role), *ids)
+        return _extended(self, (Part("assistant", (Entry(message),), whole, state),), calls)
+
+    def append_history(self, history: Sequence[Exchange], state: str = "") -> Transcript:
+        """The opening, and then a history as the template renders it."""
+        *earlier, (message, calls) = history
+        owed = not all(result for _, result in calls)
+        entries: list[Entry] = []
+        for exchange in (*earlier, Exchange(message, [] if owed else calls)):
+            entries += [Entry(exchange.message)] if exchange.message else []
+            entries += [result for _, result in exchange.calls if result]
+        ids = self._encode_history(entries)
+        part = Part(entries[-1].message["role"], tuple(entries), ids, state, given=True)
+        return _extended(self, (part,), calls if owed else ())
+
+    def cut(self, parts: int) -> Transcript:
+        """As it was when it had so many parts."""
+        return self.with_parts(self.parts[:parts])
+
+    def compact(self, shorten: Callable[[Entry], Entry], keep: int) -> tuple[Transcript, int]:
+        """With `shorten` applied to results before the last `keep` turns, and how many changed."""
+        parts: list[Part] = []
+        turns = swapped = 0
         for part in self.parts:
-            yield self._ids[start : part.end], part
-            start = part.end
+            entries, before = [], swapped
+            for entry in part.entries:
+                turns += entry.message["role"] == "assistant"
+                old = turns <= self.turns - keep
+                entries.append(shorten(entry) if old and entry.swappable else entry)
+                swapped += entries[-1] is not entry
+            if swapped > before and part.given:
+                part = replace(part, entries=tuple(entries), ids=self._encode_history(entries))
+            elif swapped > before:
+                ids = self._encode(entries, parts[-1].role)
+                part = replace(part, entries=tuple(entries), ids=ids)
+            parts.append(part)
+        return self.with_parts(parts, self.open_calls), swapped
 
-    def append(self, *pieces: Piece) -> None:
-        end, turns = (self.last.end, self.last.turns) if self.parts else (0, 0)
-        del self._ids[end:]
-        placed = []
-        for ids, part in pieces:
-            self._ids += ids
-            turns += sum(entry.message["role"] == "assistant" for entry in part.entries)
-            placed.append(replace(part, end=len(self._ids), turns=turns))
-        self.parts += placed  # This one operation is what commits.
+    def with_parts(
+        self, parts: Iterable[Part], open_calls: Iterable[CallAndResult] = ()
+    ) -> Transcript:
+        """A transcript of these parts, in place of this one's."""
+        return _extended(Transcript(self.chat, self.template_kwargs), tuple(parts), open_calls)
 
-    def branch(self, parts: int) -> Context:
-        """A copy of the first so many parts, with nothing spent yet."""
-        return Context(
-            [replace(part, usage=None) if part.usage else part for part in self.parts[:parts]],
-            {name: at for name, at in self.marks.items() if at <= parts},
-            _ids=self.ids(parts),
-        )
+    def _encode(self, entries: Sequence[Entry], after: Role) -> tuple[int, ...]:
+        messages = [entry.message for entry in entries]
+        return tuple(self.chat.continuation(messages, after, self.template_kwargs))
+
+    def _encode_history(self, entries: Sequence[Entry]) -> tuple[int, ...]:
+        system = [entry.message for entry in self.parts[0].entries]
+        ids = self.chat.history([*system, *(e.message for e in entries)], self.template_kwargs)
+        # Not our own opening: a loaded one may list the tools in another order or wording.
+        start = self.chat.opening(system[0]["content"] if system else None, self.template_kwargs)
+        if ids[: len(start)] != start:
+            raise MaskingError(
+                "The chat template changes the system prompt for these messages, so the "
+                "conversation can't grow by appending. Give the mask template='hermes'."
+            )
+        return tuple(ids[len(start) :])
+
+
+def _extended(
+    base: Transcript, parts: tuple[Part, ...], open_calls: Iterable[CallAndResult] = ()
+) -> Transcript:
+    return replace(
+        base,
+        parts=base.parts + parts,
+        open_calls=tuple(open_calls),
+        length=base.length + sum(len(part.ids) for part in parts),
+        turns=base.turns + sum(part.turns for part in parts),
+        call_ids=base.call_ids | call_ids(e.message for part in parts for e in part.entries),
+    )
+
+
+def exchanges(messages: Sequence[Message], original_names: Mapping[str, str]) -> list[Exchange]:
+    """A history's messages, with each result beside the call that it answers."""
+    found: list[Exchange] = []
+    for n, message in enumerate(messages):
+        if message["role"] != "tool":
+            found.append(Exchange(message, [*_calls(message, n, original_names)]))
+            continue
+        found = found or [Exchange(None, [])]
+        _place(message, found[-1].calls)
+    return found
+
+
+def _calls(message: Message, n: int, original_names: Mapping[str, str]) -> Iterator[CallAndResult]:
+    for i, call in enumerate(message.get("tool_calls", ())):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        call_id = str(call.get("id", f"{_NO_ID}{n}_{i}"))
+        yield CallAndResult(ToolCall(call_id, name, original_names.get(name, name), arguments))
+
+
+def _place(message: Message, calls: list[CallAndResult]) -> None:
+    """Put a result beside the call with its id, or else beside the first that has no result."""
+    owed = {at: call for at, (call, result) in enumerate(calls) if call and not result}
+    wanted = message.get("tool_call_id")
+    fitting = [at for at, call in owed.items() if call.id == wanted]
+    fitting += [at for at, call in owed.items() if not wanted or call.id.startswith(_NO_ID)]
+    call = owed[fitting[0]] if fitting else None
+    entry = Entry(message, not message.get("is_error"), find_url(call and call.arguments))
+    if call:
+        calls[fitting[0]] = CallAndResult(call, entry)
+    else:
+        calls.append(CallAndResult(None, entry))

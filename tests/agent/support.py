@@ -46,9 +46,7 @@ def act(conversation, result="ok", choice=None, **options):
 
 
 def text_of(conversation):
-    return conversation._mask._automaton.vocabulary.decode(conversation.ids).decode(
-        errors="replace"
-    )
+    return conversation._mask._vocabulary.decode(conversation.ids).decode(errors="replace")
 
 
 def results(conversation):
@@ -71,8 +69,7 @@ def assert_step_is_fresh(conversation, choice="none", tokens=8):
     """The next greedy step equals transformers' own, from an empty cache over the same ids."""
     model, mask = conversation._model, conversation._mask
     turn = conversation.step(choice, max_new_tokens=tokens, do_sample=False)
-    part = next(p for p in reversed(conversation._context.parts) if p.usage)
-    start = part.end - len(turn.ids) - (turn.finish == "length")
+    start = conversation.stats.steps[-1].computed + conversation.stats.steps[-1].reused
     prompt = conversation.ids[:start] + list(mask._bind(choice).prefill)
     fresh = model.generate(
         torch.tensor([prompt]),

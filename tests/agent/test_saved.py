@@ -2,12 +2,13 @@ import json
 import os
 import shutil
 import signal
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
 from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
-from masking.agent import saved, workspace
+from masking.agent import workspace
 from tests import support
 from tests.agent.support import (
     OPEN,
@@ -67,7 +68,7 @@ def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
     loaded = load(path, original)
     assert snapshot(loaded) == snapshot(original)
     assert (loaded.key, loaded.room) == (original.key, original.room)
-    assert loaded._policy._choices == original._policy._choices
+    assert loaded._context.policy.choices == original._context.policy.choices
     for conversation in original, loaded:
         conversation.observe(conversation.pending[0], "z" * 600)
         act(conversation)
@@ -113,7 +114,11 @@ def test_a_file_opens_in_a_release_that_words_the_file_tools_otherwise(path, rew
     original.save(path)
     reword()
     later = mask_for(folder)
-    assert saved._tool_digests(later) != saved._tool_digests(original._mask)
+    scripted(OPEN, mask=later).save(path.parent / "later.json")
+    old, new = (
+        json.loads(file.read_text())["tools"] for file in (path, path.parent / "later.json")
+    )
+    assert old != new
     assert load(path, original, mask=later).ids == original.ids
 
 
@@ -176,7 +181,8 @@ def test_a_file_that_an_editor_reformatted_still_opens(path, simple, encoding):
 def resealed(data, **changes):
     body = json.loads(data) | changes
     del body["sha256"]
-    return json.dumps({**body, "sha256": saved._digest(body)}).encode()
+    text = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return json.dumps({**body, "sha256": sha256(text.encode()).hexdigest()}).encode()
 
 
 @pytest.mark.parametrize(

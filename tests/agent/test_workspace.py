@@ -185,7 +185,7 @@ def test_compaction_swaps_old_results_and_every_byte_can_be_restored(workspace, 
     assert (compaction.step, compaction.swapped) == (3, 2)
     assert compaction.tokens_before == length > compaction.tokens_after == len(conversation.ids)
     assert "".join(map(chr, conversation.ids)).count("".join(map(chr, turns[0].ids))) == 3
-    assert conversation._mask._automaton.vocabulary.decode(
+    assert conversation._mask._vocabulary.decode(
         conversation._mask._chat.history(conversation.messages)
     ).decode() == text_of(conversation)
     assert conversation.compact() is None

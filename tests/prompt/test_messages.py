@@ -11,6 +11,7 @@ from tests.prompt.templates import calls, says
 TEXT = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 PNG = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+SHOWN = "[image: image/png]"
 BLOB = {"uri": "file:///a.png", "blob": "AAAA"}
 RECORDS = [
     {"type": "video", "title": "Cats", "url": "a.example"},
@@ -36,13 +37,16 @@ class SdkMessage(BaseModel):
         (calls("", None), calls({}, {})),
         ({"role": "assistant", "tool_calls": [{"name": "browser_open"}]}, calls({})),
         (says("tool", [*TEXT, IMAGE]), says("tool", "a\nb\n[image]")),
-        (says("tool", {"text": "é", "n": 1}), says("tool", '{"text": "é", "n": 1}')),
+        (says("tool", {"text": "é", "n": 1}), says("tool", '{"n": 1, "text": "é"}')),
         (says("tool", ["a", 1]), says("tool", '["a", 1]')),
         (says("tool", 0), says("tool", "0")),
-        (says("tool", {"content": [*TEXT, PNG], "isError": False}), says("tool", "a\nb\n[image]")),
-        (says("tool", [{"type": "resource", "resource": BLOB}]), says("tool", "[resource]")),
-        (says("tool", [{"type": "image"}, {**PNG, "alt": "a"}]), says("tool", "[image]\n[image]")),
-        (says("tool", RECORDS), says("tool", json.dumps(RECORDS))),
+        (says("tool", {"content": [*TEXT, PNG], "isError": False}), says("tool", f"a\nb\n{SHOWN}")),
+        (
+            says("tool", [{"type": "resource", "resource": BLOB}]),
+            says("tool", "[resource: file:///a.png]"),
+        ),
+        (says("tool", [{"type": "image"}, {**PNG, "alt": "a"}]), says("tool", f"[image]\n{SHOWN}")),
+        (says("tool", RECORDS), says("tool", json.dumps(RECORDS, sort_keys=True))),
         (says("tool", {"content": [1]}), says("tool", '{"content": [1]}')),
     ],
 )

@@ -4,9 +4,19 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from masking.prompt.messages import Message
 from masking.turn import ArgumentsDelta, CallEnd, CallStart, Event, RejectedCall, ToolCall, Turn
 
 Named = TypeVar("Named", bound=ToolCall | RejectedCall | CallStart | ArgumentsDelta)
+
+
+def call_ids(messages: Iterable[Message]) -> set[str]:
+    """The ids of all calls in these messages. A rejected call's is only in its result."""
+    found = set()
+    for message in messages:
+        found |= {str(call.get("id")) for call in message.get("tool_calls", ())}
+        found.add(str(message.get("tool_call_id")))
+    return found
 
 
 def with_unused_ids(events: Iterable[Event], used: Container[str]) -> Iterator[Event]:

@@ -1,0 +1,231 @@
+"""All of a conversation but its model: what joins the transcript, and what that sets off."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from masking.agent.observations import Observations, rejection
+from masking.agent.policy import StateMachine
+from masking.agent.stats import Compaction, Tokens, spent_on
+from masking.agent.window import Window
+from masking.errors import MaskingError, did_you_mean
+from masking.mask import ToolMask
+from masking.prompt.chat import Chat
+from masking.prompt.messages import normalise
+from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.tools.catalog import Catalog
+from masking.turn import RejectedCall, ToolCall, Turn
+
+SYSTEM = "system"
+"""The breakpoint at the end of the system prompt and the tools."""
+
+
+class MaskParts(NamedTuple):
+    """What a conversation uses of a `ToolMask`."""
+
+    chat: Chat
+    catalog: Catalog
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, mask: ToolMask) -> MaskParts:
+        if not isinstance(mask, ToolMask):
+            raise MaskingError(
+                f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
+            )
+        return cls(mask._chat, mask._catalog, mask._vocabulary)
+
+
+class Context:
+    """A transcript, the policy that follows it, and the window that it has to fit.
+
+    Attributes:
+        marks: the number of the transcript's parts before each breakpoint.
+        steps: what the latest turns cost, one for each step that this conversation took.
+    """
+
+    def __init__(
+        self,
+        mask: MaskParts,
+        policy: StateMachine,
+        observations: Observations,
+        window: Window,
+        system: str | None,
+        messages: Sequence[Any] | None,
+        template_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self.mask, self.policy, self.observations, self.window = mask, policy, observations, window
+        self.marks = {SYSTEM: 1}
+        self.steps: tuple[Tokens, ...] = ()
+        self.compactions: tuple[Compaction, ...] = ()
+        past = _as_json(normalise(messages), "messages", default=str) if messages else []
+        first = None if system is None else normalise([{"role": "system", "content": system}])[0]
+        if past and past[0]["role"] == "system":
+            if first:
+                raise MaskingError("messages has a system prompt, and so has system=. Drop one.")
+            first = past.pop(0)
+        variables = _as_json(dict(template_kwargs or {}), "template_kwargs")
+        self.transcript = Transcript.begin(mask.chat, first, variables, policy.start)
+        if history := exchanges(past, {t.name: t.original_name for t in mask.catalog.tools}):
+            self.transcript = self.transcript.append_history(history, policy.follow(history))
+
+    @property
+    def state(self) -> str:
+        return self.transcript.last.state
+
+    def add_user(self, text: str) -> None:
+        self.refuse_while_owed("add_user")
+        if not isinstance(text, str | list):
+            raise MaskingError(f"add_user takes text, not {text!r:.60}.")
+        (message,) = normalise([{"role": "user", "content": text}])
+        used = self.transcript.length
+        self.window.admit_text(used, message["content"], self.mask.vocabulary)
+        state = self.policy.after(self.state, "user") or self.state
+        longer = self.transcript.append([Entry(message)], state)
+        self.window.admit(used, longer.length - used)
+        self.transcript = longer
+
+    def before_step(self) -> Transcript:
+        """What the model reads in the next step. It is kept only if `add_turn` follows."""
+        todo = self.observations.recital(self.transcript.turns)
+        return self.transcript.append([todo], self.state) if todo else self.transcript
+
+    def add_turn(
+        self,
+        read: Transcript,
+        turn: Turn,
+        ids: Sequence[int],
+        calls: Iterable[ToolCall | RejectedCall],
+        available: Sequence[str],
+    ) -> None:
+        """Append the turn that the model wrote after `read`, and answer its rejected calls.
+
+        Args:
+            calls: the turn's calls and rejected calls, in the order in which it wrote them.
+        """
+        made = [
+            CallAndResult(deepcopy(call))
+            if isinstance(call, ToolCall)
+            else CallAndResult(None, rejection(call, available))
+            for call in calls
+        ]
+        state = self.state if made else self.policy.after(self.state, "reply") or self.state
+        transcript = read.append_turn(turn.to_message(), ids, made, state)
+        if made and not turn.calls:
+            transcript = self._with_results(transcript, made)
+        self.transcript, self.steps = transcript, (*self.steps, spent_on(turn))
+
+    def observe(self, given: ToolCall | str, result: object, source: str | None = None) -> None:
+        """Give a call its result. With the turn's last, they all join the transcript."""
+        transcript, (at, call) = self.transcript, self._owed(given)
+        calls, used = list(transcript.open_calls), transcript.length
+        entry = self.observations.result(call, result, source, transcript.turns + at)
+        calls[at] = CallAndResult(call, entry)
+        # With a workspace, `compact` can always take a result out again.
+        for_good = not self.observations.workspace
+        if for_good:
+            self.window.admit_text(used, entry.message["content"], self.mask.vocabulary)
+        answered = self._with_results(transcript, calls)
+        if for_good:
+            self.window.admit(used, answered.length - used)
+        waiting = replace(transcript, open_calls=tuple(calls))
+        self.transcript = waiting if waiting.pending else answered
+
+    def refuse_while_owed(self, action: str) -> None:
+        """Raise if anything but a result would come between a call and its result."""
+        if owed := self._pending_names():
+            raise MaskingError(
+                f"A result is still owed for {owed}. Call observe(call, result) before {action}."
+            )
+
+    def compact(self, keep: int) -> Compaction | None:
+        """Swap all results but those of the last `keep` turns."""
+        if not self.observations.workspace:
+            raise MaskingError(
+                "compact moves results to files, so it needs a workspace. "
+                "Start with Conversation(..., workspace=folder)."
+            )
+        if type(keep) is not int or keep < 0:
+            raise MaskingError(f"keep is a number of steps, 0 or more, not {keep!r}.")
+        return self._adopt(*self._compacted(keep))
+
+    def compact_if_due(self) -> Compaction | None:
+        """Compact if the window is nearly full, and the room gained is worth the cache lost."""
+        used = self.transcript.length
+        if not (self.observations.workspace and self.window.is_nearly_full(used)):
+            return None
+        shorter, swapped = self._compacted(keep=1)
+        worth_it = self.window.is_worth_compacting(used, shorter.length)
+        return self._adopt(shorter, swapped) if worth_it else None
+
+    def mark(self, name: str) -> None:
+        self.refuse_while_owed("mark")
+        if not isinstance(name, str) or name == SYSTEM:
+            raise MaskingError(
+                f"A breakpoint's name is any string other than {SYSTEM!r}, not {name!r}."
+            )
+        self.marks[name] = len(self.transcript.parts)
+
+    def fork(self, at: str | None) -> Context:
+        """A copy of how things stand now, or stood at a breakpoint, with nothing spent yet."""
+        if at is not None and at not in list(self.marks):
+            raise MaskingError(
+                f"There is no breakpoint {at!r}. {did_you_mean(str(at), self.marks)}"
+            )
+        fork = copy(self)
+        fork.transcript = self.transcript if at is None else self.transcript.cut(self.marks[at])
+        fork.marks = {name: n for name, n in self.marks.items() if n <= len(fork.transcript.parts)}
+        fork.steps, fork.compactions = (), ()
+        return fork
+
+    def _with_results(self, transcript: Transcript, calls: Sequence[CallAndResult]) -> Transcript:
+        state = self.policy.after_results(transcript.last.state, calls)
+        return transcript.append([result for _, result in calls if result], state)
+
+    def _owed(self, given: ToolCall | str) -> tuple[int, ToolCall]:
+        wanted = getattr(given, "id", given)
+        for at, (call, result) in enumerate(self.transcript.open_calls):
+            fits = call and call.id == wanted and call.name == getattr(given, "name", call.name)
+            if call and fits and not result:
+                return at, call
+        if isinstance(given, RejectedCall):
+            raise MaskingError(
+                f"{wanted} was rejected, and the model has been told why. Observe only turn.calls."
+            )
+        raise MaskingError(
+            f"No result is owed for {wanted!r:.80}: that call is unknown, or has its result. "
+            f"Pending: {self._pending_names() or 'none'}."
+        )
+
+    def _pending_names(self) -> str:
+        return ", ".join(f"{call.name} ({call.id})" for call in self.transcript.pending)
+
+    def _compacted(self, keep: int) -> tuple[Transcript, int]:
+        """The latest results go too, if no step could be taken with them."""
+
+        def shorten(entry: Entry) -> Entry:
+            return self.observations.shortened(entry, self.mask.vocabulary)
+
+        shorter, swapped = self.transcript.compact(shorten, keep)
+        cramped = self.window.is_cramped(shorter.length)
+        return self.transcript.compact(shorten, 0) if cramped else (shorter, swapped)
+
+    def _adopt(self, shorter: Transcript, swapped: int) -> Compaction | None:
+        if not swapped:
+            return None
+        record = Compaction(len(self.steps), swapped, self.transcript.length, shorter.length)
+        self.transcript, self.compactions = shorter, (*self.compactions, record)
+        return record
+
+
+def _as_json(value: Any, name: str, default: Callable[[Any], Any] | None = None) -> Any:
+    """A copy that is sure to survive `save`, and that the caller can't change."""
+    try:
+        return json.loads(json.dumps(value, default=default))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MaskingError(f"{name} must hold plain JSON values: {error}.") from None
