@@ -17,10 +17,7 @@ from masking.backends.models import Model, as_backend
 from masking.backends.remote.hosted import tool_choice
 from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
-from masking.constraint import Ids
-from masking.constraint.automaton import Automaton, Constraint
-from masking.constraint.engines import make_engine
-from masking.constraint.glue import Glue
+from masking.constraint import Constraint, Constraints, Ids
 from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.tokenizer.ends import end_ids
@@ -72,14 +69,10 @@ class ToolMask:
         self._tokenizer = tokenizer
         self._catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
         self._chat = Chat(tokenizer, self._catalog.tools, template)
-        layout = self._chat.layout
-        ends = end_ids(tokenizer, layout.end, eos_token_id)
-        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, self._chat.format.tags, ends)
-        glue = Glue.of(layout, vocabulary)
-        self._engine = make_engine(
-            engine, vocabulary, glue.frame, key_order=key_order, extra_keys=extra_keys
-        )
-        self._automaton = Automaton(self._catalog, vocabulary, layout, glue, self._engine, ends)
+        form = self._chat.format
+        ends = end_ids(tokenizer, form.end, eos_token_id)
+        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
+        self._constraints = Constraints(self._catalog, vocabulary, form, ends, engine, key_order)
         self._options: dict[str, Any] = {
             "template": self._chat.given,
             "key_order": key_order,
@@ -201,7 +194,7 @@ class ToolMask:
 
     def check(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
-        return [gap for tool in self._catalog.tools for gap in self._engine.gaps(tool)]
+        return self._constraints.gaps()
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
@@ -220,10 +213,10 @@ class ToolMask:
     @property
     def _pad(self) -> int:
         pad: int | None = self._tokenizer.pad_token_id
-        return self._automaton.end if pad is None else pad
+        return self._constraints.end if pad is None else pad
 
     def _bind(self, choice: Any) -> Constraint:
-        return self._automaton.bind(as_choice(choice))
+        return self._constraints.bind(as_choice(choice))
 
     def _session(self, model: Model, key: str | None) -> Session:
         return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)

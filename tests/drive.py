@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from masking.constraint.lexicon import Lexicon
+from masking.constraint.tokens import TokenTables
 from tests.support import ASK, tiny_model
 
 
@@ -15,7 +15,7 @@ def turn_ids(mask, tokenizer, text, end=True):
     prompt = mask.prompt(ASK, "auto", prefill=False)["input_ids"][0].tolist()
     # After an added token, there is no start of a text for the tokenizer to put a space before.
     written = tokenizer.encode(tokenizer.eos_token + text, add_special_tokens=False)[1:]
-    vocabulary = mask._automaton.vocabulary
+    vocabulary = mask._vocabulary
     if not vocabulary.control.isdisjoint(written):
         written = vocabulary.encode(vocabulary.as_tokenized(text).encode())
     return prompt, [*written, *([tokenizer.eos_token_id] if end else [])]
@@ -45,10 +45,10 @@ def random_walk(mask, choice, seed, limit=2000):
             tokens = [planned.pop(0)]
         else:
             planned, hasty = [], rng.random() < 0.3 + step / 150
-            tokens = hasty and _closers(constraint.automaton, state, allowed, rng)
+            tokens = hasty and _closers(constraint, state, allowed, rng)
             tokens = tokens or allowed.to_array(allowed.size).nonzero()[0]
         ids.append(int(rng.choice(tokens)))
-        if ids[-1] in constraint.automaton.ends:
+        if ids[-1] in constraint.ends:
             break
         state = constraint.step(state, ids[-1])
     return ids
@@ -56,29 +56,29 @@ def random_walk(mask, choice, seed, limit=2000):
 
 def _plan(constraint, state, rng):
     """What chance would never spell: the end of thinking, a required key, or a pattern's word."""
-    encode, cursor = constraint.automaton.vocabulary.encode, getattr(state.place, "cursor", None)
+    encode, cursor = constraint.vocabulary.encode, getattr(state.place, "cursor", None)
     if getattr(state.place, "thinking", False) and rng.random() < 0.1:
         return encode(b"</think>")
     if cursor and cursor.quoted and not cursor.text and cursor.levels[-1].at is None:
-        schema = json.dumps(constraint.tool(state).parameters, ensure_ascii=False)
+        schema = json.dumps(constraint.position(state).tool.parameters, ensure_ascii=False)
         lists = "".join(re.findall(r'"required": \[(.*?)\]', schema))
         if keys := re.findall(r'"((?:[^"\\]|\\.)*")', lists):
             return encode(rng.choice(keys).encode()) if rng.random() < 0.7 else []
     elif cursor and cursor.quoted and rng.random() < 0.2:
-        schema = json.dumps(constraint.tool(state).parameters, ensure_ascii=False)
+        schema = json.dumps(constraint.position(state).tool.parameters, ensure_ascii=False)
         if words := re.findall(r'"pattern": "(\w+)', schema):
             return encode(rng.choice(words).encode())
     return []
 
 
-def _closers(automaton, state, allowed, rng):
+def _closers(constraint, state, allowed, rng):
     """Tokens that bring the end nearer. Without a lean toward them, no string would ever close."""
-    pieces, lexicon = automaton.vocabulary.pieces, Lexicon.of(automaton.vocabulary)
+    pieces, tables = constraint.vocabulary.pieces, TokenTables.of(constraint.vocabulary)
     in_string = getattr(getattr(state.place, "cursor", None), "quoted", False)
-    brackets = allowed.among(lexicon.usable) if len(allowed) < 2000 and not in_string else []
+    brackets = allowed.among(tables.usable) if len(allowed) < 2000 and not in_string else []
     brackets = [t for t in brackets if re.fullmatch(rb"[]}][^,]*", pieces[t])]
-    kinds = [brackets, allowed.among(lexicon.quoting)]
-    ends = [token for token in automaton.ends if token in allowed]
+    kinds = [brackets, allowed.among(tables.quoting)]
+    ends = [token for token in constraint.ends if token in allowed]
     return ends or kinds.pop(rng.random() < 0.3) or kinds.pop()
 
 

@@ -132,5 +132,5 @@ def test_the_prompt_does_not_depend_on_the_choice(tokenizer, tools, text, data):
     bare = mask.prompt(messages, "auto", prefill=False)["input_ids"][0].tolist()
     ids = mask.prompt(messages, choice)["input_ids"][0].tolist()
     assert ids[: len(bare)] == bare
-    rest = mask._automaton.vocabulary.decode(ids[len(bare) :])
+    rest = mask._vocabulary.decode(ids[len(bare) :])
     assert rest.decode(errors="ignore") == mask.prefill(choice)

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     tools = load_tools(json.loads(files("masking.cli").joinpath("demo.json").read_bytes()))
     mask = ToolMask.from_pretrained(args.model, tools)
     # Indexing the vocabulary takes a moment, once per process. Keep that out of the steps' times.
-    mask._engine.compile(tools[0], {})
+    mask._constraints.warm_up()
     model = load_model(args.model, args.device).requires_grad_(False)
     messages = [{"role": "user", "content": REQUEST}]
 

@@ -1,8 +1,18 @@
 """Which tokens may come next."""
 
-from masking.constraint.automaton import OVER, Constraint, State
+from masking.constraint.automaton import OVER, Constraint, Constraints, Position, State
 from masking.constraint.header import Span
-from masking.constraint.reader import Reader as Parser
+from masking.constraint.parser import Parser
 from masking.constraint.tokens import Ids, TokenSet
 
-__all__ = ["OVER", "Constraint", "Ids", "Parser", "Span", "State", "TokenSet"]
+__all__ = [
+    "OVER",
+    "Constraint",
+    "Constraints",
+    "Ids",
+    "Parser",
+    "Position",
+    "Span",
+    "State",
+    "TokenSet",
+]

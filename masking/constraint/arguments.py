@@ -6,15 +6,16 @@ The engine is asked once for each state. After that, a step is a dictionary look
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import inf
 from threading import Lock
 
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import Grammar, Matcher
-from masking.constraint.lexicon import Lexicon
-from masking.constraint.repeats import repeating
-from masking.constraint.scanner import CALL_CLOSE, Region, Scan, scan
-from masking.constraint.tokens import TokenSet
+from masking.constraint.scanner import Region, Scan, Scanner
+from masking.constraint.tokens import TokenSet, TokenTables
+from masking.schema import regular
+from masking.schema.regular import Regular
 from masking.tokenizer.vocabulary import Vocabulary
 
 _MAX_STATES = 1024  # A graph that has outgrown this starts afresh with the next call.
@@ -44,11 +45,11 @@ class ArgumentNode:
 class ArgumentGraph:
     """The states of one grammar. It is shared by all rows and threads that call the tool."""
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
-        self._grammar = grammar
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, scanner: Scanner) -> None:
+        self._grammar, self._scanner = grammar, scanner
         self._pieces = vocabulary.pieces
-        self._lexicon = Lexicon.of(vocabulary)
-        self._plain = self._lexicon.plain_in_string
+        self._tables = TokenTables.of(vocabulary)
+        self._plain = self._tables.plain_in_string
         self._root = ArgumentNode(self, None, -1, 0, Cursor(), Scan(Region.CALL), False)
         self._nodes: dict[tuple[Cursor, int], ArgumentNode] = {}
         self._twins: dict[tuple[Cursor, int], ArgumentNode] = {}
@@ -65,8 +66,8 @@ class ArgumentGraph:
         if node.allowed is None and node.twin:
             node.allowed = self.allowed(node.twin)
         if node.allowed is None:
-            allowed = self._lexicon.token_set(self._bitmask(node) or b"\0")
-            banned = repeating(node.cursor, allowed, self._grammar, self._lexicon, self._pieces)
+            allowed = self._tables.token_set(self._bitmask(node) or b"\0")
+            banned = [t for t in self._may_repeat(node.cursor, allowed) if self._repeats(node, t)]
             # A repeat that nothing can avoid is left to validation, which beats a dead end.
             node.allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
         return node.allowed
@@ -75,7 +76,8 @@ class ArgumentGraph:
         """The same, less the tokens that run past the closing tag into another call."""
         if node.allowed_in_last_call is None:
             allowed = self.allowed(node)
-            closing = [] if node.free else allowed.among(self._lexicon.closing)
+            ending = self._tables.containing(self._scanner.closer[-1:])
+            closing = [] if node.free else allowed.among(ending)
             overrunning = [token for token in closing if self._scan(node, token)[1]]
             node.allowed_in_last_call = allowed.without(overrunning)
         return node.allowed_in_last_call
@@ -95,7 +97,7 @@ class ArgumentGraph:
             return beyond
         cursor = node.cursor.read(self._pieces[token], self._grammar)
         room = cursor.room(self._grammar)
-        roomy = room > self._lexicon.longest
+        roomy = room > self._tables.longest
         # How the engine splits forced text depends on the token before it.
         last = -1 if (roomy and not cursor.text) or cursor.in_free_number else token
         child = self._nodes.get((cursor, last))
@@ -112,10 +114,42 @@ class ArgumentGraph:
         """The position after a token and, if that closed the call, the bytes left over."""
         at, rest = node.scan, self._pieces[token]
         while rest:
-            _, _, marker, rest, at = scan(at, rest)
-            if marker == CALL_CLOSE:
+            _, _, marker, rest, at = self._scanner.scan(at, rest)
+            if marker == self._scanner.closer:
                 return at, rest
         return at, None
+
+    def _repeats(self, node: ArgumentNode, token: int) -> bool:
+        """Whether a token repeats a key or a set's string, or begins what can only be a repeat.
+
+        No grammar can tell, so such tokens are taken out of the engine's mask.
+        """
+        cursor = node.cursor.read(self._pieces[token], self._grammar)
+        rivals = cursor.rivals
+        doomed = rivals and cursor.quoted and cursor.begun[0] in _spent(*rivals)
+        return bool(cursor.repeats or doomed)
+
+    def _may_repeat(self, cursor: Cursor, allowed: TokenSet) -> list[int]:
+        """The few tokens that are worth testing for a repeat."""
+        tables, pieces = self._tables, self._pieces
+        if not (rivals := cursor.rivals):
+            return []
+        quoting = allowed.among(tables.quoting)
+        if not cursor.quoted:
+            return quoting
+        begun, unfinished = cursor.begun
+        if not any(text.startswith(begun) for text in rivals[1]):
+            # This string is new, but a token may reach into the next one.
+            return [token for token in quoting if pieces[token].count(b'"') > 1]
+        ways = tuple(
+            text[len(begun) :].encode() for text in _spent(*rivals) if text.startswith(begun)
+        )
+        if not ways:
+            return quoting
+        tokens = allowed.among(tables.usable & ~tables.quoting)
+        return quoting + [
+            t for t in tokens if unfinished or pieces[t].startswith(ways) or b"\\" in pieces[t]
+        ]
 
     def _bitmask(self, node: ArgumentNode) -> bytes | None:
         with self._lock:
@@ -162,3 +196,20 @@ def _route(here: ArgumentNode, there: ArgumentNode, limit: int) -> tuple[int, li
             ahead.append(there.token)
             there = there.parent
     return back, ahead[::-1]
+
+
+@lru_cache(maxsize=256)
+def _spent(language: Regular, written: frozenset[str]) -> frozenset[str]:
+    """The beginnings with which the language has no string left, such as `US` in `[A-Z]{2}`."""
+    spent: set[str] = set()
+    for text in written:
+        for length, state in reversed(list(enumerate(regular.trail(language, text)))):
+            start = text[:length]
+            live = (r for rest, r in regular.moves(state).items() if not regular.is_empty(rest))
+            following = (chr(c) for ranges in live for a, b in ranges for c in range(a, b + 1))
+            if state.nullable and start not in written:
+                break
+            if not all(start + character in spent for character in following):
+                break
+            spent.add(start)
+    return frozenset(spent)

@@ -9,26 +9,28 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from masking.choice import Choice
 from masking.constraint.arguments import ArgumentGraph, ArgumentNode
-from masking.constraint.engine import Engine
-from masking.constraint.engines.guidance import NamesOnlyEngine
-from masking.constraint.envelope import Envelope, Prose, Spot
-from masking.constraint.glue import Glue
+from masking.constraint.cursor import Cursor
+from masking.constraint.engine import Surround
+from masking.constraint.engines import make_engine
+from masking.constraint.envelope import Envelope, Place, Prose
 from masking.constraint.header import Header, Span
-from masking.constraint.lexicon import Lexicon
-from masking.constraint.reader import Reader
+from masking.constraint.parser import Parser
+from masking.constraint.scanner import Scanner
 from masking.constraint.tags import Tags
-from masking.constraint.tokens import Ids, TokenSet
-from masking.constraint.trie import NameNode, NameTrie, common_start
+from masking.constraint.tokens import Ids, TokenSet, TokenTables
+from masking.constraint.trie import NameNode, NameTrie, Segments, common_start
+from masking.constraint.verdict import AllowedTools
 from masking.errors import MaskingError
-from masking.formats.layout import Layout
+from masking.formats.call_format import CallFormat
 from masking.formats.prefill import render_prefill
+from masking.schema.shapes import Node
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Catalog, Tool
+from masking.tools.catalog import Catalog, Gap, Tool, prepare
 from masking.tools.selection import Selector
 from masking.turn import Turn
 
@@ -40,7 +42,7 @@ _NOT_IN_A_NAME = re.compile(rb'[\x00-\x20\x7f"\\<>]')
 class State(NamedTuple):
     """A position in a turn. It is a value: stepping from it leaves it as it was."""
 
-    place: Spot | NameNode | ArgumentNode | None
+    place: Place | NameNode | ArgumentNode | None
     """None once the turn has ended or left the grammar."""
     calls: int = 0
     thought: int = 0
@@ -48,6 +50,15 @@ class State(NamedTuple):
 
 
 OVER = State(None)
+
+
+class Position(NamedTuple):
+    """A place in a call's arguments."""
+
+    tool: Tool
+    root: Node
+    """The normal form of the tool's schema, as narrowed."""
+    cursor: Cursor
 
 
 class NameReading(NamedTuple):
@@ -61,56 +72,60 @@ class NameReading(NamedTuple):
     """Whether some tool's name starts like this."""
 
 
-class Automaton:
-    """All that is the same under every choice, with the caches that choices share."""
+class Constraints:
+    """The constraints over one catalog, with all that is the same under every choice.
+
+    Attributes:
+        bind: gives the `Constraint` of a choice.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
         vocabulary: Vocabulary,
-        layout: Layout,
-        glue: Glue,
-        engine: Engine,
+        form: CallFormat,
         ends: list[int],
+        engine: str | None,
+        key_order: str,
     ) -> None:
-        self.catalog, self.vocabulary, self.layout = catalog, vocabulary, layout
+        self.catalog, self.vocabulary, self.format = catalog, vocabulary, form
         self.end, self.ends = ends[0], frozenset(ends)
         self.only_ends = TokenSet.of(ends, vocabulary.size)
-        usable = Lexicon.of(vocabulary).usable
+        usable = TokenTables.of(vocabulary).usable
         self.width = max(len(usable) - int(usable[::-1].argmax()), max(ends) + 1)
-        self.header = Header(layout, vocabulary)
-        self.glue = glue
-        self.trie = NameTrie(catalog.names, vocabulary, self.glue)
+        self.header, self.scanner = Header(form.after_user.header, vocabulary), Scanner(form)
+        self.segments = segments = Segments.of(form, vocabulary)
+        self.trie = NameTrie(catalog.names, vocabulary, segments)
         self.selector = Selector(catalog.names)
-        self._engine = engine
-        self.tags = Tags(self, names_only=isinstance(engine, NamesOnlyEngine))
-        self.bind = lru_cache(_MAX_CHOICES)(self._bind)
-        self.envelope = lru_cache(None)(self._envelope)
+        # No token runs on past a closer that is a token itself, so then that one is forced.
+        beyond = "" if form.closer in vocabulary.tags else segments.again
+        surround = Surround(segments.before_arguments, form.after_arguments, beyond)
+        self.engine = make_engine(
+            engine, vocabulary, surround, key_order=key_order, extra_keys=catalog.extra_keys
+        )
+        self.tags = Tags(catalog, vocabulary, form, names_only=engine is None)
+        self.bind = lru_cache(_MAX_CHOICES)(partial(Constraint, self))
+        self.envelope = lru_cache(None)(partial(Envelope, vocabulary, form, segments, self.ends))
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
         # Narrowed grammars are new at every step, and mustn't push the others out.
         self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
+
+    def gaps(self) -> list[Gap]:
+        """Validate every schema, and list what the mask can't enforce."""
+        return [gap for tool in self.catalog.tools for gap in self.engine.gaps(tool)]
+
+    def warm_up(self) -> None:
+        """Have the engine index the vocabulary now, and not at the first call."""
+        self.arguments(0, "{}")
 
     def arguments(self, tool: int, narrow: str) -> ArgumentNode:
         """Where a tool's arguments start. Tools with one schema share one grammar."""
         graphs = self._graph if narrow == "{}" else self._narrowed_graph
         return graphs(_Schema(self.catalog.tools[tool]), narrow).start()
 
-    def _bind(self, choice: Choice) -> Constraint:
-        return Constraint(self, choice)
-
-    def _envelope(self, text: bool, calls: bool, think: bool) -> Envelope:
-        return Envelope(
-            self.vocabulary,
-            self.glue,
-            self.ends,
-            text=text,
-            calls=calls,
-            think=think,
-            empty_think=self.layout.empty_think,
-        )
-
     def _compile(self, schema: _Schema, narrow: str) -> ArgumentGraph:
-        return ArgumentGraph(self._engine.compile(schema.tool, json.loads(narrow)), self.vocabulary)
+        grammar = self.engine.compile(schema.tool, json.loads(narrow))
+        return ArgumentGraph(grammar, self.vocabulary, self.scanner)
 
 
 class _Schema(str):
@@ -125,25 +140,31 @@ class _Schema(str):
 
 
 class Constraint:
-    """The automaton under one choice. Making one compiles nothing."""
+    """A choice bound to a catalog and a format. Making one compiles nothing.
 
-    def __init__(self, automaton: Automaton, choice: Choice) -> None:
-        self.automaton, self.choice = automaton, choice
-        self.catalog, self.vocabulary = automaton.catalog, automaton.vocabulary
-        self.end, self.ends, self.width = automaton.end, automaton.ends, automaton.width
-        self.anchors = frozenset({automaton.header.anchor})
-        self._selected = automaton.selector.select(choice)
-        self._flags = automaton.trie.by_rank(self._selected)
+    Attributes:
+        end: the token that the template ends a turn with. `ends` has all that end one.
+        width: how many logits a model must have.
+        anchors: the tokens that can mark the start of a turn.
+    """
+
+    def __init__(self, shared: Constraints, choice: Choice) -> None:
+        self._shared, self.choice = shared, choice
+        self.catalog, self.vocabulary = shared.catalog, shared.vocabulary
+        self.format, self.anchors = shared.format, frozenset({shared.header.anchor})
+        self.end, self.ends, self.width = shared.end, shared.ends, shared.width
+        self._tools = AllowedTools(shared.catalog, choice, shared.selector.select(choice))
+        self._flags = shared.trie.by_rank(self._tools.flags)
         self._name_masks: dict[NameNode, TokenSet] = {}
         self._max_calls = choice.max_calls
         self._budget = None if isinstance(choice.think, bool) else choice.think
         self._narrow: dict[int, str] = {}
         for name, schemas in choice.narrow.items():
-            tool = automaton.selector.index_of(name)
-            automaton.catalog.check_narrow(name, schemas)
+            tool = shared.selector.index_of(name)
+            shared.catalog.check_narrow(name, schemas)
             self._narrow[tool] = json.dumps(schemas)
         text, calls = choice.mode in ("auto", "none"), choice.mode != "none"
-        self._envelope = automaton.envelope(text, calls, bool(choice.think))
+        self._envelope = shared.envelope(text=text, calls=calls, think=bool(choice.think))
         self.start = State(self._envelope.start)
 
     def allowed(self, state: State) -> TokenSet:
@@ -152,12 +173,12 @@ class Constraint:
         if isinstance(place, ArgumentNode):
             last = state.calls + 1 == self._max_calls
             tokens = (place.graph.allowed_in_last_call if last else place.graph.allowed)(place)
-            return tokens or self.automaton.only_ends
+            return tokens or self._shared.only_ends
         if isinstance(place, NameNode):
             if place not in self._name_masks:
                 self._name_masks[place] = place.allowed(self._flags)
             return self._name_masks[place]
-        return place.allowed if place else self.automaton.only_ends
+        return place.allowed if place else self._shared.only_ends
 
     def step(self, state: State, token: int) -> State:
         """The state after `token`. That is `OVER` if it ends the turn or isn't allowed."""
@@ -172,14 +193,14 @@ class Constraint:
         if isinstance(place, NameNode):
             node = place.step(token, self._flags)
             if node and node.complete:
-                start = self.automaton.arguments(node.tool, self._narrow.get(node.tool, "{}"))
+                start = self._shared.arguments(node.tool, self._narrow.get(node.tool, "{}"))
                 return State(start, calls, 0, node.tool)
             return State(node, calls) if node else OVER
-        spot = place and place.step(token)
-        if self._budget and isinstance(spot, Prose) and spot.thinking:
+        then = place and place.step(token)
+        if self._budget and isinstance(then, Prose) and then.thinking:
             # `thought` counts the token that opened the block too.
-            return State(spot.cut_short() if thought == self._budget else spot, 0, thought + 1)
-        return state if spot is place else self._enter(spot, calls)
+            return State(then.cut_short() if thought == self._budget else then, 0, thought + 1)
+        return state if then is place else self._enter(then, calls)
 
     def walk(self, ids: Iterable[int], state: State | None = None) -> State:
         state = state or self.start
@@ -193,12 +214,12 @@ class Constraint:
 
     def locate(self, ids: Ids) -> Span:
         """Where the last assistant turn of a sequence starts."""
-        return self.automaton.header.locate(ids)
+        return self._shared.header.locate(ids)
 
     def check_start(self, turn: Sequence[int], spill: bytes) -> None:
         """Refuse a turn that starts off the grammar. One that is finished is fine."""
         if not self.anchors.isdisjoint(turn):
-            raise self.automaton.header.missing()  # The header that we found is an earlier turn's.
+            raise self._shared.header.missing()  # The header that we found is an earlier turn's.
         state = self.start_after(spill)
         for at, token in enumerate(turn):
             if token not in self.allowed(state):
@@ -222,9 +243,9 @@ class Constraint:
                 return
             state = self.step(state, token)
 
-    def parser(self, offset: int, spill: bytes = b"") -> Reader:
+    def parser(self, offset: int, spill: bytes = b"") -> Parser:
         """A parser for a turn that follows `offset` tokens of prompt."""
-        return Reader(self, offset, spill)
+        return Parser(self.vocabulary, self.ends, self._shared.scanner, self._tools, offset, spill)
 
     def parse(self, ids: Ids, pad: int) -> Turn:
         """The last assistant turn of a sequence that may be padded on either side."""
@@ -241,26 +262,27 @@ class Constraint:
     def structural_tag(self, *, prefilled: bool = False) -> dict[str, Any]:
         """An xgrammar structural tag for the turn or, if `prefilled`, after `think_prefill`."""
         after = self.vocabulary.decode(self.think_prefill).decode() if prefilled else ""
-        return self.automaton.tags.of(self, after)
+        return self._shared.tags.of(self.choice, self.names, after)
 
     def tag_schema(self, name: str) -> dict[str, Any]:
         """The schema that the structural tag gives for a tool's arguments."""
-        return self.automaton.tags.schema(self, name)
+        return self._shared.tags.schema(self.choice, name)
 
     @cached_property
     def think_prefill(self) -> tuple[int, ...]:
         """The start of `prefill` that opens a thought, or that stands for none."""
-        layout = self.automaton.layout
-        return self._encode(layout.open_think if self.choice.think else layout.empty_think)
+        start = self.format.after_user
+        return self._encode(start.open_think if self.choice.think else start.empty_think)
 
     @cached_property
     def before_name(self) -> tuple[int, ...]:
         """The ids of a turn that starts with a call, up to that call's `name_ids`."""
-        return (*self._encode(self.automaton.layout.empty_think), *self.stem)
+        empty_think, opening = self.format.after_user.empty_think, self._shared.segments.opening
+        return self._encode(empty_think) + self._encode(opening)
 
     def read_name(self, ids: Sequence[int]) -> NameReading:
         """Read any tokens that stand in the place of a tool's `name_ids`."""
-        quote = self.automaton.glue.before_name.encode()
+        quote = self._shared.segments.before_name.encode()
         stopped = ids[-1] in self.vocabulary.control or ids[-1] >= self.vocabulary.size
         spelled = self.vocabulary.decode(ids[:-1] if stopped else ids)
         if not spelled.startswith(quote):
@@ -275,49 +297,46 @@ class Constraint:
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.vocabulary.encode(self.vocabulary.as_tokenized(text).encode()))
 
-    def _enter(self, spot: Spot | None, calls: int) -> State:
-        if spot is self._envelope.name:
-            return State(self.automaton.trie.root, calls)
-        return State(spot, calls) if spot else OVER
+    def _enter(self, then: Place | None, calls: int) -> State:
+        if then is self._envelope.name:
+            return State(self._shared.trie.root, calls)
+        return State(then, calls) if then else OVER
 
     @cached_property
     def prefill(self) -> tuple[int, ...]:
         """The ids that follow the header. They end on a boundary of the tokens to come."""
-        automaton, vocabulary = self.automaton, self.automaton.vocabulary
-        shared = automaton.trie.shared_path(self._flags) if self.choice.mode == "specified" else []
-        text = render_prefill(
-            self.choice.mode, bool(self.choice.think), automaton.layout, automaton.glue.stem
-        )
-        spelled = vocabulary.as_tokenized(text).encode()
-        ids = vocabulary.encode(spelled)
-        if self.choice.mode == "required" and not self.choice.think:
+        mode, think = self.choice.mode, bool(self.choice.think)
+        opening = self._shared.segments.opening
+        text = render_prefill(mode, think, self.format.after_user, self.format.opener, opening)
+        ids = self._encode(text)
+        if mode == "required" and not think:
             # Keep only what the opener shares with a whole call, in case its last token merges.
-            whole = vocabulary.encode(spelled + automaton.glue.stem.partition(">")[2].encode())
-            ids = common_start(ids, whole)
-        return (*ids, *(() if self.choice.think else shared))
+            ids = common_start(ids, self._encode(text + opening.removeprefix(self.format.opener)))
+        if mode == "specified" and not think:
+            ids += tuple(self._shared.trie.shared_path(self._flags))
+        return ids
 
-    @cached_property
+    @property
     def names(self) -> list[str]:
         """The allowed tools, in catalog order."""
-        return [self.automaton.catalog.names[i] for i in self._selected.nonzero()[0]]
+        return self._tools.names
 
     def allows(self, name: str) -> bool:
-        tool = self.automaton.catalog.index.get(name)
-        return tool is not None and bool(self._selected[tool])
-
-    @cached_property
-    def stem(self) -> tuple[int, ...]:
-        """A call's ids from its opener up to its name."""
-        return tuple(self.automaton.vocabulary.encode(self.automaton.glue.stem.encode()))
+        return name in self._tools
 
     def name_ids(self, name: str) -> tuple[int, ...]:
         """A name's ids, from the token that opens its quote through the one that closes it."""
-        return tuple(self.automaton.trie.name_path(self.automaton.catalog.index[name]))
+        return tuple(self._shared.trie.name_path(self.catalog.index[name]))
 
     def in_name(self, state: State) -> bool:
         """Whether the next token is one of some tool's `name_ids`."""
         return isinstance(state.place, NameNode) and state.place.in_name
 
-    def tool(self, state: State) -> Tool | None:
-        """The tool whose arguments are being written."""
-        return self.automaton.catalog.tools[state.tool] if state.tool >= 0 else None
+    def position(self, state: State) -> Position | None:
+        """Where a state stands in a call's arguments, if it does."""
+        if not isinstance(state.place, ArgumentNode):
+            return None
+        tool = self.catalog.tools[state.tool]
+        narrow = json.loads(self._narrow.get(state.tool, "{}"))
+        root = prepare(tool, narrow, self.catalog.extra_keys).normal.root
+        return Position(tool, root, state.place.cursor)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
-from masking.formats.layout import Layout
 from masking.tokenizer.vocabulary import Vocabulary
 
 
@@ -20,10 +19,10 @@ class Span(NamedTuple):
 class Header:
     """The assistant header: a control token, which text can't forge, and then given bytes."""
 
-    def __init__(self, layout: Layout, vocabulary: Vocabulary) -> None:
-        self._text = layout.header
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
+        self._text = text
         self._vocabulary = vocabulary
-        self._spellings = (layout.header.encode(), vocabulary.as_tokenized(layout.header).encode())
+        self._spellings = (text.encode(), vocabulary.as_tokenized(text).encode())
         openers = (i for i in vocabulary.control if vocabulary.pieces[i])
         self.anchor = max(
             (i for i in openers if self._spellings[0].startswith(vocabulary.pieces[i])),

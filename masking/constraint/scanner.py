@@ -8,10 +8,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from masking.formats import layout
-
-CALL_OPEN, CALL_CLOSE = layout.CALL_OPEN.encode(), layout.CALL_CLOSE.encode()
-THINK_OPEN, THINK_CLOSE = layout.THINK_OPEN.encode(), layout.THINK_CLOSE.encode()
+from masking.formats.call_format import CallFormat
 
 
 class Region(Enum):
@@ -20,31 +17,6 @@ class Region(Enum):
     TEXT = auto()
     CALL = auto()
     STRING = auto()  # A JSON string in a call, where tags are data.
-
-
-_MARKERS = {
-    Region.THINK: {THINK_CLOSE: Region.TEXT, CALL_OPEN: Region.THINK},
-    Region.TEXT: {CALL_OPEN: Region.CALL},
-    Region.CALL: {CALL_CLOSE: Region.TEXT, CALL_OPEN: Region.CALL, b'"': Region.STRING},
-    # JSON has no line break in a string. Leaving there keeps one lost quote from
-    # swallowing the closing tag and every call after it.
-    Region.STRING: {
-        b'"': Region.CALL,
-        b"\n": Region.CALL,
-        b'\\"': Region.STRING,
-        b"\\\\": Region.STRING,
-    },
-}
-
-
-def _finder(markers: list[bytes]) -> re.Pattern[bytes]:
-    """Find a whole marker (group 1), or else the start of one at the very end (group 2)."""
-    whole = b"|".join(map(re.escape, markers))
-    starts = b"|".join(re.escape(marker[:n]) for marker in markers for n in range(len(marker)))
-    return re.compile(rb"(%b)|(%b)\Z" % (whole, starts))
-
-
-_FINDERS = {region: _finder([*markers]) for region, markers in _MARKERS.items()}
 
 
 class Scan(NamedTuple):
@@ -65,24 +37,46 @@ class Stretch(NamedTuple):
     then: Scan
 
 
-def scan(at: Scan, data: bytes) -> Stretch:
-    """Read `data` up to and including the next marker."""
-    region, data = at.region, at.held + data
-    if region is Region.START:
-        word = data.lstrip()
-        blank = data[: len(data) - len(word)]
-        if word.startswith(THINK_OPEN):
-            return Stretch(region, blank, THINK_OPEN, word[len(THINK_OPEN) :], Scan(Region.THINK))
-        if THINK_OPEN.startswith(word):
-            return Stretch(region, blank, b"", b"", Scan(region, word))
-        region = Region.TEXT
-    found = _FINDERS[region].search(data)
-    assert found, "the empty start of a marker always matches"
-    marker, held = found.groups(b"")
-    then = Scan(_MARKERS[region].get(marker, region), held)
-    return Stretch(region, data[: found.start()], marker, data[found.end() :], then)
+class Scanner:
+    """Finds the markers of one format."""
+
+    def __init__(self, form: CallFormat) -> None:
+        self.opener, self.closer = form.opener.encode(), form.closer.encode()
+        self.think_open, self.think_close = form.think_open.encode(), form.think_close.encode()
+        text, think, call, string = Region.TEXT, Region.THINK, Region.CALL, Region.STRING
+        self.markers = {
+            Region.START: {self.think_open: think, self.opener: call},
+            think: {self.think_close: text, self.opener: think},
+            text: {self.opener: call},
+            call: {self.closer: text, self.opener: call, b'"': string},
+            # JSON has no line break in a string. Leaving there keeps one lost quote from
+            # swallowing the closing tag and every call after it.
+            string: {b'"': call, b"\n": call, b'\\"': string, b"\\\\": string},
+        }
+        self._finders = {region: _finder([*found]) for region, found in self.markers.items()}
+
+    def scan(self, at: Scan, data: bytes) -> Stretch:
+        """Read `data` up to and including the next marker."""
+        region, data = at.region, at.held + data
+        if region is Region.START:
+            word = data.lstrip()
+            blank = data[: len(data) - len(word)]
+            if word.startswith(self.think_open):
+                return Stretch(
+                    region, blank, self.think_open, word[len(self.think_open) :], Scan(Region.THINK)
+                )
+            if self.think_open.startswith(word):
+                return Stretch(region, blank, b"", b"", Scan(region, word))
+            region = Region.TEXT
+        found = self._finders[region].search(data)
+        assert found, "the empty start of a marker always matches"
+        marker, held = found.groups(b"")
+        then = Scan(self.markers[region].get(marker, region), held)
+        return Stretch(region, data[: found.start()], marker, data[found.end() :], then)
 
 
-def markers(region: Region) -> list[bytes]:
-    """The markers that `scan` looks out for in a region."""
-    return [THINK_OPEN, CALL_OPEN] if region is Region.START else [*_MARKERS[region]]
+def _finder(markers: list[bytes]) -> re.Pattern[bytes]:
+    """Find a whole marker (group 1), or else the start of one at the very end (group 2)."""
+    whole = b"|".join(map(re.escape, markers))
+    starts = b"|".join(re.escape(marker[:n]) for marker in markers for n in range(len(marker)))
+    return re.compile(rb"(%b)|(%b)\Z" % (whole, starts))

@@ -1,16 +1,23 @@
-"""Sets of token ids, in the form that is quickest to apply to logits."""
+"""Sets of tokens, and the tables over a vocabulary that they are made from."""
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from masking.tokenizer.vocabulary import Vocabulary
+
 Ids: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
+_SHARED: WeakKeyDictionary[Vocabulary, TokenTables] = WeakKeyDictionary()
+_STRING_TEXT = re.compile(r'[^"\\\x00-\x1f\udc80-\udcff]+')
 
 
 class TokenSet:
@@ -75,3 +82,60 @@ class TokenSet:
         flags[: self.size] = self.inverted
         flags[self.ids] = not self.inverted
         return flags[:width]
+
+
+class TokenTables:
+    """Which tokens can matter where, found once so that no step has to loop over them all.
+
+    Attributes:
+        longest: the most bytes in one token.
+        usable: flags all but the control tokens.
+        quoting: flags the tokens that hold a quote.
+        plain_in_string: whole characters that need no escape, which leave a JSON string as it was.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._pieces = vocabulary.pieces
+        self._text = b"".join(self._pieces)
+        self._ends = np.cumsum([len(piece) for piece in self._pieces])
+        self._starts = np.concatenate([[0], self._ends[:-1]])
+        self.longest = int((self._ends - self._starts).max())
+        self._sets: WeakValueDictionary[int, TokenSet] = WeakValueDictionary()
+        self.usable = np.ones(vocabulary.size, np.bool_)
+        self.usable[[i for i in vocabulary.control if i < vocabulary.size]] = False
+        self.containing = lru_cache(256)(self._containing)
+        self.quoting = self.containing(b'"')
+        texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
+        plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
+        self.plain_in_string = (self.usable & plain).tobytes()
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary) -> TokenTables:
+        if vocabulary not in _SHARED:
+            _SHARED[vocabulary] = cls(vocabulary)
+        return _SHARED[vocabulary]
+
+    def _containing(self, text: bytes, *, at_start: bool = False) -> Flags:
+        """Flag the usable tokens that hold `text`."""
+        haystack = np.frombuffer(self._text, np.uint8)
+        found = (haystack[: len(haystack) - len(text) + 1] == text[0]).nonzero()[0]
+        for offset, byte in enumerate(text[1:], 1):
+            found = found[haystack[found + offset] == byte]
+        tokens = self._ends.searchsorted(found, side="right")
+        inside = found + len(text) <= self._ends[tokens]
+        if at_start:
+            inside &= found == self._starts[tokens]
+        flags = np.zeros_like(self.usable)
+        flags[tokens[inside]] = True
+        return flags & self.usable
+
+    def token_set(self, bitmask: bytes) -> TokenSet:
+        """The usable tokens in an engine's bitmask. Equal bitmasks share one set."""
+        # A keyed 64-bit hash stands for the bitmask, which is often far larger than its set.
+        key = hash(bitmask)
+        tokens = self._sets.get(key)
+        if tokens is None:
+            bits = np.frombuffer(bitmask, np.uint8)
+            flags = np.unpackbits(bits, count=len(self.usable), bitorder="little").view(np.bool_)
+            tokens = self._sets[key] = TokenSet.from_flags(flags & self.usable)
+        return tokens

@@ -2,18 +2,53 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from masking.constraint.glue import Glue
 from masking.constraint.tokens import Flags, TokenSet
+from masking.formats.call_format import CallFormat
 from masking.tokenizer.vocabulary import Vocabulary
 
-_Path = TypeVar("_Path", list[int], bytes)
+_Path = TypeVar("_Path", list[int], tuple[int, ...], bytes)
+
+
+class Segments(NamedTuple):
+    """The fixed text up to a call's arguments, cut at spaces, which no token straddles.
+
+    <tool_call>\\n{"name":|   "NAME",                    | "arguments":| ARGUMENTS
+    opening              | before_name NAME after_name | middle      | before_arguments
+    """
+
+    opening: str
+    before_name: str
+    after_name: str
+    middle: str
+    before_arguments: str
+    again: str
+    """What leads from the end of one call through the `opening` of the next."""
+
+    @classmethod
+    def of(cls, form: CallFormat, vocabulary: Vocabulary) -> Segments:
+        opening, before_name = _cut_last(form.before_name)
+        between, lead = _cut_last(form.after_name)
+        first = re.search(" ", between) or re.search(r"\w|$", between)
+        assert first
+        again = vocabulary.as_tokenized(f"{form.closer}{form.between_calls}{opening}")
+        after_name, middle = between[: first.start()], between[first.start() :]
+        opening, again = vocabulary.as_tokenized(opening), again.removeprefix(form.closer)
+        return cls(opening, before_name, after_name, middle, lead, again)
+
+
+def _cut_last(text: str) -> tuple[str, str]:
+    """Cut before the last space or, in a format without spaces, after the last word."""
+    last = re.search(r" [^ \w]*$", text) or re.search(r"\W*$", text)
+    assert last
+    return text[: last.start()], text[last.start() :]
 
 
 class NameTrie:
@@ -24,11 +59,13 @@ class NameTrie:
     choice compiles nothing, and the trie grows no faster than the catalog.
     """
 
-    def __init__(self, names: Sequence[str], vocabulary: Vocabulary, glue: Glue) -> None:
+    def __init__(self, names: Sequence[str], vocabulary: Vocabulary, segments: Segments) -> None:
         self.vocabulary = vocabulary
-        self._glue = glue
-        self._middle = vocabulary.encode(glue.middle.encode())
-        self._paths = vocabulary.encode_all([glue.before_name + n + glue.after_name for n in names])
+        self._segments = segments
+        self._middle = vocabulary.encode(segments.middle.encode())
+        self._paths = vocabulary.encode_all(
+            [segments.before_name + n + segments.after_name for n in names]
+        )
         self.ranked = sorted(range(len(names)), key=self._paths.__getitem__)
         self._order = np.array(self.ranked)
         self.root = NameNode(self, 0, len(names), 0)
@@ -42,7 +79,7 @@ class NameTrie:
 
     def name_path(self, tool: int) -> list[int]:
         """The start of a tool's path, through the token that closes its quote."""
-        path, spare = self._paths[tool][:], len(self._glue.after_name) - 1
+        path, spare = self._paths[tool][:], len(self._segments.after_name) - 1
         while (spare := spare - len(self.vocabulary.pieces[path[-1]])) >= 0:
             path.pop()
         return path

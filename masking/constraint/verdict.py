@@ -3,9 +3,11 @@
 import json
 import math
 import re
+from functools import cached_property
 from typing import Any
 
 from masking.choice import Choice
+from masking.constraint.tokens import Flags
 from masking.errors import did_you_mean
 from masking.tools.catalog import Catalog
 from masking.turn import Reason, RejectedCall, ToolCall
@@ -23,41 +25,56 @@ def written_name(text: str) -> str | None:
         return None
 
 
-def judge(
-    body: bytes, call_id: str, made: int, catalog: Catalog, choice: Choice, names: list[str]
-) -> ToolCall | RejectedCall:
-    """Check a closed call against the whole schema. `made` calls were accepted before it."""
-    text = body.decode(errors="replace").strip()
-    name = written_name(text)
+class AllowedTools:
+    """The tools that a choice allows.
 
-    def reject(reason: Reason, message: str) -> RejectedCall:
-        return RejectedCall(call_id, name, reason, message, text)
+    Attributes:
+        flags: one for each tool of the catalog.
+    """
 
-    try:
-        call, repeated = _load(body)
-    except (ValueError, RecursionError) as error:
-        return reject("unparsable", f"The call is not valid JSON: {error}.")
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return reject("unparsable", f"{_SHAPE}, and this one has no name.")
-    name = call["name"]
-    if name not in catalog.index:
-        near = did_you_mean(name, names)
-        return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
-    if name not in names:
-        return reject("forbidden_tool", f"The tool {name!r} is not available now.")
-    if made == choice.max_calls:
-        return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")
-    if call.keys() != {"name", "arguments"} or id(call) in repeated:
-        return reject("unparsable", f"{_SHAPE}, with each of these two keys once and no other.")
-    arguments = call["arguments"]
-    if not isinstance(arguments, dict):
-        kind = "a string that holds one" if isinstance(arguments, str) else "any other value"
-        return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
-    for _, key in repeated.values():
-        return reject("invalid_arguments", f"The key {key!r} is given more than once.")
-    if problem := catalog.problem(name, arguments, choice.narrow.get(name, {})):
-        return reject("invalid_arguments", problem)
-    return ToolCall(call_id, name, catalog.tools[catalog.index[name]].original_name, arguments)
+    def __init__(self, catalog: Catalog, choice: Choice, flags: Flags) -> None:
+        self.catalog, self.choice, self.flags = catalog, choice, flags
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [self.catalog.names[i] for i in self.flags.nonzero()[0]]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.catalog.index and bool(self.flags[self.catalog.index[name]])
+
+    def judge(self, body: bytes, call_id: str, made: int) -> ToolCall | RejectedCall:
+        """Check a closed call against the whole schema. `made` calls were accepted before it."""
+        text = body.decode(errors="replace").strip()
+        name, catalog, choice = written_name(text), self.catalog, self.choice
+
+        def reject(reason: Reason, message: str) -> RejectedCall:
+            return RejectedCall(call_id, name, reason, message, text)
+
+        try:
+            call, repeated = _load(body)
+        except (ValueError, RecursionError) as error:
+            return reject("unparsable", f"The call is not valid JSON: {error}.")
+        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+            return reject("unparsable", f"{_SHAPE}, and this one has no name.")
+        name = call["name"]
+        if name not in catalog.index:
+            near = did_you_mean(name, self.names)
+            return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
+        if name not in self:
+            return reject("forbidden_tool", f"The tool {name!r} is not available now.")
+        if made == choice.max_calls:
+            return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")
+        if call.keys() != {"name", "arguments"} or id(call) in repeated:
+            return reject("unparsable", f"{_SHAPE}, with each of these two keys once and no other.")
+        arguments = call["arguments"]
+        if not isinstance(arguments, dict):
+            kind = "a string that holds one" if isinstance(arguments, str) else "any other value"
+            return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
+        for _, key in repeated.values():
+            return reject("invalid_arguments", f"The key {key!r} is given more than once.")
+        if problem := catalog.problem(name, arguments, choice.narrow.get(name, {})):
+            return reject("invalid_arguments", problem)
+        return ToolCall(call_id, name, catalog.tools[catalog.index[name]].original_name, arguments)
 
 
 def _load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:

@@ -8,73 +8,82 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from masking.constraint import Position
 from masking.decoding.hints import Hints, escaped, stems
+from masking.schema.shapes import Array, Choices, Number, Object, Scalar, Shape, String
 
-if TYPE_CHECKING:
-    from masking.constraint.cursor import Cursor
-
-Piece: TypeAlias = tuple[str, float]
+Guess: TypeAlias = tuple[str, float]
 """Text, and how likely it is if all before it was right."""
 
-_NUMERIC = ("integer", "number")
-_OPENERS = {"string": '"', "array": "[", "object": '{"'}
+_OPENERS: dict[type, str] = {String: '"', Array: "[", Object: '{"'}
 
 
-class Slot(NamedTuple):
-    """A place in the arguments. It reads a schema just well enough to be right most of the time.
+class _Field(NamedTuple):
+    """A place in the arguments, as the first branch of its schema has it.
 
     Attributes:
         last: what the turn's last call to the same tool had there.
     """
 
-    schema: Any
-    root: Any
+    shape: Shape | None
     last: Any
 
-    def child(self, step: str | int) -> Slot:
-        """The slot under a key or an index, in the first branch of its schema."""
-        inner = _at(self.schema, "items") if isinstance(step, int) else self.properties.get(step)
-        inner = _at(inner, "anyOf", 0) or _at(inner, "oneOf", 0) or inner
-        if isinstance(reference := _at(inner, "$ref"), str):
-            inner = _at(self.root, *reference.split("/")[1:])
-        return Slot(inner, self.root, _at(self.last, step))
-
-    def listed(self, keyword: str) -> list[Any]:
-        """The value of a keyword that holds a list."""
-        return value if isinstance(value := _at(self.schema, keyword), list) else []
-
-    @property
-    def properties(self) -> dict[str, Any]:
-        return value if isinstance(value := _at(self.schema, "properties"), dict) else {}
+    def child(self, step: str | int) -> _Field:
+        """The field under a key or an index."""
+        nodes = []
+        if isinstance(self.shape, Array) and isinstance(step, int):
+            nodes = [self.shape.item(step)]
+        elif isinstance(self.shape, Object) and isinstance(step, str):
+            nodes = self.shape.values(step)
+        shapes = [shape for node in nodes if not node.free for shape in node.shapes]
+        filled = (s for s in shapes if not isinstance(s, Choices) or s.values != (None,))
+        return _Field(next(filled, None), _at(self.last, step))
 
     @property
-    def kind(self) -> str:
-        return str(_at(self.schema, "type", 0) or _at(self.schema, "type"))
+    def members(self) -> list[Scalar]:
+        """The values of an enum or a boolean."""
+        values = self.shape.values if isinstance(self.shape, Choices) else ()
+        return [value for value in values if value is not None]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.shape.writable) if isinstance(self.shape, Object) else []
 
     @property
     def opening(self) -> str:
         """A value's first characters, which tokenizers merge with what stands before them."""
-        inner = _OPENERS.get(self.child(0).kind, "") if self.kind == "array" else ""
-        return _OPENERS.get(self.kind, "") + inner
+        shapes = [self.shape, self.child(0).shape]
+        return "".join(
+            '"'
+            if isinstance(s, Choices) and isinstance(s.values[0], str)
+            else _OPENERS.get(type(s), "")
+            for s in shapes
+        )
 
 
 class Arguments:
     """One position in a call's arguments.
 
     Args:
+        last: the arguments of the turn's last call, if that was to the same tool.
         call: the call's text so far.
         earlier: the turn's text before the call.
     """
 
-    def __init__(self, top: Slot, cursor: Cursor, hints: Hints, call: str, earlier: str) -> None:
+    def __init__(
+        self, position: Position, last: Any, hints: Hints, call: str, earlier: str
+    ) -> None:
+        tool, root, cursor = position
         self._cursor, self._hints, self._call, self._earlier = cursor, hints, call, earlier
-        self._slots = [top]  # Each open object or array, and then the value in the innermost.
+        self._default = _at(tool.parameters, "properties", *cursor.path, "default")
+        # Each open object or array, and then the value in the innermost.
+        self._fields = [_Field(root.shapes[0], last)]
         for step in cursor.path:
-            self._slots.append(self._slots[-1].child(step))
+            self._fields.append(self._fields[-1].child(step))
 
-    def ahead(self) -> Iterator[Piece]:
+    def ahead(self) -> Iterator[Guess]:
         """The text that is likely to come, as far as the end of the arguments or the next value."""
         levels, quoted = self._cursor.levels, self._cursor.quoted
         read = self._cursor.text.decode(errors="ignore")
@@ -97,9 +106,9 @@ class Arguments:
             started = read[len(separator) :]
             yield from self._member(written, "") if at is None else self._value(started)
 
-    def _value(self, started: str) -> Iterator[Piece]:
-        slot = self._slots[-1]
-        for value, likelihood in self._candidates(slot, started):
+    def _value(self, started: str) -> Iterator[Guess]:
+        field = self._fields[-1]
+        for value, likelihood in self._candidates(field, started):
             if value.startswith(started):
                 quote = '"' if value[0] == '"' and not started else ""
                 yield quote, 1
@@ -108,80 +117,84 @@ class Arguments:
                 return
         if not started:
             # Tokenizers split a number from the space before it only if they see a digit.
-            yield (slot.opening, 0.95) if slot.opening else ("0", 0)
+            yield (field.opening, 0.95) if field.opening else ("0", 0)
 
-    def _candidates(self, slot: Slot, started: str) -> Iterator[Piece]:
+    def _candidates(self, field: _Field, started: str) -> Iterator[Guess]:
         """Whole values as JSON, the likeliest first."""
-        if slot.kind in ("array", "object"):
+        if isinstance(field.shape, Array | Object):
             return
         begun = bool(started.strip('"'))
-        members = [True, False] if slot.kind == "boolean" else slot.listed("enum")
-        requested, likelihood = self._requested(slot, members)
+        members = field.members
+        requested, likelihood = self._requested(field)
         fresh = [value for value in requested if not _holds(self._call, value)]
         # A second call mostly changes one value, to the one that the request names next.
         new = [value for value in fresh if not _holds(self._earlier, value)]
-        last = [] if slot.last is None else [_json(slot.last)]
+        last = [] if field.last is None else [_json(field.last)]
         if begun:  # A value that begins as expected nearly always goes on so.
             yield from ((value, 0.95) for value in [*last, *fresh, *requested])
         elif last and last[0] not in requested:
             yield last[0], 0.7
         yield from ((value, likelihood) for value in [*new, *last, *fresh])
-        if (default := _at(slot.schema, "default")) is not None:
-            yield _json(default), 0.9 if begun else 0.5
+        if self._default is not None:
+            yield _json(self._default), 0.9 if begun else 0.5
         yield from ((_json(member), 0.9 if begun else 1 / len(members)) for member in members)
         if begun and started[0] != '"':
             yield started, 0.6
         elif begun and (rest := self._hints.rest_of_phrase(started[1:])) is not None:
             yield f'{started}{escaped(rest)}"', 0.8 if rest else 0.6
 
-    def _requested(self, slot: Slot, members: list[Any]) -> tuple[list[str], float]:
-        """The values for this slot that the request holds, and how likely the first is."""
-        if members:
-            named = [m for m in members if isinstance(m, str) and self._hints.mentions(m)]
+    def _requested(self, field: _Field) -> tuple[list[str], float]:
+        """The values for this field that the request holds, and how likely the first is."""
+        if field.members:
+            named = [m for m in field.members if isinstance(m, str) and self._hints.mentions(m)]
             return list(map(_json, named)), 0.8
-        if slot.kind in _NUMERIC:
+        if isinstance(field.shape, Number):
             return self._hints.numbers, 0.65
         return list(map(_json, self._hints.phrases)), 0.55
 
-    def _after(self, value: str) -> Iterator[Piece]:
+    def _after(self, value: str) -> Iterator[Guess]:
         """What follows a finished value."""
         levels = self._cursor.levels
-        for level, slot in reversed(list(zip(levels, self._slots, strict=False))):
+        for level, field in reversed(list(zip(levels, self._fields, strict=False))):
             if not isinstance(level.at, int):
-                for key, likelihood in self._keys(slot, level.keys):
-                    yield f", {_json(key)}: {slot.child(key).opening}", likelihood
+                for key, likelihood in self._keys(field, level.keys):
+                    yield f", {_json(key)}: {field.child(key).opening}", likelihood
                     return
                 yield "}", 0.8
             elif level is levels[-1] and self._hints.lists_more_after(value):
-                yield f", {slot.child(0).opening}", 0.7
+                yield f", {field.child(0).opening}", 0.7
                 return
             else:
                 yield "]", 0.6
         yield self._hints.closer, 1
 
-    def _member(self, written: frozenset[str], started: str) -> Iterator[Piece]:
+    def _member(self, written: frozenset[str], started: str) -> Iterator[Guess]:
         """The next key, of which `started` is there, and the start of its value."""
-        slot = self._slots[-1]
-        others = [(key, 0.6) for key in slot.properties if key not in written]
-        for key, likelihood in [*self._keys(slot, written), *others]:
-            if (text := f"{_json(key)}: {slot.child(key).opening}").startswith(started):
+        field = self._fields[-1]
+        others = [(key, 0.6) for key in field.keys if key not in written]
+        for key, likelihood in [*self._keys(field, written), *others]:
+            if (text := f"{_json(key)}: {field.child(key).opening}").startswith(started):
                 yield text[len(started) :], 1 if started[1:] else likelihood
                 return
 
-    def _keys(self, slot: Slot, written: frozenset[str]) -> Iterator[Piece]:
+    def _keys(self, field: _Field, written: frozenset[str]) -> Iterator[Guess]:
         """The keys that are likely still to come, in order."""
-        if isinstance(slot.last, dict):
-            yield from ((key, 0.95) for key in slot.last if key not in written)
+        if isinstance(field.last, dict):
+            yield from ((key, 0.95) for key in field.last if key not in written)
             return
-        for key in slot.properties:
-            if key not in written and key in slot.listed("required"):
+        for key in field.keys:
+            if (
+                key not in written
+                and isinstance(field.shape, Object)
+                and key in field.shape.required
+            ):
                 yield key, 0.9
-            elif key not in written and self._asked_for(key, slot.child(key)):
+            elif key not in written and self._asked_for(key, field.child(key)):
                 yield key, 0.6
 
-    def _asked_for(self, key: str, slot: Slot) -> bool:
-        if slot.kind in _NUMERIC or slot.listed("enum"):
-            requested, _ = self._requested(slot, slot.listed("enum"))
+    def _asked_for(self, key: str, field: _Field) -> bool:
+        if isinstance(field.shape, Number) or any(isinstance(m, str) for m in field.members):
+            requested, _ = self._requested(field)
             return any(not _holds(self._call, value) for value in requested)
         return not stems(key).isdisjoint(self._hints.stems)
 

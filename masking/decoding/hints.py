@@ -6,10 +6,8 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from masking.constraint.automaton import Automaton
+from masking.constraint import Constraint
 
 _RECENT = 1024  # Tokens. Looking no further back keeps a turn's cost apart from the context's size.
 _MOST_VALUES = 24  # Of one kind. A long result has hundreds, and their order says nothing.
@@ -37,21 +35,21 @@ def escaped(text: str) -> str:
 class Hints:
     """The end of a prompt. Its last message is "the request", also when it is a tool's result."""
 
-    def __init__(self, prompt: Sequence[int], automaton: Automaton) -> None:
+    def __init__(self, prompt: Sequence[int], constraint: Constraint) -> None:
         self._ids = prompt[-_RECENT:]
-        self._automaton = automaton
-        self.closer = automaton.glue.frame.after  # What follows a call's arguments.
+        self._constraint = constraint
+        self.closer = constraint.format.after_arguments  # What follows a call's arguments.
 
     @cached_property
     def recent(self) -> str:
         """All of it, as text."""
-        return self._automaton.vocabulary.decode(self._ids).decode(errors="ignore")
+        return self._constraint.vocabulary.decode(self._ids).decode(errors="ignore")
 
     @cached_property
     def request(self) -> str:
         """What stands between the last end of a turn and the control token before that."""
-        ids, vocabulary = self._ids, self._automaton.vocabulary
-        end = next((i for i in reversed(range(len(ids))) if ids[i] in self._automaton.ends), 0)
+        ids, vocabulary = self._ids, self._constraint.vocabulary
+        end = next((i for i in reversed(range(len(ids))) if ids[i] in self._constraint.ends), 0)
         start = next((i + 1 for i in reversed(range(end)) if ids[i] in vocabulary.control), 0)
         return vocabulary.decode(ids[start:end]).decode(errors="ignore")
 

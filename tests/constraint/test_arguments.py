@@ -6,6 +6,7 @@ from hypothesis import example, given
 from masking import Choice, ToolMask
 from masking.constraint import arguments
 from masking.constraint.arguments import ArgumentNode
+from masking.constraint.tokens import TokenTables
 from tests import support
 from tests.drive import passes, random_walk, turn_ids
 from tests.strategies import catalogs
@@ -38,19 +39,21 @@ TRICKY = {
 def test_shared_states_allow_what_a_new_matcher_allows(tools):
     mask, choice = ToolMask(BYTES, tools), Choice.required(max_calls=1)
     constraint, grammars = mask._bind(Choice.required()), {}
-    lexicon = constraint._envelope.lexicon
+    tables = TokenTables.of(constraint.vocabulary)
     for seed in range(3 * len(tools) + 20 * (len(tools) == len(TRICKY))):
         state, written = constraint.start, []
         for token in mask.parse(random_walk(mask, choice, seed, limit=120)).ids:
             if isinstance(state.place, ArgumentNode):
                 if state.tool not in grammars:
-                    grammars[state.tool] = mask._engine.compile(constraint.tool(state), {})
+                    grammars[state.tool] = mask._constraints.engine.compile(
+                        constraint.position(state).tool, {}
+                    )
                 matcher = grammars[state.tool].matcher()
                 matcher.consume(written)
-                fresh = lexicon.token_set(matcher.bitmask()).to_array(len(BYTES))
+                fresh = tables.token_set(matcher.bitmask()).to_array(len(BYTES))
                 ours = constraint.allowed(state).to_array(len(BYTES))
                 if state.place.cursor.rivals:  # Repeats are banned on top.
-                    fresh &= ours | ~lexicon.quoting
+                    fresh &= ours | ~tables.quoting
                 assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
                 written.append(token)
             state = constraint.step(state, token)
@@ -127,7 +130,7 @@ def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
     mask = ToolMask(BYTES, [tool("focus", {"tab": {"type": "integer", "maximum": 5000}})])
     for tab in range(1000, 1200):
         assert passes(mask, BYTES, "required", call("focus", {"tab": tab}))
-    assert len(mask._automaton.arguments(0, "{}").graph._nodes) < 60
+    assert len(mask._constraints.arguments(0, "{}").graph._nodes) < 60
 
 
 def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):
@@ -146,7 +149,7 @@ def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):
 
 def test_when_the_engine_gives_up_the_turn_ends_and_the_call_is_rejected(monkeypatch):
     mask = ToolMask(BYTES, TOOLS)
-    matcher = type(mask._engine.compile(mask._catalog.tools[0], {}).matcher())
+    matcher = type(mask._constraints.engine.compile(mask._catalog.tools[0], {}).matcher())
     monkeypatch.setattr(matcher, "bitmask", lambda _: None)
     turn = mask.parse(random_walk(mask, Choice.required(), 0))
     assert (turn.calls, [r.reason for r in turn.rejected]) == ([], ["cut_off"])

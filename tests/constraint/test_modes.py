@@ -64,10 +64,10 @@ def test_a_turn_follows_its_choice(mask, tokenizer, choice, good, bad):
 
 @pytest.mark.parametrize("choice", [Choice.none(), Choice.auto("shell_*")], ids=repr)
 def test_an_opener_spelled_byte_by_byte_escapes_no_mode(mask, tokenizer, choice):
-    bytewise = [mask._automaton.vocabulary.byte_tokens[byte] for byte in b"x<<tool_call>"]
+    bytewise = [mask._vocabulary.byte_tokens[byte] for byte in b"x<<tool_call>"]
     prompt, _ = turn_ids(mask, tokenizer, "")
     assert passes_ids(mask, choice, prompt, bytewise[:-1])
-    rest = mask._automaton.vocabulary.encode(OPEN.removeprefix("<tool_call>").encode())
+    rest = mask._vocabulary.encode(OPEN.removeprefix("<tool_call>").encode())
     assert not passes_ids(mask, choice, prompt, bytewise + rest)
 
 
@@ -97,7 +97,7 @@ def test_the_text_of_a_control_token_can_be_spelled(granite):
     mask = ToolMask(granite, [tool("say", {"a": {"type": "string"}, "b": {"const": "<tools>"}})])
     prompt, _ = turn_ids(mask, granite, "")
     text = call("say", {"a": "<|end_of_text|>", "b": "<tools>"})
-    turn = [*mask._automaton.vocabulary.encode(text.encode()), granite.eos_token_id]
+    turn = [*mask._vocabulary.encode(text.encode()), granite.eos_token_id]
     assert passes_ids(mask, "required", prompt, turn)
     assert mask.parse(prompt + turn).calls[0].arguments == {"a": "<|end_of_text|>", "b": "<tools>"}
 
@@ -114,7 +114,7 @@ def test_an_ordinary_token_that_ends_the_turn_is_banned_in_a_call(granite):
 
 @pytest.mark.parametrize("budget", [1, 5])
 def test_a_think_budget_closes_the_block_by_force(mask, tokenizer, budget):
-    vocabulary, choice = mask._automaton.vocabulary, Choice.required(think=budget)
+    vocabulary, choice = mask._vocabulary, Choice.required(think=budget)
     prompt, _ = turn_ids(mask, tokenizer, "")
     opened = [vocabulary.byte_tokens[b] for b in b"x" * budget]
     head = vocabulary.encode(b"<think>")
@@ -203,7 +203,7 @@ def test_an_empty_think_block_is_prefilled_and_may_also_be_generated(kind):
     tokenizer = support.tokenizer(kind)
     mask = ToolMask(tokenizer, TOOLS, template=support.TEMPLATE_WITH_EMPTY_THINK)
     empty = "<think>\n\n</think>\n\n"
-    spelled = mask._automaton.vocabulary.as_tokenized
+    spelled = mask._vocabulary.as_tokenized
     assert mask.prefill(Choice.none()) == spelled(empty)
     assert mask.prefill(Choice.specified()).startswith(spelled(empty + "<tool_call>\n"))
     assert mask.prefill(Choice.required(think=True)) == ""
@@ -219,7 +219,7 @@ def test_an_empty_think_block_is_prefilled_and_may_also_be_generated(kind):
 def test_a_new_choice_compiles_nothing_and_a_schema_is_compiled_once(granite, monkeypatch):
     twins = [tool(f"twin_{n}", {"text": {"type": "string"}}) for n in range(3)]
     mask, compiled = ToolMask(granite, [*TOOLS, *twins]), []
-    engine, compile_ = type(mask._engine), type(mask._engine).compile
+    engine, compile_ = type(mask._constraints.engine), type(mask._constraints.engine).compile
     monkeypatch.setattr(engine, "compile", lambda *args: compiled.append(1) or compile_(*args))
     for pattern in ("browser_*", "shell_*", "twin_*"):
         assert passes(

@@ -57,6 +57,16 @@ turns = st.tuples(
 ).map("".join)
 
 
+@pytest.fixture(scope="module")
+def small():
+    return support.tokenizer("bytes")
+
+
+@pytest.fixture(scope="module")
+def mask(small):
+    return ToolMask(small, TOOLS)
+
+
 @cache
 def compiler(tokenizer):
     return xgrammar.GrammarCompiler(
@@ -114,7 +124,8 @@ def test_a_thinking_budget_is_counted_in_tokens(mask, small, length, fits):
 def test_the_tag_after_a_prefill_takes_the_rest_of_the_turn(small, think):
     mask = ToolMask(small, TOOLS, template=QUIET)
     prefill, rest = ("<think>\n", "Hm.</think>\n\n") if think else (THOUGHTS[1], "")
-    tag = mask._tags.of(mask._bind(Choice.required(think=think)), after=prefill)
+    constraint = mask._bind(Choice.required(think=think))
+    tag = mask._constraints.tags.of(constraint.choice, constraint.names, after=prefill)
     assert takes(tag, small, rest + CALLS[2])
     assert not takes(tag, small, prefill + rest + CALLS[2])
 

@@ -28,7 +28,7 @@ CATALOG = [
 ]
 
 
-def misses(mask, messages, turn, choice="required"):
+def misses(mask, messages, turn, choice="required", guesses=None):
     """The positions of a turn that are neither forced nor guessed, were each to start a pass."""
     constraint, missed = mask._bind(choice), []
     drafter, state = Drafter(header(messages, mask), constraint, 0.1), constraint.start
@@ -38,6 +38,8 @@ def misses(mask, messages, turn, choice="required"):
         if allowed.only is None:
             guess = drafter.guess(state, allowed)
             assert guess is None or guess in allowed
+            if guess is not None and guesses is not None and constraint.position(state):
+                guesses.append(guess)
             missed += [token] * (guess != token)
         state = constraint.step(state, token)
     return missed
@@ -75,11 +77,13 @@ def test_a_long_text_is_copied_through_its_escapes(granite):
 
 
 def guess_along_random_turns(mask, name, seeds):
-    choice = Choice.specified(name, max_calls=2)
+    """The guesses made inside the arguments, each of which `misses` has found legal."""
+    choice, guesses = Choice.specified(name, max_calls=2), []
     for seed in seeds:
         ids = random_walk(mask, choice, seed, limit=150)
-        start = mask._automaton.header.locate(np.array(ids)).turn
-        misses(mask, ask("Is 'x' 3, or \\ud83d (-1.5e9)? Zoë"), ids[start:], choice)
+        start = mask._bind(choice).locate(np.array(ids)).turn
+        misses(mask, ask("Is 'x' 3, or \\ud83d (-1.5e9)? Zoë"), ids[start:], choice, guesses)
+    return guesses
 
 
 @pytest.mark.parametrize("engine", ["llguidance", None])
@@ -99,11 +103,14 @@ def test_guesses_are_legal_under_unusual_schemas(schema, engine):
     mask = ToolMask(
         MASK._tokenizer, [tool("odd", {"a": schema, 'b"\\': schema}, ["a"])], engine=engine
     )
-    guess_along_random_turns(mask, "odd", range(4))
+    assert guess_along_random_turns(mask, "odd", range(4))
 
 
 @needs_data
 def test_guesses_are_legal_under_real_schemas():
+    guessed = []
     for path in sorted((DATA / "catalogs").glob("*.json")):
         for definition in load_tools(path)[::12]:
-            guess_along_random_turns(ToolMask(MASK._tokenizer, [definition]), definition.name, [0])
+            mask = ToolMask(MASK._tokenizer, [definition])
+            guessed.append(bool(guess_along_random_turns(mask, definition.name, [0])))
+    assert sum(guessed) > len(guessed) / 2

@@ -4,10 +4,10 @@ import codecs
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
-from masking.constraint.scanner import CALL_CLOSE, CALL_OPEN, Region, Scan, Stretch, scan
-from masking.constraint.verdict import NAME, judge, written_name
+from masking.constraint.scanner import Region, Scan, Scanner, Stretch
+from masking.constraint.verdict import NAME, AllowedTools, written_name
+from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import (
     ArgumentsDelta,
     CallEnd,
@@ -25,7 +25,7 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 _UP_TO_ARGUMENTS = re.compile(NAME.pattern + r'\s*,\s*"arguments"\s*:\s*(?=\S)')
 
 
-class Reader:
+class Parser:
     """Turns ids into events. It takes any tokenisation, and never raises on what it reads.
 
     Args:
@@ -34,8 +34,16 @@ class Reader:
         spill: bytes of the turn that came before its first id.
     """
 
-    def __init__(self, constraint: Any, offset: int, spill: bytes = b"") -> None:
-        self._constraint = constraint
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        ends: frozenset[int],
+        scanner: Scanner,
+        tools: AllowedTools,
+        offset: int,
+        spill: bytes,
+    ) -> None:
+        self._vocabulary, self._ends, self._scanner, self._tools = vocabulary, ends, scanner, tools
         self._offset = offset
         self._unread = spill
         self._at = Scan()
@@ -48,18 +56,18 @@ class Reader:
 
     def feed(self, ids: Iterable[int]) -> list[Event]:
         """Read on. Whatever follows the end of the turn is padding."""
-        automaton, spoken = self._constraint, []
+        spoken = []
         for token in ids:
             if self._ended:
                 break
             self._ids.append(token)
-            self._ended = token in automaton.ends
+            self._ended = token in self._ends
             if not self._ended:
                 spoken.append(token)
-        data, self._unread = self._unread + automaton.vocabulary.decode(spoken), b""
+        data, self._unread = self._unread + self._vocabulary.decode(spoken), b""
         events = []
         while data:
-            stretch = scan(self._at, data)
+            stretch = self._scanner.scan(self._at, data)
             events += self._take(stretch)
             data, self._at = stretch.rest, stretch.then
         return events
@@ -74,9 +82,9 @@ class Reader:
         events = self.feed(())
         region, held = self._at
         ended = self._ended or stopped
-        expected = self._calls or self._constraint.choice.mode in ("required", "specified")
+        expected = self._calls or self._tools.choice.mode in ("required", "specified")
         if region in (Region.START, Region.TEXT) and held and expected and not ended:
-            held, marker = b"", CALL_OPEN  # Cut off inside the opener.
+            held, marker = b"", self._scanner.opener  # Cut off inside the opener.
         else:
             marker = b""
         events += self._take(Stretch(region, held, marker, b"", self._at))
@@ -90,20 +98,21 @@ class Reader:
 
     def _take(self, stretch: Stretch) -> list[Event]:
         region, content, marker, _, _ = stretch
+        opener, closer = self._scanner.opener, self._scanner.closer
         if region is Region.THINK:
-            if marker == CALL_OPEN:  # Thinking can't open a call.
+            if marker == opener:  # Thinking can't open a call.
                 content, marker = content + marker, b""
             events = self._reasoning.add(content)
             return events + self._reasoning.meet_tag() if marker else events
         if self._call:
-            if marker not in (CALL_OPEN, CALL_CLOSE):
+            if marker not in (opener, closer):
                 return self._call.add(content + marker)
-            events = self._call.add(content) + self._end_call(closed=marker == CALL_CLOSE)
+            events = self._call.add(content) + self._end_call(closed=marker == closer)
         else:
             events = self._text.add(content)
         if marker:
             events += self._text.meet_tag() + self._reasoning.meet_tag()
-        if marker == CALL_OPEN:
+        if marker == opener:
             self._call = _Call(f"call_{self._offset}_{len(self._calls) + len(self._rejected)}")
         return events
 
@@ -118,10 +127,7 @@ class Reader:
         elif call.veto:
             verdict = RejectedCall(call.id, call.veto[0], "substitution", call.veto[1], text)
         else:
-            c = self._constraint
-            verdict = judge(
-                bytes(call.body), call.id, len(self._calls), c.catalog, c.choice, c.names
-            )
+            verdict = self._tools.judge(bytes(call.body), call.id, len(self._calls))
         if isinstance(verdict, ToolCall):
             self._calls.append(verdict)
         else:
@@ -130,7 +136,7 @@ class Reader:
 
 
 class _Prose:
-    """Text or reasoning, less the whitespace next to tags, which belongs to the layout."""
+    """Text or reasoning, less the whitespace next to tags, which belongs to the format."""
 
     def __init__(self, delta: type[TextDelta | ReasoningDelta]) -> None:
         self._delta = delta
