@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from masking.errors import MaskingError
-from masking.formats.layout import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Layout
+from masking.formats.call_format import CallFormat, TurnStart
 from masking.formats.template import HERMES, Message, Template, TemplateFailure, hermes_source
 
 NAME = "probe_tool"
@@ -32,8 +32,8 @@ CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RESULT: Message = {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}
 
 
-def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Template, Layout]:
-    """The template to use for a model whose own is `own`, and its layout.
+def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Template, CallFormat]:
+    """The template to use for a model whose own is `own`, and its format.
 
     Args:
         own: it has an empty source if the model has none.
@@ -45,9 +45,9 @@ def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Tem
         return own, replace(_read_turn(own, control), **calls)
     ours = Template(hermes_source(), own.variables)
     try:
-        layout = _read_turn(own, control)
-        frame = _read_frame(own, layout, control)
-        return replace(ours, variables={"frame": frame}), layout
+        format = _read_turn(own, control)
+        frame = _role_markers(own, format, control)
+        return replace(ours, variables={"frame": frame}), format
     except MaskingError:
         with suppress(MaskingError):
             return ours, _read_turn(ours, control)
@@ -59,19 +59,19 @@ def adopt(own: Template, control: re.Pattern[str], *, impose: bool) -> tuple[Tem
     )
 
 
-def _read_calls(template: Template) -> dict[str, str] | None:
-    """The parts of `Layout` that describe a call, or None if the template has no use for tools."""
+def _read_calls(template: Template) -> dict[str, Any] | None:
+    """The fields of `CallFormat` for a call, or None if the template has no use for tools."""
     prompt = template.render([USER], [TOOL])
     if NAME not in prompt:
         return None
     written = _after(template.render([USER, CALLING, RESULT], [TOOL]), USER["content"])
-    if "probe_value" not in written and CALL_OPEN in prompt:
+    if "probe_value" not in written and "<tool_call>" in prompt:
         return None  # It asks for Hermes calls, but would lose them from the history.
     arguments = json.dumps(ARGUMENTS)
     shape = (
-        rf'{CALL_OPEN}(?P<before_name>\s*{{\s*"name"\s*:\s*"){NAME}'
+        rf'(?P<before_name><tool_call>\s*{{\s*"name"\s*:\s*"){NAME}'
         rf'(?P<after_name>"\s*,\s*"arguments"\s*:\s*){re.escape(arguments)}'
-        rf"(?P<after_arguments>\s*}}\s*){CALL_CLOSE}"
+        rf"(?P<after_arguments>\s*}}\s*</tool_call>)"
     )
     call = re.search(shape, written)
     if call is None:
@@ -79,19 +79,19 @@ def _read_calls(template: Template) -> dict[str, str] | None:
         raise MaskingError(
             f"This chat template writes tool calls in another format, such as {sample!r:.120}. "
             "Only the Hermes format is supported: JSON with a name and arguments, between "
-            f"{CALL_OPEN} tags. Use a model that was trained on it, or pass template={HERMES!r} "
+            f"<tool_call> tags. Use a model that was trained on it, or pass template={HERMES!r} "
             "to impose it."
         )
     parts = call.groupdict()
     with suppress(TemplateFailure):  # Some templates refuse a second call.
         twice = template.render([USER, {**CALLING, "tool_calls": [_CALL, _CALL]}], [TOOL])
-        if between := re.search(rf"{re.escape(call[0])}(\s*){CALL_OPEN}", twice):
-            parts["separator"] = between[1]
+        if between := re.search(rf"{re.escape(call[0])}(\s*)<tool_call>", twice):
+            parts["between_calls"] = between[1]
     return parts
 
 
-def _read_turn(template: Template, control: re.Pattern[str]) -> Layout:
-    """The parts of `Layout` around the calls: the header, the think block and the end."""
+def _read_turn(template: Template, control: re.Pattern[str]) -> CallFormat:
+    """The parts of `CallFormat` around the calls: the header, the think block and the end."""
     header, off = _read_header(template, control, thinking=False)
     _, on = _read_header(template, control, thinking=True)
     closing = _after(template.render([USER, ANSWER, USER], [TOOL]), ANSWER["content"]).lstrip()
@@ -101,10 +101,11 @@ def _read_turn(template: Template, control: re.Pattern[str]) -> Layout:
             f"This chat template ends an assistant turn with {closing!r:.40}, which is no special "
             "token of this tokenizer. Use the tokenizer that belongs to the template."
         )
-    open_think = on if on and THINK_CLOSE not in on else ""
-    if off and THINK_CLOSE not in off:  # The model always thinks, so all we can do is close it.
-        off += f"\n{THINK_CLOSE}\n\n"
-    return Layout(header, end[0], empty_think=off, open_think=open_think)
+    open_think = on if on and "</think>" not in on else ""
+    if off and "</think>" not in off:  # The model always thinks, so all we can do is close it.
+        off += "\n</think>\n\n"
+    start = TurnStart(header, off, open_think)
+    return CallFormat(start, start, end[0], end[0])
 
 
 def _read_header(template: Template, control: re.Pattern[str], thinking: bool) -> tuple[str, str]:
@@ -112,7 +113,7 @@ def _read_header(template: Template, control: re.Pattern[str], thinking: bool) -
     prompt = template.render([USER], [TOOL], enable_thinking=thinking, thinking=thinking)
     tail = _after(prompt, USER["content"]).lstrip()
     user_end = control.match(tail)
-    header, tag, block = tail[user_end.end() if user_end else 0 :].lstrip().partition(THINK_OPEN)
+    header, tag, block = tail[user_end.end() if user_end else 0 :].lstrip().partition("<think>")
     if not control.match(header):
         raise MaskingError(
             f"The chat template has no assistant header that starts with a special token of this "
@@ -122,12 +123,14 @@ def _read_header(template: Template, control: re.Pattern[str], thinking: bool) -
     return header, tag + block
 
 
-def _read_frame(template: Template, layout: Layout, control: re.Pattern[str]) -> dict[str, str]:
+def _role_markers(
+    template: Template, format: CallFormat, control: re.Pattern[str]
+) -> dict[str, str]:
     """The text around each role's turn, as our Hermes template takes it."""
     text = template.render([USER, ANSWER, USER], None)
     between = _after(text, ANSWER["content"]).partition(USER["content"])[0]
-    user = _after(between, layout.end).lstrip()
-    end_user = _after(text, USER["content"]).partition(layout.header)[0]
+    user = _after(between, format.end).lstrip()
+    end_user = _after(text, USER["content"]).partition(format.after_user.header)[0]
     if not control.match(user) or user not in text.partition(USER["content"])[0]:
         raise MaskingError(
             "The chat template has no header for a user's turn that starts with a special token "
@@ -142,7 +145,7 @@ def _read_frame(template: Template, layout: Layout, control: re.Pattern[str]) ->
         "start": text.partition(system)[0],
         "system": system,
         "user": user,
-        "assistant": layout.header,
+        "assistant": format.after_user.header,
         "end_user": end_user,
         "end_assistant": between.removesuffix(user),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -35,13 +36,14 @@ class _BoundTemplate:
     def __init__(self, encoder: Encoder, own: Template, impose: bool) -> None:
         self.encoder = encoder
         self.escaper = Escaper(encoder.markers, HERMES_TAGS)
-        self.template, self.layout = probe.adopt(own, encoder.control, impose=impose)
+        self.template, self.format = probe.adopt(own, encoder.control, impose=impose)
 
     def before_header(self, prompt: str) -> str:
-        text, header, _ = prompt.rpartition(self.layout.header)
-        if not header:
+        header = self.format.after_user.header
+        text, found, _ = prompt.rpartition(header)
+        if not found:
             raise MaskingError(
-                f"The chat template wrote no assistant header ({self.layout.header!r}) for these "
+                f"The chat template wrote no assistant header ({header!r}) for these "
                 "messages. Check template_kwargs, and end with a user's message or a result."
             )
         return text
@@ -52,12 +54,12 @@ class _BoundTemplate:
         lead, last_word = (probe.CALLING, "probe_value") if calling else (probe.ANSWER, "_answer")
         prompt = self.template.render([probe.USER, lead, *messages], [probe.TOOL], **extra)
         rest = self.before_header(prompt).partition(probe.USER["content"])[2]
-        return rest.partition(last_word)[2].partition(self.layout.end)[2].lstrip()
+        return rest.partition(last_word)[2].partition(self.format.end)[2].lstrip()
 
     @cached_property
     def fingerprint(self) -> tuple[str, list[int]]:
         # Fine-tunes of one model differ in their markers, and other models in everything.
-        wanted = self.layout.header + self.layout.end + "".join(HERMES_TAGS)
+        wanted = self.format.after_user.header + self.format.end + "".join(HERMES_TAGS)
         text = f'{wanted}東京, naïve {{tabs: [3, 45]}}; open "https://example.com/?q=1024" and'
         return text, self.encoder.encode(text, at_start=True)
 
@@ -80,7 +82,7 @@ class Chat:
     that came last ("opening" for the opening).
 
     Attributes:
-        layout: how the template lays out an assistant turn.
+        format: how the model writes a turn.
         given: the `template` argument, with a path replaced by the source that it held.
     """
 
@@ -103,8 +105,8 @@ class Chat:
         self._bound = known[key]
         self._listing = ToolListing(self._bound.template, self._bound.escaper, tools)
         self._arguments = (tokenizer, tools, self.given)
-        self.layout = self._bound.layout
-        self.format = self.layout.as_format()
+        self.format = self._bound.format
+        self.layout = SimpleNamespace(header=self.format.after_user.header, end=self.format.end)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Chat, self._arguments
@@ -116,7 +118,7 @@ class Chat:
 
     def encode(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""
-        text = self._whole(self._hide(messages), template_kwargs) + self.layout.header
+        text = self._whole(self._hide(messages), template_kwargs) + self.format.after_user.header
         return self._bound.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
@@ -150,7 +152,7 @@ class Chat:
 
     def header(self, after: str) -> list[int]:
         """The ids to append to open an assistant turn."""
-        text = self._bound.gaps[after] + self.layout.header
+        text = self._bound.gaps[after] + self.format.after_user.header
         return self._bound.encoder.encode(text, at_start=False)
 
     def _whole(self, hidden: Sequence[Message], template_kwargs: Variables) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from masking.errors import MaskingError
-from masking.formats.layout import Layout
+from masking.formats.call_format import CallFormat, TurnStart
 from masking.formats.template import hermes_source
 from masking.prompt.chat import Chat
 from masking.tools.definitions import as_tools
@@ -19,8 +19,13 @@ from tests.prompt.templates import (
 )
 from tests.support import ASK, needs_data
 
+
+def hermes(header="<|im_start|>assistant\n", end="<|im_end|>", empty_think=""):
+    start = TurnStart(header, empty_think)
+    return CallFormat(start, start, end, end)
+
+
 TOOLS = as_tools(support.TOOLS)
-CHATML = Layout("<|im_start|>assistant\n", "<|im_end|>")
 LLAMA = FOLDER / "meta-llama-Llama-3.1-8B-Instruct.jinja"
 OTHER_FORMATS = {
     FOLDER / "Qwen3.5-4B.jinja": "<function=",
@@ -31,14 +36,14 @@ OTHER_FORMATS = {
 
 def test_granite_has_its_own_layout(granite):
     header = "<|start_of_role|>assistant<|end_of_role|>"
-    assert Chat(granite, TOOLS).layout == Layout(header, "<|end_of_text|>")
+    assert Chat(granite, TOOLS).format == hermes(header, "<|end_of_text|>")
 
 
 @needs_data
 @pytest.mark.parametrize("path", [HERMES_3, QWEN_2_5, QWEN_3_INSTRUCT, QWEN_3])
 def test_hermes_format_templates_are_read(smol, path):
     think = "<think>\n\n</think>\n\n" if path == QWEN_3 else ""
-    assert Chat(smol, TOOLS, path).layout == Layout(CHATML.header, CHATML.end, empty_think=think)
+    assert Chat(smol, TOOLS, path).format == hermes(empty_think=think)
 
 
 @needs_data
@@ -57,8 +62,9 @@ def test_a_layout_with_other_whitespace_is_read(smol):
     source = source.replace('"}\\n</tool_call>"', '"}</tool_call>"').replace(
         '"\\n" if m', '"" if m'
     )
-    layout = Chat(smol, TOOLS, source).layout
-    assert (layout.before_name, layout.after_arguments, layout.separator) == ('{"name":"', "}", "")
+    layout = Chat(smol, TOOLS, source).format
+    assert (layout.before_name, layout.between_calls) == ('<tool_call>{"name":"', "")
+    assert layout.after_arguments == "}</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -70,14 +76,14 @@ def test_a_layout_with_other_whitespace_is_read(smol):
 )
 def test_a_prompt_that_opens_a_think_block_stops_at_the_header(smol, suffix, empty):
     chat = Chat(smol, TOOLS, hermes_source() + suffix + "{{ '' }}")
-    assert (chat.layout.open_think, chat.layout.empty_think) == ("<think>\n", empty)
+    assert chat.format.after_user[1:] == (empty, "<think>\n")
     assert chat.encode(ASK) == Chat(smol, TOOLS).encode(ASK)
 
 
 def test_a_template_that_drops_tools_gets_ours(smol):
     chat = Chat(smol, TOOLS)
     text = smol.decode(chat.encode(HISTORY))
-    assert chat.layout == CHATML
+    assert chat.format == hermes()
     assert all(f'"name": "{tool.name}"' in text for tool in TOOLS)
     assert support.call("browser_open", {"url": "b.example", "tab": 2}) in text
 
@@ -116,7 +122,7 @@ def test_a_frame_without_a_system_role_puts_the_tools_in_a_user_turn():
     )
     tokenizer = with_template("bytes", source, ["<turn>", "</turn>"])
     chat = Chat(tokenizer, TOOLS)
-    assert chat.layout == Layout("<turn>model\n", "</turn>")
+    assert chat.format == hermes("<turn>model\n", "</turn>")
     assert tokenizer.decode(chat.opening("Hi.")).startswith("<turn>user\nHi.\n\n# Tools")
 
 

@@ -53,7 +53,7 @@ def test_a_continuation_follows_a_sampled_turn(setup, new):
     whole = chat.encode([*ASK, calls({"url": "a"}), *new])
     tail = chat.continuation(new, "assistant") + chat.header(new[-1]["role"])
     assert whole[-len(tail) :] == tail
-    assert setup.tokenizer.decode(whole[: -len(tail)]).endswith(chat.layout.end)
+    assert setup.tokenizer.decode(whole[: -len(tail)]).endswith(chat.format.end)
     assert "</tool_call>" in setup.tokenizer.decode(whole[: -len(tail)][-12:])
 
 
