@@ -1,13 +1,24 @@
-"""The narrow protocol behind which an argument engine sits."""
+"""What an engine gives the mask: for each tool, a grammar of its arguments."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from threading import Lock
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
-from masking.schema.regular import Regular
-from masking.tools.catalog import Gap, Tool
+from masking.schema.normal import any_object
+from masking.schema.regular import ANYTHING, Regular, either, word
+from masking.schema.shapes import Array, Choices, Node, Number, Object, Path, Relaxed, Shape, String
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.tools.catalog import Gap, Tool, gaps_of, prepare, unenforced
 
-Path: TypeAlias = tuple[str | int, ...]
-"""Where a value stands in the arguments: its keys and array indices from the top."""
+BITS = 64
+"""How many declared keys an engine keeps from repeating. llguidance has one bit for each."""
+_MAX_WORDS = 1000
+_T = TypeVar("_T")
 
 
 class Surround(NamedTuple):
@@ -44,37 +55,148 @@ class Matcher(Protocol):
         """
 
 
-class Grammar(Protocol):
-    """The arguments of one tool.
+class _Place(NamedTuple):
+    nodes: frozenset[Node]
+    """Those of all the branches that have a value at some path."""
+    lengths: Lengths | None
+    independent: bool
+    any_digits: bool
+
+
+class Grammar:
+    """The arguments of one tool: a `matcher()` at their start, and what holds at each path.
 
     `lengths`, `independent` and `any_digits` let the mask treat different texts as one state.
     None and False are always safe.
     """
 
-    def matcher(self) -> Matcher:
-        """A new matcher at the start."""
+    def __init__(self, root: Node, matcher: Callable[[], Matcher]) -> None:
+        self.matcher = matcher
+        self._at = lru_cache(4096)(lambda path: _place(root, path))
+        self._distinct = cache(_distinct)
 
     def lengths(self, path: Path) -> Lengths | None:
         """The lengths that every branch takes at `path`, unless one asks more of a string."""
+        return self._at(path).lengths
 
     def independent(self, path: Path) -> bool:
         """Whether the same texts may follow the value at `path`, whichever value it is."""
+        return self._at(path).independent
 
     def any_digits(self, path: Path) -> bool:
         """Whether `path` is `independent`, and no bound, step or enum limits a number there."""
+        return self._at(path).any_digits
 
     def distinct(self, path: Path, array: bool) -> Regular | None:
         """The keys of the object at `path`, or the strings in the array, if none may repeat.
 
         It may hold more strings than can be written. None leaves repeats to the engine.
         """
+        return self._distinct(self._at(path).nodes, array)
 
 
-class Engine(Protocol):
-    """Turns a tool's schema into a grammar."""
+@dataclass(frozen=True)
+class Engine(ABC):
+    """Turns a tool's schema into a grammar. If it is too large, that takes any JSON object."""
+
+    name: ClassVar[str]
+    vocabulary: Vocabulary
+    surround: Surround
+    key_order: str
+    extra_keys: bool
+    names_only: bool = False
+    """Whether to take any JSON object for every tool. An invalid schema is still an error."""
 
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
         """The grammar for `tool`, where each argument in `narrow` also meets that schema."""
+        root = prepare(tool, narrow, self.extra_keys).normal.root
+        grammar = (None if self.names_only else self.grammar(root)) or self.grammar(any_object())
+        assert grammar
+        return grammar
 
     def gaps(self, tool: Tool) -> list[Gap]:
         """What `compile` leaves to be validated afterwards."""
+        normal = prepare(tool, {}, self.extra_keys).normal
+        if self.names_only:
+            return [unenforced(tool, "the engine is None")]
+        if (relaxed := self.relaxed(normal.root)) is None:
+            return [unenforced(tool, f"the schema is too large for {self.name}")]
+        return gaps_of(tool, normal.relaxed + relaxed)
+
+    @abstractmethod
+    def grammar(self, root: Node) -> Grammar | None:
+        """The grammar for a normal form, or None if that is too large."""
+
+    @abstractmethod
+    def relaxed(self, root: Node) -> list[Relaxed] | None:
+        """What that grammar leaves out, or None. It is found without setting the vocabulary up."""
+
+
+def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabulary], _T]:
+    """Keep what `build` returns for as long as its vocabulary lives."""
+    built: WeakKeyDictionary[Vocabulary, _T] = WeakKeyDictionary()
+    lock = Lock()
+
+    def cached(vocabulary: Vocabulary) -> _T:
+        with lock:
+            if vocabulary not in built:
+                built[vocabulary] = build(vocabulary)
+            return built[vocabulary]
+
+    return cached
+
+
+def _place(root: Node, path: Path) -> _Place:
+    nodes, independent = {root}, True
+    for step in path:
+        shapes = [shape for node in nodes for shape in node.shapes]
+        if isinstance(step, str):
+            nodes = {n for s in shapes if isinstance(s, Object) for n in s.values(step)}
+        else:
+            arrays = [s for s in shapes if isinstance(s, Array) and step < s.high]
+            nodes = {array.item(step) for array in arrays}
+            nodes |= {array.wanted[0] for array in arrays if array.wanted}
+            independent &= not any(array.unique for array in arrays)
+        # With two nodes, the value picks a branch of a union, and with that what may follow.
+        nodes = {node for node in nodes if node.shapes}
+        independent &= len(nodes) == 1
+    shapes = [shape for node in nodes for shape in node.shapes]
+    strings = [shape for shape in shapes if isinstance(shape, String)]
+    lengths = None
+    if not _words(shapes) and all(string.content is ANYTHING for string in strings):
+        low = max((string.low for string in strings), default=0)
+        lengths = Lengths(low, min((string.high for string in strings), default=math.inf))
+    any_digits = independent and not any(map(_limits_digits, shapes))
+    return _Place(frozenset(nodes), lengths, independent, any_digits)
+
+
+def _words(shapes: list[Shape]) -> list[str]:
+    """The strings in the enums among `shapes`."""
+    return [v for s in shapes if isinstance(s, Choices) for v in s.values if isinstance(v, str)]
+
+
+def _limits_digits(shape: Shape) -> bool:
+    if isinstance(shape, Choices):
+        return any(type(value) in (int, float) for value in shape.values)
+    return isinstance(shape, Number) and (shape.stepped or shape.bounded)
+
+
+def _distinct(nodes: frozenset[Node], array: bool) -> Regular | None:
+    shapes = [shape for node in nodes for shape in node.shapes]
+    if array:
+        arrays = [shape for shape in shapes if isinstance(shape, Array)]
+        items = [shape for each in arrays for node in each.children() for shape in node.shapes]
+        languages, words = [s.language for s in items if isinstance(s, String)], _words(items)
+        if not all(each.unique for each in arrays) or not (languages or words):
+            return None
+    else:
+        objects = [shape for shape in shapes if isinstance(shape, Object)]
+        if not objects:  # The engine has relaxed this place, so any key may stand here.
+            return ANYTHING
+        if not any(each.others or len(each.properties) > BITS for each in objects):
+            return None
+        languages = [names for each in objects for names, _ in each.others]
+        words = [key for each in objects for key in each.writable]
+    if ANYTHING in languages or len(words) > _MAX_WORDS:  # More would take long to put together.
+        return ANYTHING
+    return either(*languages, *map(word, words))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import regex
 
 from masking.schema import regular
-from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Ranges, Regular
+from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Regular
 from masking.schema.syntax import END, START, Class, Group, Item, Mark, NotEcma, Repeat, parse
 
 _SEARCH_SECONDS = 0.25
@@ -64,24 +64,11 @@ def pattern(source: str) -> Pattern:
     return Pattern(source)
 
 
-def bracketed(ranges: Ranges) -> str:
-    """A character class, as Python and Rust both read it."""
-
-    def one(code: int) -> str:
-        if code < 128:
-            return chr(code) if chr(code).isalnum() else rf"\x{code:02X}"
-        return rf"\u{code:04X}" if code < 0x10000 else rf"\U{code:08X}"
-
-    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
-        return one(ranges[0][0])
-    return f"[{''.join(one(a) if a == b else f'{one(a)}-{one(b)}' for a, b in ranges)}]"
-
-
 def _written(item: Item) -> str:
     """The item for the `regex` package, whose shorthands and anchors are not ECMA's."""
     match item:
         case Class(ranges):
-            return bracketed(ranges) if ranges else "(?!)"
+            return regular.bracketed(ranges) if ranges else "(?!)"
         case Group(opener, options):
             return opener + "|".join("".join(map(_written, option)) for option in options) + ")"
         case Repeat(inner, low, high):

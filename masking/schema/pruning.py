@@ -6,13 +6,10 @@ from dataclasses import replace
 from masking.schema.limits import BadSchema
 from masking.schema.shapes import (
     Array,
-    Choices,
     Node,
     Object,
-    Scalar,
     Shape,
     String,
-    identity,
 )
 
 _MAX_SMALLEST = 1_000_000
@@ -26,9 +23,8 @@ def prune(nodes: list[Node]) -> None:
     sizes: _Sizes = dict.fromkeys(nodes, math.inf)
     parents: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
-        for shape in node.shapes:
-            for child in shape.children() if isinstance(shape, Array | Object) else ():
-                parents[child].append(node)
+        for child in node.children():
+            parents[child].append(node)
     stale = dict.fromkeys(reversed(nodes))
     while stale:
         batch, stale = stale, {}
@@ -48,14 +44,6 @@ def prune(nodes: list[Node]) -> None:
     ]
     for node, shapes in zip(nodes, kept, strict=True):
         node.shapes = shapes
-
-
-def scalars(node: Node) -> list[Scalar] | None:
-    """All the values of a node that has only enumerated scalars."""
-    choices = [shape for shape in node.shapes if isinstance(shape, Choices)]
-    if len(choices) < len(node.shapes):
-        return None
-    return list({identity(v): v for shape in choices for v in shape.values}.values())
 
 
 def _smallest(shape: Shape, sizes: _Sizes) -> float:
@@ -84,7 +72,7 @@ def _longest(shape: Array, sizes: _Sizes) -> float:
     for i, node in enumerate((*shape.prefix, shape.rest)):
         if sizes[node] == math.inf:
             return min(i, shape.high)
-    if shape.unique and not shape.prefix and (values := scalars(shape.rest)):
+    if shape.unique and not shape.prefix and (values := shape.rest.scalars()):
         return min(len(values), shape.high)
     return shape.high
 

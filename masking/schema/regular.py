@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -124,7 +124,7 @@ def seq(*parts: Regular) -> Regular:
     flat = _flat("seq", parts)
     if NOTHING in flat:
         return NOTHING
-    # Before a free ending, whatever is optional says nothing.
+    # `a*.*` is just `.*`, so optional parts before a final `.*` are dropped.
     while len(flat) > 1 and flat[-1] is ANYTHING and flat[-2].nullable:
         del flat[-2]
     return flat[0] if len(flat) == 1 else _make("seq", tuple(flat))
@@ -168,6 +168,49 @@ def repeat(part: Regular, low: int = 0, high: float = math.inf) -> Regular:
     return _make("repeat", (part,), low=0 if part.nullable else low, high=high)
 
 
+def optional(*parts: Regular) -> Regular:
+    """One after the other, or nothing."""
+    return repeat(seq(*parts), 0, 1)
+
+
+def with_parts(language: Regular, parts: list[Regular]) -> Regular:
+    """The language's own operator, applied to other parts."""
+    if language.op == "repeat":
+        return repeat(parts[0], language.low, language.high)
+    if language.op == "not":
+        return other_than(parts[0])
+    return {"seq": seq, "alt": either, "and": both}[language.op](*parts)
+
+
+def escape(code: int) -> str:
+    """A character in a regular expression, as Python and Rust both read it."""
+    if code < 128:
+        return chr(code) if chr(code).isalnum() else rf"\x{code:02X}"
+    return rf"\u{code:04X}" if code < 0x10000 else rf"\U{code:08X}"
+
+
+def bracketed(ranges: Ranges, one: Callable[[int], str] = escape) -> str:
+    """A character class, where `one` writes a character."""
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return one(ranges[0][0])
+    return f"[{''.join(one(a) if a == b else f'{one(a)}-{one(b)}' for a, b in ranges)}]"
+
+
+@lru_cache(maxsize=1 << 12)
+def source(language: Regular, one: Callable[[int], str] = escape) -> str:
+    """A plain language as a regular expression for an engine, where `one` writes a character."""
+    parts = [source(part, one) for part in language.parts]
+    match language.op:
+        case "chars":
+            return bracketed(language.ranges, one)
+        case "seq":
+            return "".join(parts)
+        case "alt":
+            return f"(?:{'|'.join(parts)})" if parts else "[a&&b]"  # To Rust, an empty class.
+    repeated = parts[0] if language.parts[0].op in ("chars", "alt") else f"(?:{parts[0]})"
+    return f"{repeated}{{{language.low},{'' if language.high == math.inf else language.high}}}"
+
+
 def _leading(language: Regular) -> tuple[Regular, ...]:
     """The parts that the first character can belong to."""
     if language.op == "seq":
@@ -186,15 +229,10 @@ def _after(language: Regular, code: int) -> Regular:
             return EMPTY if any(a <= code <= b for a, b in language.ranges) else NOTHING
         case "seq":
             return either(*(seq(rest, *language.parts[i + 1 :]) for i, rest in enumerate(rests)))
-        case "alt":
-            return either(*rests)
-        case "and":
-            return both(*rests)
-        case "not":
-            return other_than(rests[0])
         case "repeat":
             fewer = repeat(language.parts[0], max(language.low - 1, 0), language.high - 1)
             return seq(rests[0], fewer)
+    return with_parts(language, rests)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -71,11 +71,18 @@ class Origin(NamedTuple):
 
 NOWHERE = Origin()
 Scalar: TypeAlias = bool | int | float | str | None
+Path: TypeAlias = tuple[str | int, ...]
+"""Where a value stands in the arguments: its keys and array indices from the top."""
 
 
 def identity(value: Scalar) -> object:
     """A key under which 1 equals 1.0 but not true, as in JSON."""
     return (value, isinstance(value, bool))
+
+
+def distinct(values: Iterable[Scalar]) -> tuple[Scalar, ...]:
+    """`values` in order, each once."""
+    return tuple({identity(value): value for value in values}.values())
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,15 @@ class Number:
     """What it is a multiple of, which is whole for an integer."""
     integer: bool = False
     origin: Origin = NOWHERE
+
+    @property
+    def bounded(self) -> bool:
+        return (self.low[0], self.high[0]) != (-math.inf, math.inf)
+
+    @property
+    def stepped(self) -> bool:
+        """Whether `step` says more than that it is an integer."""
+        return self.step is not None and not (self.integer and self.step == 1)
 
     def admits(self, value: Any) -> bool:
         if type(value) not in (int, float) or not self.low <= (value, 0) <= self.high:
@@ -207,14 +223,23 @@ class Node:
     free: bool = False
     """Whether it is any JSON value at all."""
 
+    def children(self) -> list[Node]:
+        """The nodes of its items and of its keys' values."""
+        return [c for s in self.shapes if isinstance(s, Array | Object) for c in s.children()]
+
+    def scalars(self) -> list[Scalar] | None:
+        """All its values, if it has only enumerated scalars."""
+        choices = [shape for shape in self.shapes if isinstance(shape, Choices)]
+        values = distinct(value for shape in choices for value in shape.values)
+        return list(values) if len(choices) == len(self.shapes) else None
+
 
 def reachable(root: Node) -> list[Node]:
     """`root` and every node below it, each once."""
     nodes, seen = [root], {root}
     for node in nodes:
-        for shape in node.shapes:
-            for child in shape.children() if isinstance(shape, Array | Object) else ():
-                if child not in seen:
-                    seen.add(child)
-                    nodes.append(child)
+        for child in node.children():
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
     return nodes

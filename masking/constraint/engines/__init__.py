@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from masking.constraint.engine import Engine, Surround
-from masking.constraint.engines.guidance import GuidanceEngine, NamesOnlyEngine
+from masking.constraint.engines.guidance import GuidanceEngine
 from masking.errors import MaskingError
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -19,17 +19,15 @@ def make_engine(
     """The engine called `name`. It sets the vocabulary up when it first compiles a tool."""
     if key_order not in ("any", "schema"):
         raise MaskingError(f"{key_order!r} is no key_order. Use 'any' or 'schema'.")
-    if name == "llguidance":
-        return GuidanceEngine(vocabulary, surround, key_order, extra_keys)
-    if name is None:
-        return NamesOnlyEngine(vocabulary, surround, key_order, extra_keys)
+    if name in ("llguidance", None):
+        return GuidanceEngine(vocabulary, surround, key_order, extra_keys, names_only=name is None)
     if name != "outlines":
         raise MaskingError(
             f"{name!r} is no engine. Use 'llguidance', 'outlines', or None to mask only the names."
         )
     if find_spec("outlines_core") is None:
         raise MaskingError(
-            "engine='outlines' needs outlines. Install it: pip install 'tool-masking[outlines]'."
+            "engine='outlines' needs outlines. Install it: pip install outlines-core"
         )
     from masking.constraint.engines.outlines import OutlinesEngine
 

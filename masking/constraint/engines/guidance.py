@@ -1,24 +1,16 @@
 """Arguments matched by llguidance."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from threading import Lock
-from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from collections.abc import Sequence
+from weakref import proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from masking.constraint.engine import Grammar, Matcher, Surround
+from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
 from masking.constraint.engines.lark import Lark
-from masking.constraint.engines.paths import Paths
-from masking.schema.normal import any_object
-from masking.schema.shapes import Node
+from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Gap, Tool, gaps_of, prepare, unenforced
 
-# The defaults suit a shared server. Here a slow step is better than a call that can't go on.
+# llguidance's defaults suit a shared server. Here a slow step is better than a call that stops.
 _LIMITS = LLParserLimits(
     max_items_in_row=200_000,
     step_max_items=5_000_000,
@@ -29,48 +21,18 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 _BYTES = LLTokenizer("byte")  # Enough to see whether a grammar compiles.
-_TOKENIZERS: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
-_BUILDING = Lock()
 
 
-@dataclass(frozen=True)
-class GuidanceEngine:
-    vocabulary: Vocabulary
-    surround: Surround
-    key_order: str
-    extra_keys: bool
+class GuidanceEngine(Engine):
+    name = "llguidance"
 
-    def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
-        root = prepare(tool, narrow, self.extra_keys).normal.root
-        return self._grammar(root) or self._any_object()
-
-    def gaps(self, tool: Tool) -> list[Gap]:
-        normal = prepare(tool, {}, self.extra_keys).normal
-        lark = Lark(normal.root, self.surround, self.key_order)
-        if _start(lark, _BYTES) is None:
-            return [unenforced(tool, "the schema is too large for llguidance")]
-        return gaps_of(tool, normal.relaxed + lark.relaxed)
-
-    def _grammar(self, root: Node) -> Grammar | None:
+    def grammar(self, root: Node) -> Grammar | None:
         start = _start(Lark(root, self.surround, self.key_order), _tokenizer(self.vocabulary))
-        return None if start is None else _Grammar(root, start)
+        return None if start is None else Grammar(root, lambda: _Matcher(start))
 
-    def _any_object(self) -> Grammar:
-        grammar = self._grammar(any_object())
-        assert grammar
-        return grammar
-
-
-class NamesOnlyEngine(GuidanceEngine):
-    """Lets any JSON object through."""
-
-    def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
-        prepare(tool, narrow, self.extra_keys)  # An invalid schema is still an error.
-        return self._any_object()
-
-    def gaps(self, tool: Tool) -> list[Gap]:
-        prepare(tool, {}, self.extra_keys)
-        return [unenforced(tool, "the engine is None")]
+    def relaxed(self, root: Node) -> list[Relaxed] | None:
+        lark = Lark(root, self.surround, self.key_order)
+        return None if _start(lark, _BYTES) is None else lark.relaxed
 
 
 def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
@@ -79,15 +41,6 @@ def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
         return None
     matcher = LLMatcher(tokenizer, lark.text, log_level=0, limits=_LIMITS)
     return None if matcher.is_error() else matcher
-
-
-class _Grammar(Paths):
-    def __init__(self, root: Node, start: LLMatcher) -> None:
-        super().__init__(root)
-        self._start = start
-
-    def matcher(self) -> Matcher:
-        return _Matcher(self._start)
 
 
 class _Matcher:
@@ -130,7 +83,7 @@ class _Source:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.tokens = [*vocabulary.pieces, b""]
-        self.eos_token_id = vocabulary.size  # It insists on one, but ending a turn is not its job.
+        self.eos_token_id = vocabulary.size  # llguidance needs one, so it gets an unused id.
         for token in (*vocabulary.control, self.eos_token_id):
             self.tokens[token] = b"\xff<%d>" % token
         self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
@@ -140,9 +93,6 @@ class _Source:
         return ids
 
 
+@once_per_vocabulary
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    with _BUILDING:
-        if vocabulary not in _TOKENIZERS:
-            wrapper = TokenizerWrapper(_Source(vocabulary))
-            _TOKENIZERS[vocabulary] = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
-        return _TOKENIZERS[vocabulary]
+    return LLTokenizer(TokenizerWrapper(_Source(vocabulary)), slices=LLTokenizer.json_slices())

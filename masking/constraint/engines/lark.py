@@ -11,12 +11,10 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from masking.constraint.engine import Surround
+from masking.constraint.engine import BITS, Surround
 from masking.constraint.engines import numbers, spelling
-from masking.constraint.engines.members import BITS, Member, Members, Rules, containing
-from masking.constraint.engines.paths import contested
+from masking.constraint.engines.members import Member, Members, Rules, containing
 from masking.schema import regular
-from masking.schema.pruning import scalars
 from masking.schema.regular import Regular
 from masking.schema.shapes import (
     Array,
@@ -30,8 +28,8 @@ from masking.schema.shapes import (
     reachable,
 )
 
-# llguidance tracks a remainder in its lexer, misreads `1.5` for a step with two decimals, and
-# takes its bounds as floats.
+# Limits of llguidance's own `multipleOf`: it needs a lexer state for each remainder, and reads
+# bounds as floats. It gets steps of at most one decimal, as it misreads `1.5` under one with two.
 _MAX_MODULUS, _MAX_EXACT = 10_000, 10**15
 _MAX_RECURSION = 1_000
 _RULE = re.compile(r"\bv[0-9]\w*")
@@ -75,9 +73,7 @@ class Lark:
     def _shape(self, shape: Shape, name: str) -> str:
         match shape:
             case Choices():
-                return self._one_of(
-                    t for v in shape.values for t in spelling.texts(v, shape.integer)
-                )
+                return self._one_of(spelling.choices(shape))
             case Number():
                 return self._number(shape, name)
             case String():
@@ -96,7 +92,7 @@ class Lark:
 
     def _lexeme(self, language: Regular) -> str:
         if language.plain:
-            return self._terminal(f"/{spelling.regex(language)}/" if language.longest else '""')
+            return self._terminal(f"/{regular.source(language)}/" if language.longest else '""')
         parts = [self._lexeme(part) for part in language.parts]
         if language.op == "not":
             return self._terminal(f"~{parts[0]}")
@@ -104,7 +100,7 @@ class Lark:
 
     def _number(self, shape: Number, name: str) -> str:
         step = shape.step
-        if step is None or (shape.integer and step == 1):
+        if step is None or not shape.stepped:
             return self._lexeme(numbers.within_bounds(shape))
         if few := numbers.few_multiples(shape):
             return self._lexeme(few)
@@ -127,7 +123,7 @@ class Lark:
 
     def _array(self, shape: Array, name: str) -> Rules:
         if shape.unique:
-            values = None if shape.prefix or shape.wanted else scalars(shape.rest)
+            values = None if shape.prefix or shape.wanted else shape.rest.scalars()
             if values and len(values) + len(values).bit_length() <= BITS:
                 integer = all(isinstance(s, Choices) and s.integer for s in shape.rest.shapes)
                 once = [Member(self._one_of(spelling.texts(value, integer))) for value in values]
@@ -150,16 +146,18 @@ class Lark:
         return rules | {f"{name}_{last}": [f'{rest}"]"']}
 
     def _is_kept_apart(self, shape: Array) -> bool:
-        """Whether the ban on a repeated string, which is applied on top, always has a way out."""
+        """Whether the mask's own ban on repeated strings is enough: a new one is always left."""
         items = [item for node in shape.children() for item in node.shapes]
         return all(
             isinstance(item, String) and item.content is regular.ANYTHING and item.high == math.inf
             for item in items
-        ) and not any(shape is other for other in self._contested)
+        ) and not any(shape is other for other in self._in_unions)
 
     @cached_property
-    def _contested(self) -> list[Shape]:
-        return [shape for node in contested(self._root) for shape in node.shapes]
+    def _in_unions(self) -> list[Shape]:
+        """The shapes whose path another branch may share, so that the mask can't tell them."""
+        forked = [s for node in reachable(self._root) if _forks(node) for s in node.shapes]
+        return [shape for node in reachable(Node(forked)) for shape in node.shapes]
 
     def _object(self, shape: Object, name: str) -> Rules:
         once = [
@@ -177,6 +175,14 @@ class Lark:
             why = f"has more keys than the {BITS} that the mask tracks, so a late one may repeat"
             self.relaxed += shape.origin.blame(why, "properties", "propertyNames", "required")[:1]
         return rules
+
+
+def _forks(node: Node) -> bool:
+    """Whether one key or index below `node` can lead to several nodes."""
+    arrays = [shape for shape in node.shapes if isinstance(shape, Array)]
+    objects = [shape for shape in node.shapes if isinstance(shape, Object)]
+    inside = any(a.wanted for a in arrays) or any(len(o.others) > 1 for o in objects)
+    return inside or len(arrays) > 1 or len(objects) > 1
 
 
 def _either(texts: list[str]) -> str:

@@ -4,14 +4,13 @@ A rule carries a 64-bit parameter. Here it holds one bit for each key that was w
 counters. Every comma is guarded, so that it is allowed only if a member can follow.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-BITS = 64
+from masking.constraint.engine import BITS
+
 # llguidance refuses a rule that ignores its parameter, and its optimiser panics on inlining one
 # that changes it. A condition that always holds prevents both.
 _ALWAYS = "ge([0:1], 0)"
@@ -51,9 +50,7 @@ class _Counter:
     """A count in the bits below `stop`, which sticks at its highest value."""
 
     def __init__(self, stop: int, limits: Iterable[float]) -> None:
-        width = int(
-            max((limit for limit in limits if 0 < limit < math.inf), default=0)
-        ).bit_length()
+        width = max(int(limit).bit_length() if 0 < limit < math.inf else 0 for limit in limits)
         self.start, self._bits = stop - width, f"[{stop - width}:{stop}]"
         self.plus_one = f"incr({self._bits})" if width else "_"
 
@@ -96,10 +93,10 @@ class Members:
         name, required, optional, most = self.name, self.required, self.optional, self.most
         count = _Counter(BITS, [self.least, most])
         self.exact = len(self.once) <= count.start
-        if not self.exact:  # Those without a bit are only counted.
+        if not self.exact:  # The members that get no bit of their own are only counted.
             most = most if self.repeating else min(most, len(optional))
             count = _Counter(BITS, [self.least, most])
-        surplus = _Counter(count.start, [len(required)] if len(required) > count.start else [])
+        surplus = _Counter(count.start, [len(required) if len(required) > count.start else 0])
         needed, tracked = min(len(required), surplus.start), min(len(self.once), surplus.start)
         room, counted = _not(count.reached(most)), surplus.reached(len(required) - needed)
         after = f"{name}_after" if count.plus_one == "_" else f"{name}_count"

@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
 
-from masking.schema.regular import NOTHING, Regular, chars, either, repeat, seq, word
+from masking.schema.regular import NOTHING, Regular, chars, either, optional, repeat, seq, word
 from masking.schema.shapes import Bound, Number
 
 MAX_DIGITS = 40  # Room for a 128-bit id.
@@ -51,12 +51,12 @@ def fractional_multiples(step: Fraction) -> Regular | None:
     else:
         ends = (f"{n:0{places}}" for n in range(0, 10**places, int(step * 10**places)))
         decimals = either(*(word(end.rstrip("0") or "0") for end in ends))
-    whole = seq(repeat(digit(0, 9), 1), repeat(word(".0"), 0, 1))
+    whole = seq(repeat(digit(0, 9), 1), optional(word(".0")))
     # A float keeps 15 digits, and more could round to a number that is no multiple.
     broken = seq(
         repeat(digit(0, 9), 1, 15 - places), _POINT, decimals, repeat(digit(0, 0), 0, places)
     )
-    return seq(repeat(_MINUS, 0, 1), either(whole, broken))
+    return seq(optional(_MINUS), either(whole, broken))
 
 
 @lru_cache(maxsize=1 << 10)
@@ -66,7 +66,7 @@ def _within(low: Bound, high: Bound, integer: bool) -> Regular:
     if integer:
         return integers
     if (first, last) == (-math.inf, math.inf):
-        return either(any_number(), seq(repeat(_MINUS, 0, 1), _scientific(1e308, _LARGEST)))
+        return either(any_number(), seq(optional(_MINUS), _scientific(1e308, _LARGEST)))
     # Rounding keeps the order, so a text between two floats never reads as one outside them.
     least, most = _first_float(low), -_first_float((-high[0], -high[1]))
     return either(integers, _floats(least, most), seq(_MINUS, _floats(-most, -least)))
@@ -80,10 +80,6 @@ def _first_float(low: Bound) -> float:
 @cache
 def any_number() -> Regular:
     """Every number below 1e308. Telling which of those above overflow takes far more states."""
-
-    def optional(*parts: Regular) -> Regular:
-        return repeat(seq(*parts), 0, 1)
-
     decimals, e = optional(_POINT, _fraction("", None)), _one_of("eE")
     short = optional(e, optional(_one_of("+-")), repeat(digit(0, 9), 1, 2))
     long = either(seq(_MINUS, _naturals(100, 324)), seq(optional(word("+")), _naturals(100, 307)))
@@ -118,7 +114,10 @@ def fixed_width(low: int, high: int, width: int, base: int) -> Regular:
 
 
 def split(low: int, high: int, unit: int, make: Callable[[int, int, int, int], Regular]) -> Regular:
-    """Cover a range by at most three products of a range of quotients and one of remainders."""
+    """Cut a range where it crosses multiples of `unit`: 17-52 by 10 is 17-19, 20-49 and 50-52.
+
+    `make` gets each part as its first and last quotient and remainder, such as (2, 4, 0, 9).
+    """
     (first, rest_low), (last, rest_high) = divmod(low, unit), divmod(high, unit)
     if first == last:
         return make(first, last, rest_low, rest_high)
@@ -154,7 +153,7 @@ def _fraction(low: str, high: str | None, room: int = MAX_DECIMALS) -> Regular:
 
     def starting(first: int, last: int, rest_low: str, rest_high: str | None) -> Regular:
         more = _fraction(rest_low, rest_high, room - 1)
-        return seq(digit(first, last), more if rest_low else repeat(more, 0, 1))
+        return seq(digit(first, last), more if rest_low else optional(more))
 
     if not room:
         return NOTHING
@@ -196,8 +195,8 @@ def _scientific(low: float, high: float) -> Regular:
 
     def make(least: Decimal, most: Decimal, first: int, last: int) -> Regular:
         mantissa = either(_naturals(math.ceil(least), int(most)), _decimals(least, most))
-        zero = repeat(digit(0, 0), 0, 1)
-        positive = seq(repeat(word("+"), 0, 1), zero, _naturals(max(first, 0), last))
+        zero = optional(digit(0, 0))
+        positive = seq(optional(word("+")), zero, _naturals(max(first, 0), last))
         negative = seq(_MINUS, zero, _naturals(max(-last, 1), -first))
         return seq(mantissa, _one_of("eE"), either(positive, negative))
 

@@ -7,22 +7,14 @@ rationed. What doesn't fit, or isn't regular, is relaxed.
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations
 from typing import NamedTuple
 
 from masking.constraint.engines import numbers, spelling
 from masking.schema import regular
-from masking.schema.regular import (
-    ANYTHING,
-    EMPTY,
-    NOTHING,
-    Regular,
-    either,
-    repeat,
-    seq,
-    word,
-)
+from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Regular, either, optional, seq, word
 from masking.schema.shapes import (
     Array,
     Choices,
@@ -35,7 +27,7 @@ from masking.schema.shapes import (
     String,
 )
 
-# A state that takes most characters costs as much as _WIDE that take few.
+# Indexing a state that takes most characters costs as much as indexing 25 that take few.
 _WIDE = 25
 _MAX_STRING, _MAX_NAMES, _MAX_SIZE = 600, 2_000, 100_000
 _MAX_ITEMS, _MAX_KEYS = 8, 100
@@ -55,6 +47,14 @@ class Effort(NamedTuple):
 
 class TooLarge(Exception):
     """The expression is over budget at this effort."""
+
+
+def expression(root: Node, key_order: str) -> Expression | None:
+    """The most exact expression for `root` that is within its budget, if any is."""
+    for effort in ((3, 3, 700), (3, 2, 1200), (2, 2, 1200), (1, 2, 2500), (1, 1, 8000)):
+        with suppress(TooLarge, RecursionError):
+            return Expression(root, key_order, Effort(*effort))
+    return None
 
 
 class Expression:
@@ -95,8 +95,7 @@ class Expression:
         match shape:
             case Choices():
                 self._spend(len(shape.values))
-                texts = (text for v in shape.values for text in spelling.texts(v, shape.integer))
-                return either(*map(word, texts))
+                return either(*map(word, spelling.choices(shape)))
             case Number():
                 return self._number(shape)
             case String():
@@ -108,9 +107,9 @@ class Expression:
 
     def _number(self, shape: Number) -> Regular:
         language = numbers.few_multiples(shape)
-        if shape.step and not language and not (shape.integer and shape.step == 1):
+        if shape.stepped and not language:
             self.relaxed += shape.origin.blame(_IRREGULAR, "multipleOf")
-        if not shape.integer and (shape.low[0], shape.high[0]) == (-math.inf, math.inf):
+        if not shape.integer and not shape.bounded:
             language = numbers.any_number()
         language = language or numbers.within_bounds(shape)
         self._spend(int(language.longest) + language.size // 2)
@@ -149,9 +148,9 @@ class Expression:
         self._spend(each * int(max(low if high == math.inf else high, 1) - 1))
         items = _listed(item, low, high)
         for i in reversed(range(width)):
-            rest = seq(_COMMA, items) if i + 1 < shape.low else repeat(seq(_COMMA, items), 0, 1)
+            rest = seq(_COMMA, items) if i + 1 < shape.low else optional(_COMMA, items)
             items = seq(self._node(shape.prefix[i], where), rest)
-        return seq(word("["), items if shape.low else repeat(items, 0, 1), word("]"))
+        return seq(word("["), items if shape.low else optional(items), word("]"))
 
     def _object(self, shape: Object, where: Place) -> Regular:
         if shape.low > len(shape.required) or shape.high < math.inf:
@@ -159,13 +158,10 @@ class Expression:
         if len(shape.writable) > _MAX_KEYS:
             raise TooLarge
         before = self._cost
-        pairs = [
-            (
-                seq(either(*map(word, spelling.key_texts(key))), self._node(node, where)),
-                key in shape.required,
-            )
-            for key, node in shape.writable.items()
-        ]
+        pairs = []
+        for key, node in shape.writable.items():
+            keys = either(*map(word, spelling.key_texts(key)))
+            pairs.append((seq(keys, self._node(node, where)), key in shape.required))
         self._spend(sum(map(len, shape.writable)) // 2)
         others = either(*(self._other(shape, names, node, where) for names, node in shape.others))
         orders = [pairs]
@@ -178,7 +174,7 @@ class Expression:
                 keywords = ("properties", "required", "propertyNames", "enum", "const")
                 self.relaxed += shape.origin.blame(why, *keywords)[:1] or [(where, why)]
         members = either(*(_in_order(order, _listed(others, 1, math.inf)) for order in orders))
-        return seq(word("{"), members if shape.required else repeat(members, 0, 1), word("}"))
+        return seq(word("{"), members if shape.required else optional(members), word("}"))
 
     def _other(self, shape: Object, names: Regular, node: Node, where: Place) -> Regular:
         undeclared = spelling.other_key(names, list(shape.properties))
@@ -198,15 +194,15 @@ def _inside(shape: Array | Object, keyword: str, outer: Place) -> Place:
 
 
 def _listed(item: Regular, low: int, high: float) -> Regular:
-    """At least one item. Both copies start together, so the automaton holds only one."""
-    return seq(repeat(seq(item, _COMMA), max(low - 1, 0), high - 1), item)
+    """At least one item, as `(item, )*item`. Its automaton holds `item` only once."""
+    return seq(regular.repeat(seq(item, _COMMA), max(low - 1, 0), high - 1), item)
 
 
 def _in_order(pairs: list[tuple[Regular, bool]], others: Regular) -> Regular:
     """At least one member, with those that are required."""
     rest, may_end = others, True
     for pair, required in reversed(pairs):
-        going_on = seq(repeat(seq(pair, _COMMA), int(required), 1), rest)
+        going_on = seq(regular.repeat(seq(pair, _COMMA), int(required), 1), rest)
         rest = either(going_on, pair) if may_end else going_on
         may_end &= not required
     return rest
@@ -247,5 +243,7 @@ def _flattened(
                 if flat is None or flat.size > _MAX_NAMES:
                     return None
                 options.append(seq(regular.chars(ranges), flat))
-        known[state] = seq(repeat(regular.chars(moves[state].get(state, ()))), either(*options))
+        known[state] = seq(
+            regular.repeat(regular.chars(moves[state].get(state, ()))), either(*options)
+        )
     return known[state]

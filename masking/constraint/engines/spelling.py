@@ -1,17 +1,15 @@
-"""How JSON writes scalars, as languages over its text, and those as regular expressions."""
+"""How JSON writes scalars, as languages over its text."""
 
 import json
-import math
 from functools import lru_cache
 
 from masking.constraint.engines.numbers import fixed_width, spellings, split
 from masking.schema import regular
-from masking.schema.patterns import bracketed
 from masking.schema.regular import CHARACTER, UNICODE, Ranges, Regular, either, seq, word
-from masking.schema.shapes import Scalar, String
+from masking.schema.shapes import Choices, Scalar, String
 
 QUOTE = word('"')
-_RAW = regular.outside(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
+UNESCAPED = regular.outside(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
 _UNPRINTABLE = regular.outside(((0x20, 0x7E),))
 _CONTROLS: Ranges = ((0, 0x1F),)
 _SHORT = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
@@ -24,8 +22,13 @@ def texts(value: Scalar, integer: bool) -> list[str]:
     return spellings(value, integer)
 
 
+def choices(shape: Choices) -> list[str]:
+    """The texts of all the values of an enum."""
+    return [text for value in shape.values for text in texts(value, shape.integer)]
+
+
 def key_texts(key: str) -> list[str]:
-    """An unprintable key may also be escaped, as a vocabulary may lack the bytes for it."""
+    """A key and its colon. An unprintable one may be escaped, in case no token has its bytes."""
     return [f"{text}: " for text in texts(key, False)[: 1 if key.isprintable() else 2]]
 
 
@@ -48,21 +51,12 @@ def other_key(names: Regular, declared: list[str]) -> Regular:
 @lru_cache(maxsize=1 << 12)
 def _spelled(language: Regular, escapable: Ranges) -> Regular:
     """The texts of the language's strings, in which `escapable` characters may be escaped."""
-    parts = [_spelled(part, escapable) for part in language.parts]
-    match language.op:
-        case "chars":
-            return _character(language.ranges, escapable)
-        case "seq":
-            return seq(*parts)
-        case "alt":
-            return either(*parts)
-        case "repeat":
-            return regular.repeat(parts[0], language.low, language.high)
-        case "and":
-            return regular.both(*parts)
-        case "not":
-            well_formed = regular.repeat(_spelled(CHARACTER, escapable))
-            return regular.both(well_formed, regular.other_than(parts[0]))
+    if language.op == "chars":
+        return _character(language.ranges, escapable)
+    spelled = regular.with_parts(language, [_spelled(part, escapable) for part in language.parts])
+    if language.op == "not":  # The complement of some texts also holds those that aren't JSON.
+        return regular.both(regular.repeat(_spelled(CHARACTER, escapable)), spelled)
+    return spelled
 
 
 def _character(ranges: Ranges, escapable: Ranges) -> Regular:
@@ -79,19 +73,4 @@ def _character(ranges: Ranges, escapable: Ranges) -> Regular:
         units.append(split(low - 0x10000, high - 0x10000, 0x400, pair))
     short = [ord(s) for c, s in _SHORT.items() if any(a <= ord(c) <= b for a, b in ranges)]
     escapes = either(regular.chars((s, s) for s in short), seq(word("u"), either(*units)))
-    return either(regular.chars(regular.common(ranges, _RAW)), seq(word("\\"), escapes))
-
-
-@lru_cache(maxsize=1 << 12)
-def regex(language: Regular) -> str:
-    """A plain language in the syntax of Rust's regex crate, which both engines use."""
-    parts = [regex(part) for part in language.parts]
-    match language.op:
-        case "chars":
-            return bracketed(language.ranges)
-        case "seq":
-            return "".join(parts)
-        case "alt":
-            return f"(?:{'|'.join(parts)})" if parts else "[a&&b]"
-    repeated = parts[0] if language.parts[0].op in ("chars", "alt") else f"(?:{parts[0]})"
-    return f"{repeated}{{{language.low},{'' if language.high == math.inf else language.high}}}"
+    return either(regular.chars(regular.common(ranges, UNESCAPED)), seq(word("\\"), escapes))
