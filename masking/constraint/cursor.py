@@ -13,8 +13,9 @@ from hashlib import blake2b
 from math import inf
 from typing import NamedTuple
 
-from masking.constraint.engine import Grammar, Lengths, Path
+from masking.constraint.engine import Grammar, Lengths
 from masking.schema.regular import Regular
+from masking.schema.shapes import Path
 
 _WHOLE_CHARACTERS = re.compile(
     rb"(?:[^\\\x80-\xff]+|\\[^u]|\\u(?!d[89ab])....|\\u....\\u...."

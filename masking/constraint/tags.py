@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from masking.choice import Choice
-from masking.constraint.dialect import for_xgrammar
 from masking.formats.call_format import CallFormat
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, effective_schema
@@ -53,7 +52,7 @@ class Tags:
         catalog = self._catalog
         tool = catalog.tools[catalog.index[name]]
         schema = effective_schema(tool, json.loads(narrow), extra_keys=catalog.extra_keys)
-        return json.dumps(for_xgrammar(schema))
+        return json.dumps(schema)
 
     def _think(self, choice: Choice, after: str) -> Format | None:
         think, empty = choice.think, self._format.after_user.empty_think.strip()

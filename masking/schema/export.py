@@ -1,82 +1,67 @@
-"""The normal form as a plain JSON Schema, for an engine on a server."""
+"""The normal form as a plain JSON Schema, for xgrammar on a server.
 
-from __future__ import annotations
+Nothing in it needs merging, and every object has `additionalProperties`. Negations, `contains` and
+key patterns are left out, as is any pattern or bound over which xgrammar would refuse a whole tag.
+
+Under a pattern or a length limit, xgrammar bans every escape, so the string can hold no quote or
+line break. That suits a name but not a file's contents, so only strings that look like names keep
+their limits. Whatever is left out is validated afterwards.
+"""
 
 import math
+from collections import Counter
 from typing import Any
 
+from masking.schema import regular
 from masking.schema.formats import format_pattern
 from masking.schema.patterns import pattern
-from masking.schema.regular import ANYTHING
-from masking.schema.shapes import (
-    Array,
-    Choices,
-    Node,
-    Number,
-    Object,
-    Shape,
-    String,
-    reachable,
-)
+from masking.schema.regular import ANYTHING, NOTHING, Regular
+from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, reachable
 
 Json = dict[str, Any]
 
+_INT64 = 2**63
+_LONGEST_NAME = 256
+_MOST_REPEATS = 128  # xgrammar 0.2.8 fails on more.
+
 
 def plain_schema(root: Node) -> Json:
-    """A schema with no keyword to merge, and with `additionalProperties` on every object.
+    """The schema of the values of `root`."""
+    uses = Counter(child for node in reachable(root) if not node.free for child in node.children())
+    # A container that is used twice, as the entry to a cycle is, goes into `$defs`.
+    shared = [node for node in uses if uses[node] > 1 and node.children() and not node.free]
+    names = {node: f"d{i}" for i, node in enumerate(shared)}
 
-    It takes every value that `root` takes. Negations, `contains` and key patterns are left out.
-    """
-    writer = _Writer(root)
-    schema = writer.body(root)
-    definitions = {name: writer.body(node) for node, name in writer.names.items()}
-    return {**schema, "$defs": definitions} if definitions else schema
+    def refer(node: Node) -> Json:
+        return {"$ref": f"#/$defs/{names[node]}"} if node in names else define(node)
 
+    def define(node: Node) -> Json:
+        return {} if node.free else _any_of([write(shape) for shape in node.shapes])
 
-class _Writer:
-    def __init__(self, root: Node) -> None:
-        seen: set[Node] = set()
-        self.names: dict[Node, str] = {}
-        """Containers that are referred to twice, as the entry to a cycle is."""
-        for node in reachable(root):
-            for child in () if node.free else _children(node):
-                if child in seen and not child.free and _children(child):
-                    self.names.setdefault(child, f"d{len(self.names)}")
-                seen.add(child)
-
-    def schema(self, node: Node) -> Json:
-        return {"$ref": f"#/$defs/{self.names[node]}"} if node in self.names else self.body(node)
-
-    def body(self, node: Node) -> Json:
-        return {} if node.free else _any_of([self.shape(shape) for shape in node.shapes])
-
-    def shape(self, shape: Shape) -> Json:
+    def write(shape: Shape) -> Json:
         match shape:
             case Choices():
                 return {"enum": list(shape.values)}
             case Number():
                 return _number(shape)
             case String():
-                return {"type": "string", **_content(shape), **_counts(shape, "Length")}
+                return {"type": "string", **_string(shape)}
             case Array():
-                prefix = {"prefixItems": [*map(self.schema, shape.prefix)]} if shape.prefix else {}
-                rest = self.schema(shape.rest) if shape.high > len(shape.prefix) else False
+                prefix = {"prefixItems": [*map(refer, shape.prefix)]} if shape.prefix else {}
+                rest = refer(shape.rest) if shape.high > len(shape.prefix) else False
                 return {"type": "array", **prefix, "items": rest, **_counts(shape, "Items")}
             case Object():
-                others = [self.schema(node) for _, node in shape.others]
+                others = [refer(node) for _, node in shape.others]
                 return {
                     "type": "object",
-                    "properties": {key: self.schema(node) for key, node in shape.writable.items()},
+                    "properties": {key: refer(node) for key, node in shape.writable.items()},
                     "required": [key for key in shape.properties if key in shape.required],
                     "additionalProperties": bool(others) and ({} in others or _any_of(others)),
                     **_counts(shape, "Properties"),
                 }
 
-
-def _children(node: Node) -> list[Node]:
-    return [
-        c for shape in node.shapes if isinstance(shape, Array | Object) for c in shape.children()
-    ]
+    definitions = {name: define(node) for node, name in names.items()}
+    return {**define(root), "$defs": definitions} if definitions else define(root)
 
 
 def _any_of(schemas: list[Json]) -> Json:
@@ -98,21 +83,37 @@ def _number(shape: Number) -> Json:
             ("exclusiveMinimum" if shape.low[1] else "minimum", shape.low[0]),
             ("exclusiveMaximum" if shape.high[1] else "maximum", shape.high[0]),
         ]
-    schema |= {keyword: value for keyword, value in bounds if abs(value) != math.inf}
-    if shape.step and not (shape.integer and shape.step == 1):
+    schema |= {keyword: value for keyword, value in bounds if abs(value) < _INT64}
+    if shape.step and shape.stepped:
         schema["multipleOf"] = int(shape.step) if shape.step % 1 == 0 else float(shape.step)
     return schema
 
 
-def _content(shape: String) -> Json:
-    """The first pattern or format that needs no lookahead, which other engines refuse."""
+def _string(shape: String) -> Json:
+    """The first format, or the first pattern that has an anchor and needs no lookahead."""
+    lengths = _counts(shape, "Length") if shape.high <= _LONGEST_NAME else {}
     for schema in shape.origin.schemas if shape.content is not ANYTHING else ():
-        if (
-            "pattern" in schema
-            and (given := pattern(schema["pattern"])).exact
-            and given.language.plain
-        ):
-            return {"pattern": given.source}
+        given = pattern(schema.get("pattern", ""))
+        anchored = given.source.startswith("^") or given.source.endswith("$")
+        usable = anchored and given.exact and given.language.plain
+        if usable and given.language is not ANYTHING:
+            language = _unescaped(given.language)
+            if language is not NOTHING:  # xgrammar matches a pattern against the whole string.
+                return {"pattern": f"^{regular.source(language, _escape)}$"}
         if format_pattern(schema.get("format", "")):
-            return {"format": schema["format"]}
-    return {}
+            return {"format": schema["format"], **lengths}
+    return lengths
+
+
+def _unescaped(language: Regular) -> Regular:
+    """The strings of a plain language that need no escape, with long repeats left uncounted."""
+    parts = [_unescaped(part) for part in language.parts]
+    if language.op == "chars":
+        return regular.chars(regular.common(language.ranges, regular.UNESCAPED))
+    if language.op == "repeat" and language.high > _MOST_REPEATS:
+        return regular.repeat(parts[0], min(language.low, _MOST_REPEATS))
+    return regular.with_parts(language, parts)
+
+
+def _escape(code: int) -> str:
+    return chr(code) if code > 127 or chr(code).isalnum() else rf"\u{code:04X}"

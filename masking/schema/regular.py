@@ -104,6 +104,10 @@ def outside(ranges: Ranges) -> Ranges:
     return common(tuple((left[1] + 1, right[0] - 1) for left, right in fenced), UNICODE)
 
 
+UNESCAPED = outside(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
+"""The characters that a JSON string can hold without an escape."""
+
+
 def chars(ranges: Iterable[tuple[int, int]]) -> Regular:
     """One character from `ranges`. Surrogates are no characters."""
     kept = common(merged(ranges), UNICODE)

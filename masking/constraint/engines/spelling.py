@@ -9,7 +9,6 @@ from masking.schema.regular import CHARACTER, UNICODE, Ranges, Regular, either, 
 from masking.schema.shapes import Choices, Scalar, String
 
 QUOTE = word('"')
-UNESCAPED = regular.outside(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
 _UNPRINTABLE = regular.outside(((0x20, 0x7E),))
 _CONTROLS: Ranges = ((0, 0x1F),)
 _SHORT = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
@@ -73,4 +72,6 @@ def _character(ranges: Ranges, escapable: Ranges) -> Regular:
         units.append(split(low - 0x10000, high - 0x10000, 0x400, pair))
     short = [ord(s) for c, s in _SHORT.items() if any(a <= ord(c) <= b for a, b in ranges)]
     escapes = either(regular.chars((s, s) for s in short), seq(word("u"), either(*units)))
-    return either(regular.chars(regular.common(ranges, UNESCAPED)), seq(word("\\"), escapes))
+    return either(
+        regular.chars(regular.common(ranges, regular.UNESCAPED)), seq(word("\\"), escapes)
+    )
