@@ -1,6 +1,7 @@
-"""JSON Schema, from the document as given to the shapes that an engine translates.
+"""JSON Schema, from the document as given to one normal form, which all grammars are made from.
 
-document ──▶ Schema ──▶ sketches ──▶ Node and shapes ──▶ a grammar, or a plain schema
- (any draft)   │ (one dialect)                  │ (merged, closed, pruned)
-               └────────▶ validation ◀──────────┘
+document ──▶ Schema ──expansion──▶ branches ──normal──▶ shapes ──▶ an engine, or export
+(any draft)    └──▶ validation                (merged, closed, pruned)
+
+Patterns and formats become `regular` languages on the way.
 """

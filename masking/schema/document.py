@@ -1,4 +1,4 @@
-"""Reading a schema of any draft into one dialect, with its references followed."""
+"""Reading a schema of any draft as draft 2020-12. A `$ref` is followed, but never fetched."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import json
 import reprlib
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote, urldefrag, urljoin
 
-from masking.schema.keywords import HOLDERS, KEYWORDS, MAPS, escaped
+from masking.schema.keywords import DRAFTS, HOLDERS, KEYWORDS, MAPS, escaped, subschemas
 from masking.schema.limits import MAX_DEPTH, BadSchema, explodes, too_deep
 from masking.schema.patterns import pattern
-from masking.schema.references import References, Site, hides_siblings
 
 _MAX_APPLIED = 20_000
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
@@ -46,7 +46,7 @@ class Schema(dict[str, Any]):
 
 
 Subschema: TypeAlias = Schema | bool
-_Scope: TypeAlias = dict[str, Site]
+_Scope: TypeAlias = dict[str, "_Site"]
 """The outermost dynamic anchor of each name, on the way to a schema."""
 
 
@@ -82,15 +82,15 @@ def _cost(schema: Schema, costs: dict[Schema, int | None], depth: int) -> int:
 
 class _Reader:
     def __init__(self, document: Any) -> None:
-        self.root = Site(None, "").inner("", document)
+        self.root = _Site(None, "").inner("", document)
         self.schemas: dict[object, Schema] = {}
-        self.pending: list[tuple[Schema, Site, _Scope]] = []
+        self.pending: list[tuple[Schema, _Site, _Scope]] = []
 
     @cached_property
-    def references(self) -> References:
-        return References(self.root)
+    def references(self) -> _References:
+        return _References(self.root)
 
-    def schema(self, site: Site, scope: _Scope) -> Subschema:
+    def schema(self, site: _Site, scope: _Scope) -> Subschema:
         """The schema at `site`, which is filled in later, as it may lead back to itself."""
         if isinstance(site.value, bool):
             return site.value
@@ -107,9 +107,9 @@ class _Reader:
             self.pending.append((self.schemas[key], site, scope))
         return self.schemas[key]
 
-    def fill(self, schema: Schema, site: Site, scope: _Scope) -> None:
+    def fill(self, schema: Schema, site: _Site, scope: _Scope) -> None:
         targets = []
-        for name in ["$ref"] if hides_siblings(site.value, site.draft) else site.value:
+        for name in ["$ref"] if _hides_siblings(site.value, site.draft) else site.value:
             keyword = KEYWORDS.get(name)
             if not keyword or (site.draft and not keyword.since <= site.draft <= keyword.until):
                 continue
@@ -127,14 +127,14 @@ class _Reader:
         if site.value.get("nullable") is True and not site.draft:  # No draft has this keyword.
             _allow_null(schema)
 
-    def target(self, site: Site, keyword: str, scope: _Scope) -> Site:
+    def target(self, site: _Site, keyword: str, scope: _Scope) -> _Site:
         target = self.references.resolve(site, keyword)
         anchor = site.value[keyword].partition("#")[2]
         if keyword != "$ref" and anchor in self.references.dynamic.get(target.base, {}):
             return (scope | self.references.dynamic.get(self.root.base, {})).get(anchor, target)
         return target
 
-    def value(self, site: Site, name: str, scope: _Scope) -> Any:
+    def value(self, site: _Site, name: str, scope: _Scope) -> Any:
         """A keyword's value, with a Schema for each schema in it."""
 
         def inner(step: str, value: Any) -> Subschema:
@@ -192,3 +192,114 @@ def _allow_null(schema: Schema) -> None:
     rest.spelled = schema.spelled
     schema.clear()
     schema["anyOf"] = [rest, Schema(schema.pointer, {"type": "null"})]
+
+
+class _Site(NamedTuple):
+    """A schema where it stands in its document."""
+
+    value: Any
+    pointer: str
+    base: str = "schema://document/"
+    """The URI that references are relative to."""
+    draft: int | None = None
+
+    def inner(self, step: str, value: Any) -> _Site:
+        """The site of `value`, which stands at the relative pointer `step`."""
+        base, draft = self.base, self.draft
+        if isinstance(value, dict):
+            if isinstance(declared := value.get("$schema"), str):
+                draft = next((n for name, n in DRAFTS.items() if name in declared), draft)
+            if identifier := _identifier(value, draft):
+                base = _join(base, identifier)[0]
+        return _Site(value, self.pointer + step, base, draft)
+
+
+def _hides_siblings(schema: dict[str, Any], draft: int | None) -> bool:
+    """Up to draft 7, the keywords beside a `$ref` mean nothing."""
+    return draft is not None and draft <= 7 and "$ref" in schema
+
+
+def _identifier(schema: dict[str, Any], draft: int | None) -> str:
+    identifier = schema.get("id" if draft == 4 or (not draft and "$id" not in schema) else "$id")
+    # A whole document keeps its name beside a `$ref`, or it couldn't be pasted into another.
+    hidden = _hides_siblings(schema, draft) and "$schema" not in schema
+    return identifier if isinstance(identifier, str) and not hidden else ""
+
+
+def _join(base: str, reference: str) -> tuple[str, str]:
+    """The URI of the resource that `reference` names, and the fragment."""
+    if reference.startswith("#"):
+        return base, unquote(reference[1:])
+    try:
+        # `urljoin` resolves only in the schemes that it knows.
+        uri, fragment = urldefrag(urljoin(base.replace("schema://", "ftp://"), reference))
+    except ValueError:
+        return reference, ""
+    return uri.replace("ftp://document/", "schema://document/"), unquote(fragment)
+
+
+class _References:
+    """The resources and anchors of one document."""
+
+    def __init__(self, root: _Site) -> None:
+        self._named: dict[tuple[str, str], _Site] = {}
+        self.dynamic: dict[str, dict[str, _Site]] = {}
+        """The dynamic anchors of each resource, by name. That of `$recursiveAnchor` is empty."""
+        self._root = root
+        self._index(root)
+
+    def _index(self, site: _Site) -> None:
+        self._named.setdefault((site.base, ""), site)
+        if not isinstance(site.value, dict):
+            return
+        dynamic = "" if site.value.get("$recursiveAnchor") is True else None
+        dynamic = site.value.get("$dynamicAnchor", dynamic)
+        if isinstance(dynamic, str):
+            self.dynamic.setdefault(site.base, {})[dynamic] = site
+        old_style = _identifier(site.value, site.draft).partition("#")[2]
+        for anchor in (site.value.get("$anchor"), dynamic, old_style):
+            if isinstance(anchor, str):
+                self._named.setdefault((site.base, anchor), site)
+        for step, inner in subschemas(site.value):
+            self._index(site.inner(step, inner))
+
+    def resolve(self, site: _Site, keyword: str) -> _Site:
+        """The target of the reference under `keyword`."""
+        reference, pointer = site.value[keyword], f"{site.pointer}/{keyword}"
+        uri, fragment = _join(site.base, reference)
+        if (uri, "") not in self._named and not self._add_metaschema(uri, pointer):
+            raise BadSchema(
+                pointer,
+                f"{reference!r} is outside the schema, and a $ref is never fetched. "
+                "Copy its target into $defs.",
+            )
+        if fragment.startswith("/"):
+            target = _follow(self._named[uri, ""], fragment)
+            if target is None and reference.startswith("#"):
+                # Generators put an `id` on every subschema, and still point from the top.
+                target = _follow(self._root, fragment)
+        else:
+            target = self._named.get((uri, fragment))
+        if target is None:
+            raise BadSchema(pointer, f"{reference!r} points to nothing. Define it, or correct it.")
+        return target
+
+    def _add_metaschema(self, uri: str, pointer: str) -> bool:
+        """The drafts' own metaschemas come with jsonschema, so they need no fetching."""
+        from jsonschema_specifications import REGISTRY
+
+        if uri in REGISTRY:
+            self._index(_Site(None, pointer, uri).inner("", REGISTRY.contents(uri)))
+        return (uri, "") in self._named
+
+
+def _follow(site: _Site, pointer: str) -> _Site | None:
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(site.value, dict) and key in site.value:
+            site = site.inner(f"/{step}", site.value[key])
+        elif isinstance(site.value, list) and key.isdecimal() and int(key) < len(site.value):
+            site = site.inner(f"/{step}", site.value[int(key)])
+        else:
+            return None
+    return site

@@ -1,43 +1,53 @@
-"""Expanding a conjunction of subschemas into a union of sketches.
+"""Expanding a conjunction of subschemas into a union of branches.
 
 Whatever can't be expanded exactly is relaxed: the union gets more values, never fewer, and the
-sketches say which keyword that concerns.
+branches say which keyword that concerns.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from fractions import Fraction
 from itertools import chain
+from typing import Any
 
-from masking.schema import direct, unevaluated
-from masking.schema.document import Schema
-from masking.schema.hull import hulls
-from masking.schema.limits import explodes
-from masking.schema.negation import minus
-from masking.schema.shapes import Choices, Origin, Place, Scalar, String, identity
-from masking.schema.sketches import (
+from masking.schema import regular
+from masking.schema.branches import (
     EVERYTHING,
-    Aside,
+    Branch,
+    Clause,
+    Container,
+    LazyArray,
+    LazyObject,
+    NonClosing,
     Not,
-    ObjectSketch,
-    Sketch,
     Term,
     Terms,
-    aside,
-    meet,
+    Union,
+    common_step,
+    difference,
+    intersection,
+    is_possible,
+    non_closing,
+    non_closing_branch,
     noted,
     relaxing,
-    set_aside,
+    widened,
 )
+from masking.schema.document import Schema
+from masking.schema.formats import IRREGULAR, format_pattern
+from masking.schema.keywords import TYPES
+from masking.schema.limits import explodes
+from masking.schema.patterns import pattern
+from masking.schema.shapes import Choices, Number, Origin, Place, Scalar, String, distinct, exact
 
 _MAX_BRANCHES = 64
 _MAX_PROBE = 3
 _SEARCH_COST = 100  # Of finding whether two languages share a string, in steps.
 _TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
 _NO_COMPLEMENT = "excludes values that the mask can't tell apart"
-
-Union = Sequence[Sketch]
+_ENDLESS = 1 << 24  # No turn is this long, so a greater upper bound never binds.
+_ABOUT_OTHERS = ("additionalProperties", "patternProperties", "propertyNames")
 
 
 class Expander:
@@ -66,10 +76,10 @@ class Expander:
             self._known[terms] = self._term(terms[0]) if len(terms) == 1 else self._all(terms)
         return self._known[terms]
 
-    def settle(self, sketch: ObjectSketch) -> Union:
+    def settle(self, branch: LazyObject) -> Union:
         """Apply the negations that an object has put off."""
-        union: Union = [replace(sketch, unless=())]
-        for negation in sketch.unless:
+        union: Union = [replace(branch, unless=())]
+        for negation in branch.unless:
             union = self._subtract(union, negation)
         return union
 
@@ -80,72 +90,76 @@ class Expander:
         return union
 
     def _term(self, term: Term) -> Union:
-        if isinstance(term, Aside):
-            return [set_aside(sketch, term.lists) for sketch in self.expand(term.term)]
+        if isinstance(term, NonClosing):
+            return [non_closing_branch(branch, term.lists) for branch in self.expand(term.term)]
         if isinstance(term, Not):
             return self._excluding(EVERYTHING, term)
         assert isinstance(term, Schema)
-        union: Union = direct.typed(term)
+        union: Union = _typed(term)
         for other in self._applied(term):
             union = self._product(union, other)
         if "not" in term:
             union = self._excluding(union, Not((term["not"],), Place.of(term, "not")))
         if "unevaluatedProperties" in term or "unevaluatedItems" in term:
-            union = [unevaluated.apply(sketch, union, term) for sketch in union]
+            union = [_unevaluated(branch, union, term) for branch in union]
         return union
 
     def _applied(self, schema: Schema) -> Iterator[Union]:
         """The unions that a value must also be in."""
         for keyword in ("enum", "const"):
             if keyword in schema:
-                yield _branches(schema, keyword, [direct.enumerated(schema, keyword)])
+                yield _alternatives(schema, keyword, [_enumerated(schema, keyword)])
         yield from map(self.expand, schema.get("allOf", ()))
         if "anyOf" in schema:
-            yield _branches(schema, "anyOf", map(self.expand, schema["anyOf"]))
+            yield _alternatives(schema, "anyOf", map(self.expand, schema["anyOf"]))
         if "oneOf" in schema:
-            yield _branches(schema, "oneOf", self._exclusive(schema))
+            yield _alternatives(schema, "oneOf", self._exclusive(schema))
         if "if" in schema:
-            yield _branches(schema, "if", self._conditional(schema))
+            yield _alternatives(schema, "if", self._conditional(schema))
         for keyword in ("dependentRequired", "dependentSchemas"):
             for key, needs in schema.get(keyword, {}).items():
                 absent = Schema(schema.pointer, {"properties": {key: False}})
                 present = Schema(schema.pointer, {"type": "object", "required": [key]})
                 if isinstance(needs, list):
                     needs = Schema(schema.pointer, {"required": needs})
-                without = self.expand(Aside(absent, lists=False))
-                holding = self.expand(Aside(present, lists=True), aside(needs, lists=True))
-                yield _branches(schema, keyword, [without, holding])
+                without = self.expand(NonClosing(absent, lists=False))
+                holding = self.expand(
+                    NonClosing(present, lists=True), non_closing(needs, lists=True)
+                )
+                yield _alternatives(schema, keyword, [without, holding])
 
     def _exclusive(self, schema: Schema) -> Iterator[Union]:
         terms, place = schema["oneOf"], Place.of(schema, "oneOf")
         unions = [self.expand(term) for term in terms]
-        if self._is_tagged(unions):  # Then a long list needs no comparing in pairs.
+        if self._is_tagged(unions):  # No two branches overlap, so `oneOf` is `anyOf`.
             yield from unions
             return
         negations = [Not((term,), place) for term in terms]
         for i, union in enumerate(unions):
-            # One negation that is relaxed says as much as all of them.
+            # Unless thorough, negations are only reported, and one is enough to report `oneOf`.
             others = negations[:i] + negations[i + 1 :] if self._thorough else negations[1:2]
             yield self._excluding(union, *others)
 
     def _is_tagged(self, unions: list[Union]) -> bool:
         """Whether the branches are distinct constants, or objects with those under one key."""
-        sketches = list(chain.from_iterable(unions))
-        objects = [sketch for sketch in sketches if isinstance(sketch, ObjectSketch)]
-        if not objects or len(objects) < len(sketches):
-            return _are_distinct(sketches)
+        branches = list(chain.from_iterable(unions))
+        objects = [branch for branch in branches if isinstance(branch, LazyObject)]
+        if not objects or len(objects) < len(branches):
+            return _are_distinct(branches)
         tags = (key for key in objects[0].required if all(key in s.required for s in objects))
         return any(
-            _are_distinct([tag for sketch in objects for tag in self._probe(sketch.terms(key))])
+            _are_distinct([tag for branch in objects for tag in self._probe(branch.terms(key))])
             for key in tags
         )
 
     def _conditional(self, schema: Schema) -> list[Union]:
         test, then, otherwise = (
-            aside(schema.get(keyword, True), lists=True) for keyword in ("if", "then", "else")
+            non_closing(schema.get(keyword, True), lists=True) for keyword in ("if", "then", "else")
         )
-        tested = [key for s in self.expand(test) if isinstance(s, ObjectSketch) for key in s.listed]
-        failing = self._product(self.expand(otherwise), _anything(listed=tuple(tested)))
+        tested = [key for s in self.expand(test) if isinstance(s, LazyObject) for key in s.listed]
+        # The keys that `if` looks at may be written where it fails, too.
+        listing = [*EVERYTHING[:-1], LazyObject(listed=tuple(dict.fromkeys(tested)))]
+        failing = self._product(self.expand(otherwise), listing)
         negation = Not((schema["if"],), Place.of(schema, "if"))
         return [self.expand(test, then), self._excluding(failing, negation)]
 
@@ -158,18 +172,19 @@ class Expander:
             for b in those:
                 # Outside a union, an object without a value is kept, so that it can be reported.
                 choosing = self._probing or a.origin.unions or b.origin.unions
-                if met := self._meet(a, b) if choosing else meet(a, b):
+                if met := self._intersection(a, b) if choosing else intersection(a, b):
                     product.append(met)
             if len(product) > limit:
-                return self._product(these, hulls(those, _TOO_MANY))
+                return self._product(these, widened(those, _TOO_MANY))
         return product
 
-    def _meet(self, a: Sketch, b: Sketch) -> Sketch | None:
-        met = meet(a, b)
-        if isinstance(a, ObjectSketch) and isinstance(b, ObjectSketch) and met:
-            assert isinstance(met, ObjectSketch)
+    def _intersection(self, a: Branch, b: Branch) -> Branch | None:
+        met = intersection(a, b)
+        if isinstance(a, LazyObject) and isinstance(b, LazyObject) and met:
+            assert isinstance(met, LazyObject)
             self.spend(1 + (len(met.clauses) + len(met.listed) + len(met.unless)) // 64)
-            # A tag that two branches disagree on rules out their combination early.
+            # `{"kind": "a"}` and `{"kind": "b"}` have no value in common. Seeing that now keeps
+            # a product of tagged unions small.
             for key in met.required:
                 ours, theirs = a.terms(key), b.terms(key)
                 newly = (ours and key not in a.required) or (theirs and key not in b.required)
@@ -178,7 +193,7 @@ class Expander:
         return met
 
     def _probe(self, terms: Terms) -> Union:
-        """Look at a child ahead of its turn, but only so deep, as it may be its own parent."""
+        """Expand a child early, but only a few levels deep, as the schema may be recursive."""
         if self._probing >= _MAX_PROBE:
             return EVERYTHING
         self._probing += 1
@@ -187,8 +202,9 @@ class Expander:
         return union
 
     def _excluding(self, union: Union, *negations: Not) -> Union:
-        objects = [s for s in union if isinstance(s, ObjectSketch)]
-        rest: Union = [s for s in union if not isinstance(s, ObjectSketch)]
+        """`union`, less what `negations` exclude. Objects put that off until `settle`."""
+        objects = [s for s in union if isinstance(s, LazyObject)]
+        rest: Union = [s for s in union if not isinstance(s, LazyObject)]
         for negation in negations if rest else ():
             rest = self._subtract(rest, negation)
         return [*rest, *(replace(s, unless=s.unless + negations) for s in objects)]
@@ -196,58 +212,188 @@ class Expander:
     def _subtract(self, union: Union, negation: Not) -> Union:
         place = negation.place
         if not self._thorough:
-            return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
+            return [relaxing(branch, (place, _TOO_MANY)) for branch in union]
         for taken in self.expand(*negation.terms):
             self.spend(1 + len(union) // 8)
-            rest = [way for kept in union for way in self._minus(kept, taken, place)]
+            rest = [way for kept in union for way in self._difference(kept, taken, place)]
             if len(rest) > max(_MAX_BRANCHES // 2, len(union)):
-                return [relaxing(sketch, (place, _TOO_MANY)) for sketch in union]
+                return [relaxing(branch, (place, _TOO_MANY)) for branch in union]
             union = rest
         return union
 
-    def _minus(self, kept: Sketch, taken: Sketch, place: Place) -> Union:
+    def _difference(self, kept: Branch, taken: Branch, place: Place) -> Union:
         if isinstance(kept, String) and isinstance(taken, String):
             self.spend(_SEARCH_COST)
-        if self._meet(kept, taken) is None:
+        if self._intersection(kept, taken) is None:
             return [kept]
-        # Taking away a relaxed sketch would take valid values with it.
-        ways = None if taken.origin.relaxed else minus(kept, taken, place)
+        # Taking away a relaxed branch would take valid values with it.
+        ways = None if taken.origin.relaxed else difference(kept, taken, place)
         if ways is None:
             return [relaxing(kept, (place, _NO_COMPLEMENT))]
-        if isinstance(taken, ObjectSketch):
+        if isinstance(taken, LazyObject):
             for negation in taken.unless:
-                spared = [set_aside(s, lists=False) for s in self.expand(*negation.terms)]
+                spared = [non_closing_branch(s, lists=False) for s in self.expand(*negation.terms)]
                 for way in self._product([kept], spared):
-                    assert isinstance(way, ObjectSketch)
+                    assert isinstance(way, LazyObject)
                     ways += self.settle(way)
         self.spend(len(ways))
         return [noted(way, Origin(negations=(place,))) for way in ways if self._is_live(way, kept)]
 
-    def _is_live(self, way: Sketch, before: Sketch) -> bool:
-        if not isinstance(way, ObjectSketch) or not isinstance(before, ObjectSketch):
+    def _is_live(self, way: Branch, before: Branch) -> bool:
+        """False if `way` requires a key that its new clauses leave no value for."""
+        if not isinstance(way, LazyObject) or not isinstance(before, LazyObject):
             return True
-        changed = [key for keys in way.clauses[len(before.clauses) :] for key in keys.properties]
+        changed = [key for added in way.clauses[len(before.clauses) :] for key in added.named]
         return all(self._probe(way.terms(key)) for key in changed if key in way.required)
 
 
-def _are_distinct(sketches: Union) -> bool:
-    choices = [sketch for sketch in sketches if isinstance(sketch, Choices)]
-    values = [identity(value) for sketch in choices for value in sketch.values]
-    return len(choices) == len(sketches) and len(set(values)) == len(values)
+def _are_distinct(branches: Union) -> bool:
+    choices = [branch for branch in branches if isinstance(branch, Choices)]
+    values = [value for branch in choices for value in branch.values]
+    return len(choices) == len(branches) and len(distinct(values)) == len(values)
 
 
-def _anything(listed: tuple[str, ...]) -> Union:
-    return [*EVERYTHING[:-1], ObjectSketch(listed=tuple(dict.fromkeys(listed)))]
-
-
-def _branches(schema: Schema, keyword: str, unions: Iterable[Union]) -> Union:
+def _alternatives(schema: Schema, keyword: str, unions: Iterable[Union]) -> Union:
+    """The values in any of `unions`, which come from `keyword`."""
     origin = Origin(unions=(Place.of(schema, keyword),))
-    rest: list[Sketch] = []
-    # Hundreds of titled constants are one enum.
-    values: dict[bool, dict[object, Scalar]] = {}
-    for sketch in chain.from_iterable(unions):
-        if isinstance(sketch, Choices) and not sketch.origin.relaxed:
-            values.setdefault(sketch.integer, {}).update({identity(v): v for v in sketch.values})
+    rest: list[Branch] = []
+    # Generators write an enum as a `oneOf` of titled constants. Those become one branch again.
+    values: dict[bool, list[Scalar]] = {}
+    for branch in chain.from_iterable(unions):
+        if isinstance(branch, Choices) and not branch.origin.relaxed:
+            values.setdefault(branch.integer, []).extend(branch.values)
         else:
-            rest.append(noted(sketch, origin))
-    return [*(Choices(tuple(v.values()), integer, origin) for integer, v in values.items()), *rest]
+            rest.append(noted(branch, origin))
+    return [*(Choices(distinct(v), integer, origin) for integer, v in values.items()), *rest]
+
+
+def _unevaluated(branch: Branch, union: Union, schema: Schema) -> Branch:
+    """Apply `unevaluatedProperties` or `unevaluatedItems` to one branch of `schema`'s `union`."""
+    keyword = "unevaluatedProperties" if isinstance(branch, LazyObject) else "unevaluatedItems"
+    if keyword not in schema or not isinstance(branch, Container):
+        return branch
+    # Each branch of an `anyOf` that a value passes evaluates a part of it.
+    peers = [peer for peer in union if type(peer) is type(branch)]
+    shared = len(peers) > 1 and any(place.keyword == "anyOf" for place in branch.origin.unions)
+    peers = peers if shared else [branch]
+    sources = list(dict.fromkeys(source for peer in peers for source in peer.origin.schemas))
+    unknown = any(peer.origin.widened for peer in peers)
+    unknown |= isinstance(branch, LazyArray) and any("contains" in s for s in sources)
+    if shared or unknown:
+        why = "depends on which other subschemas the value passes"
+        branch = relaxing(branch, (Place.of(schema, keyword), why))
+    if isinstance(branch, LazyObject):
+        branch = replace(branch, opens=True)
+    rest = "additionalProperties" if isinstance(branch, LazyObject) else "items"
+    if unknown or any(rest in s or (keyword in s and s is not schema) for s in sources):
+        return branch
+    if isinstance(branch, LazyArray):
+        width = max(len(source.get("prefixItems", ())) for source in sources)
+        return branch.adding(Clause(dict.fromkeys(range(width), True), others=schema[keyword]))
+    named = {key: True for source in sources for key in source.get("properties", ())}
+    patterns = tuple((pattern(p), True) for s in sources for p in s.get("patternProperties", ()))
+    return branch.adding(Clause(named, patterns, schema[keyword]))
+
+
+def _typed(schema: Schema) -> list[Branch]:
+    """One branch for each type that the schema allows, without the subschemas that it applies."""
+    given = schema.get("type", TYPES)
+    types = [given] if isinstance(given, str) else given
+    origin = Origin((schema,))
+    branches: list[Branch] = []
+    if simple := (None,) * ("null" in types) + (True, False) * ("boolean" in types):
+        branches.append(Choices(simple, origin=origin))
+    if "number" in types or "integer" in types:
+        branches.append(_number(schema, "number" not in types))
+    for name, make in (("string", _string), ("array", _array), ("object", _object)):
+        if name in types:
+            branches.append(make(schema))
+    return [branch for branch in branches if is_possible(branch)]
+
+
+def _enumerated(schema: Schema, keyword: str) -> list[Branch]:
+    """The branches for an `enum` or a `const`. The keys of an object in it come in any order."""
+
+    def only(children: Iterable[tuple[Any, Any]]) -> tuple[Clause]:
+        named = {step: Schema(schema.pointer, {"const": child}) for step, child in children}
+        return (Clause(named, others=False),)
+
+    values = schema["enum"] if keyword == "enum" else [schema["const"]]
+    scalars = distinct(v for v in values if not isinstance(v, list | dict) and is_writable(v))
+    branches: list[Branch] = [Choices(scalars)] if scalars else []
+    for value in values:
+        if isinstance(value, list):
+            branches.append(LazyArray(only(enumerate(value)), len(value), len(value)))
+        elif isinstance(value, dict):
+            keys = tuple(value)
+            branches.append(LazyObject(only(value.items()), required=keys, listed=keys, opens=True))
+    return branches
+
+
+def is_writable(value: Any) -> bool:
+    """Whether strict JSON in UTF-8 can hold the scalar: NaN and lone surrogates it can't."""
+    if isinstance(value, str):
+        return value.isascii() or value.encode(errors="ignore").decode() == value
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _count(schema: Schema, noun: str) -> tuple[int, float]:
+    high = schema.get(f"max{noun}", math.inf)
+    return int(schema.get(f"min{noun}", 0)), int(high) if high < _ENDLESS else math.inf
+
+
+def _number(schema: Schema, integer: bool) -> Number:
+    low = max((schema.get("minimum", -math.inf), 0), (schema.get("exclusiveMinimum", -math.inf), 1))
+    high = min((schema.get("maximum", math.inf), 0), (schema.get("exclusiveMaximum", math.inf), -1))
+    step = exact(schema["multipleOf"]) if "multipleOf" in schema else None
+    step = common_step(step, Fraction(1) if integer else None)
+    return Number(low, high, step, integer, Origin((schema,)))
+
+
+def _string(schema: Schema) -> String:
+    languages, relaxed = [], []
+    if "pattern" in schema:
+        given = pattern(schema["pattern"])
+        languages.append(given.language)
+        if not given.exact:
+            why = "has a part that the mask leaves out, such as a lookbehind or a back-reference"
+            relaxed.append((Place.of(schema, "pattern"), why))
+    if defined := format_pattern(schema.get("format", "")):
+        languages.append(defined.language)
+    if schema.get("format") in IRREGULAR:
+        relaxed.append((Place.of(schema, "format"), "is not a regular language"))
+    origin = Origin((schema,), relaxed=tuple(relaxed))
+    return String(regular.both(*languages), *_count(schema, "Length"), origin)
+
+
+def _clauses(named: dict[Any, Term], others: Term | None, patterns: Any = ()) -> tuple[Clause, ...]:
+    return (Clause(named, patterns, others),) if named or patterns or others is not None else ()
+
+
+def _array(schema: Schema) -> LazyArray:
+    clauses = _clauses(dict(enumerate(schema.get("prefixItems", ()))), schema.get("items"))
+    low, high = _count(schema, "Items")
+    origin, least = Origin((schema,)), 0
+    if "contains" in schema:
+        origin = origin._replace(relaxed=origin.blame("is not counted", "maxContains"))
+        least = int(schema.get("minContains", 1))
+    wanted = ((non_closing(schema["contains"], lists=True), least),) if least else ()
+    unique = schema.get("uniqueItems", False)
+    return LazyArray(clauses, max(low, least), high, origin, unique, wanted)
+
+
+def _object(schema: Schema) -> LazyObject:
+    properties = schema.get("properties", {})
+    patterns = tuple((pattern(p), term) for p, term in schema.get("patternProperties", {}).items())
+    required = tuple(dict.fromkeys(schema.get("required", ())))
+    return LazyObject(
+        _clauses(properties, schema.get("additionalProperties"), patterns),
+        *_count(schema, "Properties"),
+        Origin((schema,)),
+        required,
+        names=(schema["propertyNames"],) if "propertyNames" in schema else (),
+        listed=tuple(dict.fromkeys([*properties, *required])),
+        closes=bool(properties),
+        bare="properties" in schema,
+        opens=any(name in schema for name in _ABOUT_OTHERS),
+    )

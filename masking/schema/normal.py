@@ -1,20 +1,25 @@
 """From a tool's schema to its normal form: merged, closed, and pruned of what has no value."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from masking.schema import regular
-from masking.schema.direct import is_writable
+from masking.schema.branches import (
+    Branch,
+    Clause,
+    LazyArray,
+    LazyObject,
+    Terms,
+    conjunction,
+    non_closing,
+    relaxing,
+)
 from masking.schema.document import Schema, Subschema
-from masking.schema.expansion import Expander
-from masking.schema.keynames import regions
+from masking.schema.expansion import Expander, is_writable
 from masking.schema.limits import MAX_DEPTH, BadSchema, explodes, too_deep
-from masking.schema.pruning import prune
 from masking.schema.regular import ANYTHING, Regular
 from masking.schema.shapes import (
     Array,
@@ -28,19 +33,15 @@ from masking.schema.shapes import (
     String,
     reachable,
 )
-from masking.schema.sketches import (
-    ArraySketch,
-    Keys,
-    ObjectSketch,
-    Sketch,
-    Terms,
-    aside,
-    conjunction,
-    relaxing,
-)
 
 _STEPS = 30_000
-_FEW_NAMES = 64
+_FEW_NAMES, _MAX_REGIONS = 64, 24
+_MAX_SMALLEST = 1_000_000
+
+_Region: TypeAlias = tuple[Regular, Terms]
+"""Some names of keys that are not declared, and what their values must meet."""
+_Sizes: TypeAlias = dict[Node, float]
+"""About how many characters each node's smallest value has, which is infinite if it has none."""
 
 
 class Normal(NamedTuple):
@@ -55,8 +56,8 @@ class Normal(NamedTuple):
 
 def normalise(schema: Subschema, narrow: Mapping[str, Subschema], *, extra_keys: bool) -> Normal:
     """The normal form of `schema`, where each argument in `narrow` also meets that schema."""
-    terms = conjunction([schema, aside(Schema("", {"properties": narrow}), lists=False)])
-    terms = terms if narrow else conjunction([schema])
+    narrowed = non_closing(Schema("", {"properties": narrow}), lists=False) if narrow else True
+    terms = conjunction([schema, narrowed])
     try:
         try:
             return _Builder(Expander(_STEPS, thorough=True), extra_keys).build(terms)
@@ -82,16 +83,16 @@ class _Builder:
 
     def build(self, terms: Terms) -> Normal:
         root = Node()
-        for sketch in self.expander.expand(*terms):
-            if isinstance(sketch, ObjectSketch):
-                root.shapes += self.shapes(sketch, top=True)
+        for branch in self.expander.expand(*terms):
+            if isinstance(branch, LazyObject):
+                root.shapes += self.shapes(branch, top=True)
         for each, depth in self.pending:
             self.depth = depth
-            sketches = self.expander.expand(*each)
-            self.nodes[each].shapes = _tidy([s for sketch in sketches for s in self.shapes(sketch)])
+            shapes = [s for branch in self.expander.expand(*each) for s in self.shapes(branch)]
+            self.nodes[each].shapes = _without_covered_strings(shapes)
         declared = {node: node.shapes for node in (root, *self.nodes.values())}
-        prune(list(declared))
-        # Where subschemas are combined, a branch without a value is nobody's mistake.
+        _prune(list(declared))
+        # An empty node is reported only if one subschema makes it so. Combining two often does.
         written = [root, *(node for terms, node in self.nodes.items() if len(terms) == 1)]
         relaxed = [r for node in written if not node.shapes for r in _unwritable(declared[node])]
         possible = bool(root.shapes)
@@ -109,59 +110,59 @@ class _Builder:
                 raise too_deep()
         return self.nodes[terms]
 
-    def shapes(self, sketch: Sketch, top: bool = False) -> list[Shape]:
-        if isinstance(sketch, ArraySketch):
-            return [self.array(sketch)]
-        if not isinstance(sketch, ObjectSketch):
-            return [sketch]
-        closes = (sketch.closes or (top and sketch.bare)) and not sketch.opens
+    def shapes(self, branch: Branch, top: bool = False) -> list[Shape]:
+        if isinstance(branch, LazyArray):
+            return [self.array(branch)]
+        if not isinstance(branch, LazyObject):
+            return [branch]
+        closes = (branch.closes or (top and branch.bare)) and not branch.opens
         # A `minProperties` above the number of listed keys speaks of others, too.
-        if closes and not self.extra_keys and sketch.low <= len(sketch.listed):
-            closure = Keys(dict.fromkeys(sketch.listed, True), others=False)
-            sketch = replace(sketch, clauses=(*sketch.clauses, closure))
-        settled = self.expander.settle(sketch) if sketch.unless else [sketch]
-        return [self.object(each) for each in settled if isinstance(each, ObjectSketch)]
+        if closes and not self.extra_keys and branch.low <= len(branch.listed):
+            branch = branch.adding(Clause(dict.fromkeys(branch.listed, True), others=False))
+        settled = self.expander.settle(branch) if branch.unless else [branch]
+        return [self.object(each) for each in settled if isinstance(each, LazyObject)]
 
-    def array(self, sketch: ArraySketch) -> Array:
-        width = int(min(sketch.width, sketch.high))
-        prefix = tuple(self.node(sketch.terms(i)) for i in range(width))
-        rest = sketch.terms(width)
+    def array(self, branch: LazyArray) -> Array:
+        width = int(min(branch.width, branch.high))
+        prefix = tuple(self.node(branch.terms(i)) for i in range(width))
+        rest = branch.terms(width)
         wanted = None
-        if sketch.wanted and not width:
-            term, count = sketch.wanted[0]
+        if branch.wanted and not width:
+            term, count = branch.wanted[0]
             wanted = self.node(conjunction([*rest, term])), count
-        if len(sketch.wanted) > bool(wanted):
+        if len(branch.wanted) > bool(wanted):
             why = "is enforced only once in an array, and not in a tuple"
-            sketch = relaxing(sketch, *sketch.origin.blame(why, "contains", "minContains"))
-        unique = sketch.unique and sketch.high > 1
+            branch = relaxing(branch, *branch.origin.blame(why, "contains", "minContains"))
+        unique = branch.unique and branch.high > 1
         return Array(
-            prefix, self.node(rest), sketch.low, sketch.high, unique, wanted, sketch.origin
+            prefix, self.node(rest), branch.low, branch.high, unique, wanted, branch.origin
         )
 
-    def object(self, sketch: ObjectSketch) -> Object:
-        names, relaxed = self.names(sketch.names)
-        found, exact = regions(names, sketch.clauses)
+    def object(self, branch: LazyObject) -> Object:
+        names, relaxed = self.names(branch.names)
+        found, exact = _regions(names, branch.clauses)
         if not exact:
             why = "has patterns that the mask can't keep apart"
             keywords = ("patternProperties", "additionalProperties", "unevaluatedProperties")
-            relaxed += sketch.origin.blame(why, *keywords)
-        keys, others = sketch.keys(), []
+            relaxed += branch.origin.blame(why, *keywords)
+        keys, others = branch.keys(), []
         for language, terms in found:
-            # Names that could all be used up are declared, so that the mask knows when they are.
+            # The names of a pattern such as `^[xy]$` are declared, so that no comma is allowed
+            # once all of them are written.
             if (few := regular.words(language, _FEW_NAMES)) is not None:
                 keys += few
             else:
                 others.append((language, self.node(terms)))
-        self.expander.spend(len(keys) * len(sketch.clauses) // 8)
+        self.expander.spend(len(keys) * len(branch.clauses) // 8)
         properties = {
             key: self.node(
-                sketch.terms(key) if is_writable(key) and regular.contains(names, key) else (False,)
+                branch.terms(key) if is_writable(key) and regular.contains(names, key) else (False,)
             )
             for key in keys
         }
-        origin = sketch.origin.joined(Origin(relaxed=relaxed))
-        required = frozenset(sketch.required)
-        return Object(properties, required, tuple(others), sketch.low, sketch.high, origin)
+        origin = branch.origin.joined(Origin(relaxed=relaxed))
+        required = frozenset(branch.required)
+        return Object(properties, required, tuple(others), branch.low, branch.high, origin)
 
     def names(self, terms: Terms) -> tuple[Regular, tuple[Relaxed, ...]]:
         """The language of `propertyNames`, and what is relaxed in it."""
@@ -169,30 +170,28 @@ class _Builder:
             return ANYTHING, ()
         languages: list[Regular] = []
         relaxed: tuple[Relaxed, ...] = ()
-        for sketch in self.expander.expand(*terms):
-            if isinstance(sketch, String):
-                languages.append(sketch.language)
-            elif isinstance(sketch, Choices):
-                languages += [regular.word(v) for v in sketch.values if isinstance(v, str)]
+        for branch in self.expander.expand(*terms):
+            if isinstance(branch, String):
+                languages.append(branch.language)
+            elif isinstance(branch, Choices):
+                languages += [regular.word(v) for v in branch.values if isinstance(v, str)]
             else:
                 continue
-            relaxed += sketch.origin.relaxed
+            relaxed += branch.origin.relaxed
         return regular.either(*languages), relaxed
 
 
-def _tidy(shapes: list[Shape]) -> list[Shape]:
-    """Drop the strings that a branch for any string takes anyway, which keeps masks in it fast."""
-    for free in shapes if len(shapes) > 1 else ():
-        if isinstance(free, String) and free.language is ANYTHING:
-            rest = [
-                replace(s, values=tuple(v for v in s.values if not isinstance(v, str)))
-                if isinstance(s, Choices)
-                else s
-                for s in shapes
-                if not isinstance(s, String)
-            ]
-            return [free, *(s for s in rest if not isinstance(s, Choices) or s.values)]
-    return shapes
+def _without_covered_strings(shapes: list[Shape]) -> list[Shape]:
+    """Beside a shape for any string, other strings add nothing and only slow the mask down."""
+    free = [s for s in shapes if isinstance(s, String) and s.language is ANYTHING]
+    kept: list[Shape] = [*free[:1]]
+    for shape in shapes if free else ():
+        if isinstance(shape, Choices):
+            values = tuple(value for value in shape.values if not isinstance(value, str))
+            kept += [replace(shape, values=values)] if values else []
+        elif not isinstance(shape, String):
+            kept.append(shape)
+    return kept or shapes
 
 
 def _unwritable(shapes: list[Shape]) -> list[Relaxed]:
@@ -224,3 +223,120 @@ def _salvaged(shapes: list[Shape]) -> Object:
     required = first.required.intersection(first.writable)
     others = tuple((names, node) for names, node in first.others if node.shapes)
     return replace(first, required=required, others=others, low=0, high=math.inf)
+
+
+def _regions(names: Regular, clauses: tuple[Clause, ...]) -> tuple[list[_Region], bool]:
+    """Sort `names` by the subschemas that apply to their values, and say whether that is exact."""
+    found: list[_Region] = [(names, ())]
+    exact = True
+    for clause in clauses:
+        parts = _partition(clause)
+        if parts is None or len(found) * len(parts) > _MAX_REGIONS:
+            exact = False
+            if len(found) > 1 and clause.patterns:
+                continue
+            parts = _overlapping(clause)
+        crossed = [(regular.both(a, b), conjunction(s + t)) for a, s in found for b, t in parts]
+        found = [(a, t) for a, t in crossed if t != (False,) and not regular.is_empty(a)]
+    return found, exact
+
+
+def _rest(clause: Clause) -> Terms:
+    return () if clause.others is None else (clause.others,)
+
+
+def _partition(clause: Clause) -> list[_Region] | None:
+    """Split all names by which of the clause's patterns they match."""
+    matched: list[_Region] = []
+    unmatched = ANYTHING
+    for pattern, term in clause.patterns:
+        if not pattern.exact or len(matched) > _MAX_REGIONS:
+            return None
+        inside, outside = pattern.language, regular.other_than(pattern.language)
+        split: list[_Region] = []
+        fresh = inside
+        for names, terms in matched:
+            if regular.is_empty(shared := regular.both(names, inside)):
+                split.append((names, terms))
+            else:
+                split += [(shared, (*terms, term)), (regular.both(names, outside), terms)]
+                fresh = regular.both(unmatched, inside)
+        matched = [part for part in [*split, (fresh, (term,))] if not regular.is_empty(part[0])]
+        unmatched = regular.both(unmatched, outside)
+    return [*matched, (unmatched, _rest(clause))]
+
+
+def _overlapping(clause: Clause) -> list[_Region]:
+    """Let a key take the schema of any one pattern that it may match."""
+    outside = [regular.other_than(p.language) for p, _ in clause.patterns if p.exact]
+    inside: list[_Region] = [(pattern.language, (term,)) for pattern, term in clause.patterns]
+    return [*inside, (regular.both(*outside), _rest(clause))]
+
+
+def _prune(nodes: list[Node]) -> None:
+    """Drop the shapes that no finite value has, which would be dead ends. The root is first."""
+    sizes: _Sizes = dict.fromkeys(nodes, math.inf)
+    parents: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for child in node.children():
+            parents[child].append(node)
+    stale = dict.fromkeys(reversed(nodes))
+    while stale:
+        batch, stale = stale, {}
+        for node in batch:
+            stale.pop(node, None)
+            size = min((_smallest(shape, sizes) for shape in node.shapes), default=math.inf)
+            if size < sizes[node]:
+                sizes[node] = size
+                stale |= dict.fromkeys(parents[node])
+    if sizes[nodes[0]] == _MAX_SMALLEST:
+        raise BadSchema(
+            "", "its expansion explodes: even its smallest value is over 1 MB. Require less."
+        )
+    kept = [
+        [_trimmed(shape, sizes) for shape in node.shapes if _smallest(shape, sizes) < math.inf]
+        for node in nodes
+    ]
+    for node, shapes in zip(nodes, kept, strict=True):
+        node.shapes = shapes
+
+
+def _smallest(shape: Shape, sizes: _Sizes) -> float:
+    parts: list[float] = []
+    match shape:
+        case String():
+            parts = [min(shape.low, _MAX_SMALLEST)]
+        case Array():
+            if shape.low > _longest(shape, sizes):
+                return math.inf
+            parts = [sizes[node] for node in shape.prefix[: shape.low]]
+            if shape.low > len(shape.prefix):
+                parts.append(sizes[shape.rest] * min(shape.low - len(shape.prefix), _MAX_SMALLEST))
+            if shape.wanted:
+                parts.append(sizes[shape.wanted[0]])
+        case Object():
+            parts = [sizes[shape.properties[key]] for key in shape.required]
+            closed = shape.low and all(sizes[node] == math.inf for _, node in shape.others)
+            if closed and shape.low > sum(sizes[n] < math.inf for n in shape.properties.values()):
+                return math.inf
+    size = 1 + sum(parts)
+    return size if size == math.inf else min(size, _MAX_SMALLEST)
+
+
+def _longest(shape: Array, sizes: _Sizes) -> float:
+    for i, node in enumerate((*shape.prefix, shape.rest)):
+        if sizes[node] == math.inf:
+            return min(i, shape.high)
+    if shape.unique and not shape.prefix and (values := shape.rest.scalars()):
+        return min(len(values), shape.high)
+    return shape.high
+
+
+def _trimmed(shape: Shape, sizes: _Sizes) -> Shape:
+    if isinstance(shape, Array):
+        high = _longest(shape, sizes)
+        prefix = shape.prefix[: int(min(high, len(shape.prefix)))]
+        return replace(shape, prefix=prefix, high=high, unique=shape.unique and high > 1)
+    if isinstance(shape, Object) and shape.others:
+        return replace(shape, others=tuple(o for o in shape.others if sizes[o[1]] < math.inf))
+    return shape

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import regex
 
 from masking.schema import regular
+from masking.schema.ecma import END, START, Class, Group, Item, Mark, NotEcma, Repeat, parse
 from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Regular
-from masking.schema.syntax import END, START, Class, Group, Item, Mark, NotEcma, Repeat, parse
 
 _SEARCH_SECONDS = 0.25
 _MAX_SIZE, _LONG = 5_000, 16
@@ -42,7 +42,7 @@ class Pattern:
         if unrolled > _MAX_UNROLLED:
             raise ValueError("its repeats are too long")
         if not self.exact:
-            self.search("")  # What our parser doesn't fully read, the `regex` package must.
+            self.search("")  # Compile it now, so that a broken one is an error here.
 
     @cached_property
     def _compiled(self) -> regex.Pattern[str]:
@@ -109,7 +109,7 @@ def _translated(tree: Group) -> tuple[Regular, bool]:
 
 
 class _Rest(NamedTuple):
-    """What the rest of the string may be, at its start and further on."""
+    """What the rest of a pattern takes: at the string's start, where `^` holds, and later."""
 
     first: Regular
     later: Regular

@@ -13,7 +13,7 @@ from masking.schema.document import Schema
 from masking.schema.regular import ANYTHING, Regular
 
 _T = TypeVar("_T")
-# A negation is enforced through constraints like these, and goes when they go.
+# `not: {minItems: 3}` is enforced as `maxItems: 2`. So to relax one of these relaxes negations too.
 _NEGATED_INTO = {"maxLength", "maxItems", "maxProperties", "contains"}
 
 
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
     negations: tuple[Place, ...] = ()
     """The `not`, `oneOf` and `if` keywords that took values away."""
     relaxed: tuple[Relaxed, ...] = ()
-    blurred: bool = False
+    widened: bool = False
     """Whether it stands for several branches, whose schemas are not among `schemas`."""
 
     def joined(self, other: Origin) -> Origin:
@@ -56,7 +56,7 @@ class Origin(NamedTuple):
             union(self.unions, other.unions),
             union(self.negations, other.negations),
             union(self.relaxed, other.relaxed),
-            self.blurred or other.blurred,
+            self.widened or other.widened,
         )
 
     def blame(self, why: str, *keywords: str) -> tuple[Relaxed, ...]:
