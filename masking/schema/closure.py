@@ -1,19 +1,22 @@
-"""Finding the key that an object doesn't list, which JSON Schema itself lets pass."""
+"""Checking a value against the normal form, whose closed objects JSON Schema knows nothing of."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
-from masking.schema.shapes import Array, Node, Object, Shape
+from masking.schema.shapes import Array, Node, Object, Path, Shape
 
-Path: TypeAlias = tuple[str | int, ...]
+
+def fits(node: Node, value: Any) -> bool:
+    """Whether `value` has one of the node's shapes. `uniqueItems` and `contains` aren't checked."""
+    return _Walk().node(node, value, branching=True) is None
 
 
 def stray(root: Node, arguments: dict[str, Any]) -> Path | None:
-    """The path to what `arguments` may not hold, or None if they fit the normal form."""
+    """The path to a key of valid `arguments` that its closed object doesn't list, or None."""
     return _Walk().node(root, arguments, branching=False)
 
 
 class _Walk:
-    """Scalars were validated before, and are looked at only where they choose a branch."""
+    """Finds the path to what doesn't fit. Scalars are checked only if `branching`: in a union."""
 
     def __init__(self) -> None:
         self.known: dict[tuple[Node, int, bool], Path | None] = {}

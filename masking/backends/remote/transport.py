@@ -1,17 +1,20 @@
 """HTTP with bounded retries. This is the only place that sees the API key."""
 
+from __future__ import annotations
+
 import json
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from time import sleep
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-import httpx
-
 from masking.errors import MaskingError
+
+if TYPE_CHECKING:  # It is an extra, so it is imported when a Server is made.
+    import httpx
 
 T = TypeVar("T")
 
@@ -48,7 +51,7 @@ class Transport:
         try:
             import httpx
         except ImportError:
-            raise MaskingError("Server needs httpx. Install 'tool-masking[server]'.") from None
+            raise MaskingError("Server needs httpx. Install it: pip install httpx") from None
         self.url, login = _split(base_url)
         if not isinstance(api_key, str | None):
             raise MaskingError(f"api_key must be a string, not {type(api_key).__name__}.")
