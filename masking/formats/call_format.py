@@ -13,7 +13,7 @@ Each lower-case field is a literal. It may be empty, and may mix text with added
 stand as their text. The defaults are those of the Hermes format.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 # A literal of a call can hold these blanks, as in `[CALL_ID]«id»[ARGS]`.
@@ -131,3 +131,13 @@ class CallFormat:
     first_number: int = 0
     tags: tuple[str, ...] = HERMES_TAGS
     """The markers that a turn can hold. All other added markup is banned."""
+    other_ends: tuple[str, ...] = ()
+    """More tokens at which the model stops."""
+
+    origin: str = field(default="", compare=False)
+    """Whose template is in use, and what was filled in."""
+    sample: str = field(default="", compare=False)
+    """A call in this format."""
+
+    def __str__(self) -> str:
+        return f"Template: {self.origin}\nA call:\n{self.sample}"

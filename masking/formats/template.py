@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from masking.errors import MaskingError
+from masking.formats.filling import Filling, Message
 from masking.tokenizer.escaping import restore_stand_ins
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, Any]
 HERMES = "hermes"
+_THOUGHT = "reasoning_content"
 # A template that prints the date would give another prompt, and miss the cache, every midnight.
 _TODAY = datetime(2025, 1, 1)
 
@@ -33,16 +34,21 @@ class Template:
 
     source: str
     variables: Mapping[str, Any]
+    filling: Filling = Filling()
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, **extra: Any) -> str:
         """The prompt for the next assistant turn, rendered in transformers' own sandbox."""
         # The public calls pass only plain data, so they can't replace `strftime_now`.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        variables = {"documents": None, "strftime_now": _TODAY.strftime, **self.variables, **extra}
+        defaults = {"documents": None, "strftime_now": _TODAY.strftime, "add_generation_prompt": True}
+        variables = {**defaults, **self.variables, **extra}
+        filled, tools = self.filling.apply(messages, tools)
+        # As in `apply_chat_template`, a thought is also there under the name that gpt-oss reads.
+        filled = [{"thinking": m[_THOUGHT], **m} if _THOUGHT in m else m for m in filled]
         try:
             rendered = _compile_jinja_template(self.source).render(
-                variables, messages=messages, tools=tools, add_generation_prompt=True
+                variables, messages=filled, tools=tools
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]

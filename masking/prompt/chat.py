@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from masking.errors import MaskingError
-from masking.formats import probe
 from masking.formats.call_format import HERMES_TAGS
+from masking.formats.probe import Probe
+from masking.formats.reading import Reading, read
 from masking.formats.template import HERMES, Template, given_source, own_source
+from masking.formats.writer import ends_name
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
+from masking.prompt.past_calls import PastCalls
+from masking.prompt.seams import Render, Seams
 from masking.tokenizer.encoder import Encoder
 from masking.tokenizer.escaping import Escaper
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, markup_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,58 +30,49 @@ if TYPE_CHECKING:
 
 Variables: TypeAlias = Mapping[str, Any] | None
 
-_OURS = ("messages", "tools", "add_generation_prompt")
-_BOUND: WeakKeyDictionary[Vocabulary, dict[object, _BoundTemplate]] = WeakKeyDictionary()
+# Keywords of `apply_chat_template` that are no variables of a template, and what to do instead.
+_NOT_VARIABLES = {
+    **dict.fromkeys(("messages", "tools", "add_generation_prompt"), "the mask does. Remove it"),
+    "continue_final_message": "a turn can't be continued, as each starts with its choice's prefill",
+    "chat_template": "pass it as ToolMask(template=...)",
+    **dict.fromkeys(("truncation", "max_length"), "a prompt is never cut. Shorten the messages"),
+}
+_OUR_WORDS = "To call a function, write a JSON object with its name and arguments"
+_MAX_SUBSETS = 64
+_BOUND: WeakKeyDictionary[Any, dict[object, _BoundTemplate]] = WeakKeyDictionary()
 
 
 class _BoundTemplate:
     """A template with a tokenizer: what every catalog's prompts share."""
 
-    def __init__(self, encoder: Encoder, own: Template, impose: bool) -> None:
-        self.encoder = encoder
-        self.escaper = Escaper(encoder.markers, HERMES_TAGS)
-        self.template, self.format = probe.adopt(own, encoder.control, impose=impose)
-
-    def before_header(self, prompt: str) -> str:
-        header = self.format.after_user.header
-        text, found, _ = prompt.rpartition(header)
-        if not found:
-            raise MaskingError(
-                f"The chat template wrote no assistant header ({header!r}) for these "
-                "messages. Check template_kwargs, and end with a user's message or a result."
-            )
-        return text
-
-    def turns(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
-        """The text of `messages` in mid-conversation, up to the next assistant header."""
-        calling = messages[0]["role"] == "tool"
-        lead, last_word = (probe.CALLING, "probe_value") if calling else (probe.ANSWER, "_answer")
-        prompt = self.template.render([probe.USER, lead, *messages], [probe.TOOL], **extra)
-        rest = self.before_header(prompt).partition(probe.USER["content"])[2]
-        return rest.partition(last_word)[2].partition(self.format.end)[2].lstrip()
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, reading: Reading, tokens: Collection[str]
+    ) -> None:
+        format, probe = reading.format, Probe(reading.template, tokens)
+        self.reading = reading
+        self.vocabulary = Vocabulary.of(tokenizer, format.tags)
+        self.encoder = Encoder(tokenizer.backend_tokenizer, self.vocabulary)
+        # An assistant's text keeps these, unless they also serve to open or end a message.
+        thinking = (format.think_open, format.think_close)
+        own_tags = thinking if all(map(probe.marker.fullmatch, thinking)) else ()
+        is_hermes = format.tags == HERMES_TAGS
+        self.escaper = Escaper(self.encoder.markers, HERMES_TAGS if is_hermes else own_tags)
+        self.seams = Seams(reading, probe)
+        self.past_calls = PastCalls(format, probe.token)
 
     @cached_property
     def fingerprint(self) -> tuple[str, list[int]]:
         # Fine-tunes of one model differ in their markers, and other models in everything.
-        wanted = self.format.after_user.header + self.format.end + "".join(HERMES_TAGS)
+        format = self.reading.format
+        wanted = format.after_user.header + format.end + "".join(format.tags)
         text = f'{wanted}東京, naïve {{tabs: [3, 45]}}; open "https://example.com/?q=1024" and'
         return text, self.encoder.encode(text, at_start=True)
-
-    @cached_property
-    def gaps(self) -> dict[str, str]:
-        """The whitespace that follows the end of each role's turn."""
-        texts = {m["role"]: self.turns([m], {}) for m in (probe.USER, probe.RESULT)}
-        answered = self.template.render([probe.USER, probe.ANSWER, probe.USER], [probe.TOOL])
-        texts["assistant"] = answered.rpartition(texts["user"])[0]
-        first = self.template.render([probe.USER], [probe.TOOL])
-        texts["opening"] = texts["system"] = first.rpartition(texts["user"])[0]
-        return {role: text[len(text.rstrip()) :] for role, text in texts.items()}
 
 
 class Chat:
     """Writes prompts for one tokenizer, template and catalog.
 
-    `opening`, `history` and `continuation` all stop at the token that ends a turn, as a sampled
+    `opening`, `history` and `continuation` all stop where their last message does, as a sampled
     turn does. Any of them can be followed by a `continuation` or by a `header`, given the role
     that came last ("opening" for the opening).
 
@@ -91,81 +86,137 @@ class Chat:
         tokenizer: PreTrainedTokenizerBase,
         tools: Sequence[Tool],
         template: str | os.PathLike[str] | None = None,
+        bound: _BoundTemplate | None = None,
     ) -> None:
-        vocabulary = Vocabulary.of(tokenizer, HERMES_TAGS)
         self.given = None if template is None else given_source(template)
-        impose = self.given == HERMES
-        source = own_source(tokenizer) if self.given is None or impose else self.given
-        special = tokenizer.special_tokens_map
-        key = (source, impose, str(special))
-        known = _BOUND.setdefault(vocabulary, {})
-        if key not in known:
-            encoder = Encoder(tokenizer.backend_tokenizer, vocabulary)
-            known[key] = _BoundTemplate(encoder, Template(source, special), impose)
-        self._bound = known[key]
-        self._listing = ToolListing(self._bound.template, self._bound.escaper, tools)
-        self._arguments = (tokenizer, tools, self.given)
-        self.format = self._bound.format
+        self._tokenizer, self._tools = tokenizer, tools
+        self._bound = bound = bound or _bind(tokenizer, self.given)
+        self.format = self._bound.reading.format
         self.layout = SimpleNamespace(header=self.format.after_user.header, end=self.format.end)
+        for tool in tools:
+            if end := ends_name(self.format, tool.name):
+                raise MaskingError(
+                    f"The tool {tool.name!r} can't be called in this model's format, where "
+                    f"{end!r} ends a name, as in {self.format.sample!r:.80}. Rename the tool."
+                )
+        self._listing = ToolListing(bound.reading.template, bound.escaper, tools)
+        self._subset = lru_cache(_MAX_SUBSETS)(self._make_subset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chat, self._arguments
+        return Chat, (self._tokenizer, self._tools, self.given)
 
     @property
     def fingerprint(self) -> tuple[str, list[int]]:
         """A short text and its ids, by which to tell this tokenizer from another."""
         return self._bound.fingerprint
 
-    def encode(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
+    @property
+    def has_head(self) -> bool:
+        """Whether every prompt starts with `opening`. Not so if the template moves its tools."""
+        return self._bound.seams.has_head
+
+    @property
+    def think_variables(self) -> Mapping[str, Any]:
+        """The `template_kwargs` for thinking. Empty unless the switch edits a prompt's body."""
+        return self._bound.seams.think_variables
+
+    def over(self, names: Iterable[str]) -> Chat:
+        """A chat whose prompts list only these tools, in the catalog's order, or none at all."""
+        return self._subset(frozenset(names))
+
+    def encode(
+        self, messages: Sequence[Any], template_kwargs: Variables = None, *, think: bool = False
+    ) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""
-        text = self._whole(self._hide(messages), template_kwargs) + self.format.after_user.header
+        hidden, seams = self._hide(messages), self._bound.seams
+        render, role = self._renderer(template_kwargs, think), hidden[-1]["role"]
+        if role == "assistant":
+            text = seams.through_last(render, hidden) + seams.header(role)
+        else:
+            text = seams.through_header(render(hidden), role)
         return self._bound.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
-        """The prompt through the end of the last message."""
-        hidden = self._hide(messages)
-        gap = self._bound.gaps[hidden[-1]["role"]]
-        text = self._whole(hidden, template_kwargs).removesuffix(gap)
-        return self._bound.encoder.encode(text, at_start=True)
+        """The prompt through the end of the last message. It starts with `opening`."""
+        hidden, seams = self._hide(messages), self._bound.seams
+        render, encode = self._renderer(template_kwargs), self._bound.encoder.encode
+        if seams.has_head and seams.first_user_header:
+            return encode(seams.through_last(render, hidden), at_start=True)
+        split = hidden[0]["role"] == "system"
+        variables = self._variables(template_kwargs)
+        rest = hidden[split:] and seams.continuation(hidden[split:], "opening", variables, ())
+        opening = encode(seams.opening(render, hidden[:split]), at_start=True)
+        return opening + encode(rest or "", at_start=False)
 
     def opening(self, system: str | None, template_kwargs: Variables = None) -> list[int]:
         """The system prompt and the tools: what every conversation with them starts with."""
         first = [] if system is None else self._hide([{"role": "system", "content": system}])
-        text = self._whole([*first, probe.USER], template_kwargs)
-        question = self._bound.turns([probe.USER], self._variables(template_kwargs))
-        if not text.endswith(question):
-            raise MaskingError(
-                "This chat template puts the tools in a user's turn, so a conversation can't "
-                f"grow by appending. Pass template={HERMES!r} to use ours."
-            )
-        text = text.removesuffix(question).removesuffix(self._bound.gaps["opening"])
+        text = self._bound.seams.opening(self._renderer(template_kwargs), first)
         return self._bound.encoder.encode(text, at_start=True)
 
     def continuation(
-        self, messages: Sequence[Any], after: str, template_kwargs: Variables = None
+        self,
+        messages: Sequence[Any],
+        after: str,
+        template_kwargs: Variables = None,
+        past: Iterable[Message] = (),
     ) -> list[int]:
-        """The ids to append for new messages. Neither the catalog nor the past is rendered."""
-        hidden, gaps = self._hide(messages), self._bound.gaps
-        text = self._bound.turns(hidden, self._variables(template_kwargs))
-        text = gaps[after] + text.removesuffix(gaps[hidden[-1]["role"]])
+        """The ids to append for new messages. Neither the catalog nor the past is rendered.
+
+        `past` gives the messages so far, newest first. A result may quote its call's name, and
+        its place among all calls, so they are read as far as those need.
+        """
+        variables, calls = self._variables(template_kwargs), map(self._calls_only, past)
+        text = self._bound.seams.continuation(self._hide(messages), after, variables, calls)
         return self._bound.encoder.encode(text, at_start=False)
 
     def header(self, after: str) -> list[int]:
         """The ids to append to open an assistant turn."""
-        text = self._bound.gaps[after] + self.format.after_user.header
-        return self._bound.encoder.encode(text, at_start=False)
+        return self._bound.encoder.encode(self._bound.seams.header(after), at_start=False)
 
-    def _whole(self, hidden: Sequence[Message], template_kwargs: Variables) -> str:
-        prompt = self._listing.render(hidden, self._variables(template_kwargs))
-        return self._bound.before_header(prompt)
+    def end_turn(self, ids: Sequence[int], calls: bool, ends: Collection[int]) -> list[int]:
+        """A sampled turn with the end that it has in a history. `ends` are the mask's."""
+        format, past_end = self.format, self._bound.reading.past_end
+        ended = bool(ids) and ids[-1] in ends
+        if ended and format.end == format.end_of_calls == past_end:
+            return list(ids)
+        end = format.end_of_calls if calls else ("" if ended else format.after_answer) + past_end
+        return [*ids[: len(ids) - ended], *self._bound.encoder.encode(end, at_start=False)]
+
+    def needs_ours(self, opening: Sequence[int]) -> bool:
+        """Whether our template wrote `opening`, while this chat uses the model's own."""
+        if _OUR_WORDS in self._bound.reading.template.source:
+            return False
+        return _OUR_WORDS.encode() in self._bound.vocabulary.decode(opening)
+
+    def _make_subset(self, names: frozenset[str]) -> Chat:
+        tools = [tool for tool in self._tools if tool.name in names]
+        return Chat(self._tokenizer, tools, self.given, self._bound)
+
+    def _renderer(self, template_kwargs: Variables, think: bool = False) -> Render:
+        variables = {**(self.think_variables if think else {}), **self._variables(template_kwargs)}
+        return partial(self._listing.render, extra=variables)
 
     def _hide(self, messages: Sequence[Any]) -> list[Message]:
+        bound = self._bound
         try:
-            return [self._bound.escaper.message(message) for message in normalise(messages)]
+            return [
+                bound.escaper.message(bound.past_calls.writable(m)) for m in normalise(messages)
+            ]
         except RecursionError:
             raise MaskingError(
                 "A message is nested too deeply, or holds itself. Pass that part as text."
             ) from None
+
+    def _calls_only(self, message: Message) -> Message:
+        """A past message's role, and the names and ids of its calls, hidden."""
+        calls = [
+            {**call, "function": {"name": call["function"]["name"], "arguments": {}}}
+            for call in message.get("tool_calls", ())
+        ]
+        brief = self._bound.past_calls.writable({"role": message["role"], "tool_calls": calls})
+        hidden: Message = self._bound.escaper.data(brief)
+        return hidden
 
     def _variables(self, template_kwargs: Variables) -> dict[str, Any]:
         """`template_kwargs`, hidden: they can hold untrusted text, such as documents."""
@@ -174,7 +225,25 @@ class Chat:
             raise MaskingError(
                 f"template_kwargs must be a dict of variables by their names, not {given!r:.60}."
             )
-        if taken := [name for name in _OURS if name in given]:
-            raise MaskingError(f"template_kwargs can't set {taken[0]!r}: the mask does. Remove it.")
-        hidden: dict[str, Any] = self._bound.escaper.data(given)
+        for name, remedy in _NOT_VARIABLES.items():
+            if name in given and (given[name] or remedy.startswith("the mask")):
+                raise MaskingError(f"template_kwargs can't set {name!r}: {remedy}.")
+        try:
+            hidden: dict[str, Any] = self._bound.escaper.data(given)
+        except RecursionError:
+            raise MaskingError("template_kwargs is nested too deeply, or holds itself.") from None
         return hidden
+
+
+def _bind(tokenizer: PreTrainedTokenizerBase, given: str | None) -> _BoundTemplate:
+    tokens, impose = markup_tokens(tokenizer), given == HERMES
+    source = own_source(tokenizer) if given is None or impose else given
+    whose = "the model's own" if given is None or impose else "the one given"
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    special = tokenizer.special_tokens_map
+    key = (source, impose, whose, str(special), tuple(added), tokens)
+    known = _BOUND.setdefault(tokenizer, {})
+    if key not in known:
+        reading = read(Template(source, special), tokens, whose=whose, impose=impose)
+        known[key] = _BoundTemplate(tokenizer, reading, tokens)
+    return known[key]

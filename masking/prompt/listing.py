@@ -40,11 +40,16 @@ class ToolListing:
 
     def render(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
         """What the template gives for hidden `messages` and every tool."""
-        if not self._can_paste:
+        if not self._tools:
+            with suppress(TemplateFailure):  # A template that is only for tools wants a list.
+                return self._template.render(messages, None, **extra)
+        if not self._tools or not self._can_paste:
             return self._render(messages, self._all, extra)
         before, sample, after = self._cut(messages, [_DUMMY], self._last, extra)
         if not sample:  # The extra variables turned the tools off.
             return before
+        if _FROM in after:  # Nemo lists the tools before each copy of the last user's message.
+            return self._render(messages, self._all, extra)
         # The extra variables may change how tools are written, and then the sample changes too.
         if sample not in self._lists:
             starts = range(0, len(self._tools) - 1, _CHUNK)
@@ -56,9 +61,13 @@ class ToolListing:
     def _can_paste(self) -> bool:
         """Whether pasting gives the same text. It doesn't if the template numbers the tools."""
         a, b, c = ({**_DUMMY, "name": name, "description": name * 2} for name in "abc")
-        before, _, after = self._cut([probe.USER], [_DUMMY], c, {})
+        messages = [probe.USER, *probe.exchange(probe.CALL._replace(name="a"))]
+        try:
+            before, _, after = self._cut(messages, [_DUMMY], c, {})
+        except TemplateFailure:  # It looks a call's tool up.
+            return False
         pasted = before + self._entries([a], {}) + self._entries([b], {}) + after
-        return reveal(pasted) == self._render([probe.USER], [a, b, c], {})
+        return reveal(pasted) == self._render(messages, [a, b, c], {})
 
     @cached_property
     def _last(self) -> Function:

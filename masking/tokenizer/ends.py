@@ -13,13 +13,15 @@ if TYPE_CHECKING:
 
 
 def end_ids(
-    tokenizer: PreTrainedTokenizerBase, end: str, extra: int | Iterable[int] | None
+    tokenizer: PreTrainedTokenizerBase, ends: Iterable[str], extra: int | Iterable[int] | None
 ) -> list[int]:
-    """The template's own end first, then the tokenizer's, then the caller's."""
+    """The template's own ends first, then the tokenizer's, then the caller's."""
     given = [] if extra is None else list(extra) if isinstance(extra, Iterable) else [extra]
-    size = len(tokenizer)
+    backend = tokenizer.backend_tokenizer
+    size = max(len(tokenizer) - 1, *backend.get_added_tokens_decoder()) + 1  # Ids can have holes.
     for token in given:
         if not isinstance(token, Integral) or not 0 <= int(token) < size:
             raise MaskingError(f"eos_token_id takes ids from 0 to {size - 1}, not {token!r}.")
-    ends = [tokenizer.backend_tokenizer.token_to_id(end), tokenizer.eos_token_id, *given]
-    return list(dict.fromkeys(int(token) for token in ends if token is not None))
+    ends = [ends] if isinstance(ends, str) else ends
+    every = [*map(backend.token_to_id, ends), tokenizer.eos_token_id, *given]
+    return list(dict.fromkeys(int(token) for token in every if token is not None))

@@ -23,11 +23,15 @@ _ESCAPED_STAND_IN = re.compile(r"\\u(dbf[0-6])")
 
 
 class Escaper:
-    """Hides a tokenizer's markers, and a format's `tags` even where they are no tokens."""
+    """Hides a tokenizer's `markers`, and any text in angle brackets, which may be a tag.
+
+    Args:
+        tags: those that an assistant's text keeps.
+    """
 
     def __init__(self, markers: Collection[str], tags: Collection[str]) -> None:
         self._tags = any_of(tags)
-        ends = {character for marker in (*markers, *tags) for character in (marker[0], marker[-1])}
+        ends = {character for marker in (*markers, "<>") for character in (marker[0], marker[-1])}
         self._brackets = [pair for pair in _STAND_INS.items() if pair[0] in ends]
         bare = [re.escape(m) for m in markers if not (m[0] in _STAND_INS or m[-1] in _STAND_INS)]
         self._bare = re.compile("|".join([*bare, _ESCAPED_STAND_IN.pattern]))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+_IN_SYMBOLS = re.compile(r"[^\w\s].*\w.*[^\w\s]")  # Such as `]~b]`.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SHARED: WeakKeyDictionary[Any, dict[object, Vocabulary]] = WeakKeyDictionary()
 
@@ -70,12 +71,7 @@ class Vocabulary:
         cls, tokenizer: PreTrainedTokenizerBase, tags: Collection[str], ends: Iterable[int] = ()
     ) -> Vocabulary:
         """The vocabulary of `tokenizer`, built once and shared by all masks over it."""
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise MaskingError(
-                f"{type(tokenizer).__name__} is not a tokenizer backed by the `tokenizers` "
-                "library. Load one with transformers.AutoTokenizer.from_pretrained(name)."
-            )
-        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        added = _added_tokens(tokenizer)
         ordinary_ends = frozenset(i for i in ends if i not in added or not added[i].special)
         known = _SHARED.setdefault(tokenizer, {})
         key = (tuple(added), frozenset(tags), ordinary_ends)
@@ -127,6 +123,26 @@ class Vocabulary:
                 f"This tokenizer has no tokens for {data.decode(errors='replace')!r}. "
                 "Use one that is byte-level or has byte fallback."
             ) from None
+
+
+def markup_tokens(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:
+    """The added tokens that a template could use as markers: the special ones, and all but words."""
+    return frozenset(
+        token.content
+        for token in _added_tokens(tokenizer).values()
+        if (token.special or _MARKUP.fullmatch(token.content) or _IN_SYMBOLS.fullmatch(token.content))
+        and not _BYTE_TOKEN.fullmatch(token.content)
+    )
+
+
+def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise MaskingError(
+            f"{type(tokenizer).__name__} is not a tokenizer backed by the `tokenizers` "
+            "library. Load one with transformers.AutoTokenizer.from_pretrained(name)."
+        )
+    added: dict[int, AddedToken] = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    return added
 
 
 def _steps(component: Any) -> list[dict[str, Any]]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from masking.errors import MaskingError
@@ -6,6 +8,7 @@ from masking.formats.template import hermes_source
 from masking.prompt.chat import Chat
 from masking.tools.definitions import as_tools
 from tests import support
+from tests.formats.support import tokenizer_for
 from tests.prompt.templates import (
     FOLDER,
     HERMES_3,
@@ -43,16 +46,18 @@ def test_granite_has_its_own_layout(granite):
 @pytest.mark.parametrize("path", [HERMES_3, QWEN_2_5, QWEN_3_INSTRUCT, QWEN_3])
 def test_hermes_format_templates_are_read(smol, path):
     think = "<think>\n\n</think>\n\n" if path == QWEN_3 else ""
-    assert Chat(smol, TOOLS, path).format == hermes(empty_think=think)
+    after_text = "" if path == HERMES_3 else "\n"  # That one leaves the text out.
+    expected = replace(hermes(empty_think=think), after_text=after_text)
+    assert Chat(smol, TOOLS, path).format == expected
 
 
 @needs_data
 @pytest.mark.parametrize(("path", "sample"), OTHER_FORMATS.items())
-def test_other_formats_are_refused_with_a_sample(smol, path, sample):
-    with pytest.raises(MaskingError, match=r"another format.*template='hermes'") as raised:
-        Chat(smol, TOOLS, path)
-    assert sample in str(raised.value)
+def test_other_formats_need_their_own_tokenizer(granite, path, sample):
+    with pytest.raises(MaskingError, match=r"no assistant header.*template='hermes'") as raised:
+        Chat(granite, TOOLS, path)
     assert "\n" not in str(raised.value)
+    assert sample in Chat(tokenizer_for(path.stem), TOOLS).format.sample
 
 
 def test_a_layout_with_other_whitespace_is_read(smol):

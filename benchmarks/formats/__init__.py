@@ -1,0 +1,1 @@
+"""Which chat templates the mask supports."""

@@ -1,0 +1,61 @@
+"""Finds out what `Filling` a template needs."""
+
+from itertools import combinations
+
+from masking.formats.call_format import NUMBER, CallFormat
+from masking.formats.probe import ANSWER, CALL, OUTPUT, REPLY, USER, Probe, exchange
+
+# What a template may insist on before it writes a call at all.
+_DEMANDS = ("named_results", "arguments_as_text", "no_empty_text")
+
+
+def writes_calls(probe: Probe) -> bool:
+    """Whether a past call's arguments appear, and not as the `repr` of a dict."""
+    text = probe.attempt(*exchange(CALL))
+    return CALL.arguments["probe_key"] in text and str(CALL.arguments) not in text
+
+
+def find_needs(probe: Probe) -> None:
+    """Fill in what the template needs in order to write the tools, a call and its result."""
+    if CALL.name not in probe.prompt([USER], {}):
+        probe.fill(tools="in_system_key")
+        if CALL.name not in probe.prompt([USER], {}):
+            probe.fill(tools="in_system_text")
+    fewest_first = (some for n in range(len(_DEMANDS) + 1) for some in combinations(_DEMANDS, n))
+    for demands in fewest_first:
+        probe.fill(**{demand: demand in demands for demand in _DEMANDS})
+        if writes_calls(probe):
+            break
+    else:
+        probe.fill(**dict.fromkeys(_DEMANDS, False))
+        return
+    text = probe.attempt(*exchange(CALL))
+    if "no_empty_text" not in demands:  # Inkling writes a whole message for an empty text.
+        probe.fill(no_empty_text=True)
+        shorter = writes_calls(probe) and len(probe.attempt(*exchange(CALL))) < len(text)
+        probe.fill(no_empty_text=shorter)
+    start = text.partition(CALL.arguments["probe_key"])[0]
+    if CALL.id in start and CALL.name not in start:  # The id stands in the name's place.
+        probe.fill(ids="counted")
+    elif f"functions.{CALL.name}:0" in start:  # The template makes up the id that results quote.
+        probe.fill(ids="counted_per_turn")
+    elif CALL.id in start or not probe.attempt(*exchange(CALL._replace(id="of_another_length"))):
+        probe.fill(ids="short")
+
+
+def find_needs_of_format(probe: Probe, format: CallFormat) -> None:
+    """Fill in what it needs for several calls, text beside calls, and a result without a call."""
+    if NUMBER in format.before_name + format.after_name and probe.template.filling.ids == "given":
+        probe.fill(ids="counted")  # It finds a result's number by its id, which must be unique.
+    one_call = format.between_calls is None
+    spoken = probe.attempt(*exchange(CALL, content=REPLY))
+    probe.fill(one_call=one_call, text_apart=REPLY in spoken.partition(OUTPUT)[2])
+    turn, result = exchange(CALL)
+    alone, paired = (probe.attempt(first, result).partition(OUTPUT)[1:] for first in (ANSWER, turn))
+    quotes_ids = probe.template.filling.ids != "given"
+    probe.fill(
+        results_need_calls=alone != paired
+        or quotes_ids
+        or one_call
+        or format.end_of_calls != format.end
+    )

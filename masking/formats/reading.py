@@ -1,0 +1,269 @@
+"""Decides whose template writes a model's prompts, and reads the call format that goes with it."""
+
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
+
+from masking.errors import MaskingError
+from masking.formats.call_format import (
+    HERMES_TAGS,
+    CallFormat,
+    Notation,
+    Opening,
+    Parameters,
+    TurnStart,
+    ValueLiterals,
+)
+from masking.formats.needs import find_needs, find_needs_of_format, writes_calls
+from masking.formats.probe import (
+    ANSWER,
+    CALL,
+    FOLLOWUP,
+    NEXT_USER,
+    OUTPUT,
+    QUESTION,
+    REPLY,
+    SYSTEM,
+    TOOL,
+    USER,
+    Probe,
+    Unreadable,
+    between,
+    exchange,
+)
+from masking.formats.read_calls import CallReader
+from masking.formats.read_turn import Switch, read_after_results, read_switch, read_turn
+from masking.formats.template import HERMES, Template, TemplateFailure, hermes_source
+from masking.formats.writer import Call, write_calls
+
+_SAMPLE = Call("get_weather", {"city": "Oslo", "days": 2}, "a1b2c3d4e")
+_VALUE = CALL.arguments["probe_key"]
+_HERMES_CALL = re.compile(
+    rf'(?P<before_name><tool_call>\s*{{\s*"name"\s*:\s*"){CALL.name}'
+    rf'(?P<after_name>"\s*,\s*"arguments"\s*:\s*){{"probe_key": "{_VALUE}"}}'
+    r"(?P<after_arguments>\s*}\s*</tool_call>)"
+)
+_JSON_LIST = {"before_name": '{"name": "', "after_arguments": "}", "between_calls": ", "}
+_PYTHON_VALUE = ValueLiterals("=", "")
+_PYTHON_LIST = {
+    "before_name": "",
+    "after_name": "(",
+    "after_arguments": ")",
+    "no_arguments": "()",
+    "between_calls": ", ",
+    "parameters": Parameters(
+        "", ", ", _PYTHON_VALUE, _PYTHON_VALUE, Notation(true="True", false="False", null="None")
+    ),
+}
+# For a template that lists tools but writes no calls: a tokenizer's tokens, and what they enclose.
+_LISTS_BY_TOKEN = (
+    ("<|tool_call_start|>", "<|tool_call_end|>", _PYTHON_LIST),
+    ("<|tool_call|>", "<|/tool_call|>", _JSON_LIST),
+)
+_END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>")
+
+
+class Reading(NamedTuple):
+    """The template to use, with thinking off, and what was read from it."""
+
+    template: Template
+    format: CallFormat
+    past_end: str
+    """The token that ends an answer in the history."""
+    switch: Switch
+
+
+def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) -> Reading:
+    """Read a model's template.
+
+    Args:
+        own: it has an empty source if the model has none.
+        tokens: the tokenizer's added tokens that are markup.
+        whose: says where `own` came from, such as "the model's own".
+        impose: use our Hermes template, whatever `own` does with tools.
+    """
+    if impose or not own.source:
+        why = f"template={HERMES!r}" if impose else "the model has none"
+        return _read_ours(Probe(own, tokens), why)
+    probe = Probe(own, tokens)
+    own.render([USER], [TOOL])  # Report a broken one as such.
+    find_needs(probe)
+    lists_tools = probe.template.filling.tools == "listed"
+    if probe.template.filling.tools == "in_system_text" and not writes_calls(probe):
+        return _read_ours(Probe(own, tokens), f"{whose} has no tools")
+    try:
+        return _read_own(probe, whose)
+    except (Unreadable, TemplateFailure) as error:
+        if lists_tools and (writes_calls(probe) or not _asks_for_hermes(probe)):
+            raise _refusal(error) if isinstance(error, Unreadable) else error from None
+        reading = _read_ours(Probe(own, tokens), f"{whose} can't be completed")
+        warnings.warn(f"Our Hermes template is used in place of {whose}: {error}", stacklevel=2)
+        return reading
+
+
+def _refusal(error: Unreadable) -> MaskingError:
+    return MaskingError(
+        f"Can't read a call format from this chat template: {error}. Check that the tokenizer "
+        f"belongs to the template, or pass another as template=. With template={HERMES!r}, the "
+        "model is asked for Hermes calls instead."
+    )
+
+
+def _asks_for_hermes(probe: Probe) -> bool:
+    return "<tool_call>" in probe.prompt([USER], {})
+
+
+def _read_own(probe: Probe, whose: str) -> Reading:
+    switch = read_switch(probe)
+    probe.template = replace(probe.template, variables={**probe.template.variables, **switch.off})
+    format, past_end = read_turn(probe, switch)
+    lacks = []
+    if writes_calls(probe):
+        format = _read_calls(probe, format)
+    else:
+        format = _calls_by_rule(probe, format)
+        probe.fill(calls=format)
+        lacks.append("past calls")
+    if OUTPUT not in probe.attempt(*exchange(CALL)):
+        probe.fill(results_as_user=True)
+        lacks.append("results")
+    if probe.template.filling.tools == "in_system_text":
+        probe.fill(calls_to_show=write_calls(format, [_SAMPLE]).strip())
+        lacks.append("the list of tools")
+    format = replace(format, after_results=read_after_results(probe, switch, format))
+    find_needs_of_format(probe, format)
+    origin = f"{whose}, with {' and '.join(lacks)} filled in" if lacks else whose
+    return Reading(probe.template, _completed(probe, format, origin), past_end, switch)
+
+
+def _read_calls(probe: Probe, format: CallFormat) -> CallFormat:
+    reader = CallReader(probe, format)
+    try:
+        read = reader.read()
+        reader.check(read)
+    except (Unreadable, TemplateFailure) as error:
+        # The Hermes format is well enough known that a template's slips don't make it doubtful.
+        hermes = _HERMES_CALL.search(probe.attempt(*exchange(CALL)))
+        if hermes is None:
+            raise
+        warnings.warn(
+            f"This chat template writes Hermes calls, but may garble past ones: {error}",
+            stacklevel=2,
+        )
+        parts: dict[str, Any] = hermes.groupdict()
+        return replace(format, **parts)
+    return read
+
+
+def _calls_by_rule(probe: Probe, format: CallFormat) -> CallFormat:
+    """The format of a template that writes no calls: by its prompt, or else by the tokens."""
+    if _asks_for_hermes(probe):
+        return format
+    for opener, closer, literals in _LISTS_BY_TOKEN:
+        if opener in probe.tokens:
+            around = {"before_calls": opener + "[", "after_calls": "]"}
+            around["after_calls"] += closer if closer in probe.tokens else ""
+            fields: dict[str, Any] = {**literals, **around}
+            return replace(format, **fields, opener=opener, closer="", after_text="")
+    raise Unreadable(
+        "it lists tools but writes no calls, and neither its prompt nor the tokenizer's tokens "
+        "show their format"
+    )
+
+
+def _completed(probe: Probe, format: CallFormat, origin: str) -> CallFormat:
+    """`format` with what its template can't show, its tags, and its description."""
+    format = replace(format, other_openings=tuple(_other_openings(probe, format)))
+    after_user, after_results = (
+        start._replace(header="") for start in (format.after_user, format.after_results)
+    )
+    in_turn = replace(format, after_user=after_user, after_results=after_results, tags=())
+    literals = _strings(astuple(in_turn))
+    tags = {found[0] for literal in literals for found in probe.token.finditer(literal)}
+    if format.opener == "<tool_call>":
+        tags.update(HERMES_TAGS)
+    ends = {format.end, format.end_of_calls}
+    other_ends = tuple(end for end in _END_OF_MESSAGE if end in probe.tokens and end not in tags)
+    return replace(
+        format,
+        tags=tuple(sorted(tags - ends)) if tags - ends != set(HERMES_TAGS) else HERMES_TAGS,
+        other_ends=other_ends,
+        origin=origin,
+        sample=write_calls(format, [_SAMPLE]).strip(),
+    )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _strings(item)
+
+
+def _other_openings(probe: Probe, format: CallFormat) -> Iterator[Opening]:
+    """Ways to start a call that models are known to take, though no template writes them."""
+    start, after_name = format.before_name, format.after_name
+    if not format.opener and start.startswith("{") and "<|python_tag|>" in probe.tokens:
+        yield Opening("<|python_tag|>" + start, after_name, "<|python_tag|>")
+    if start.startswith("{") and REPLY in between(
+        probe.attempt(*exchange(CALL, content=REPLY)), format.opener or "\0", start
+    ):
+        yield Opening(start, after_name, "")  # What looked like an opener encloses the text.
+    if format.opener and re.fullmatch(r"\s*<\w+=", inner := start.removeprefix(format.opener)):
+        yield Opening(inner.lstrip(), after_name, inner.lstrip())
+    if after_name.startswith("<|channel|>commentary") and "<|constrain|>" in probe.tokens:
+        yield Opening("<|channel|>commentary" + start, " <|constrain|>json<|message|>", "")
+
+
+def _read_ours(own: Probe, why: str) -> Reading:
+    """Our template, in the model's own role markers or else in ChatML's."""
+    ours = Probe(Template(hermes_source(), own.template.variables), own.tokens)
+    try:
+        turn, end = read_turn(own, read_switch(own))
+        ours.template = Template(hermes_source(), {"frame": _role_markers(own, turn, end)})
+    except (Unreadable, TemplateFailure) as error:
+        try:
+            turn, end = read_turn(ours, Switch({}, {}))
+        except Unreadable:
+            # What is wrong with the model's own template, and not with ChatML in its place.
+            if own.template.source:
+                raise _refusal(error) if isinstance(error, Unreadable) else error from None
+            raise MaskingError(
+                "This tokenizer has no chat template, and lacks the special tokens <|im_start|> "
+                "and <|im_end|> that ours needs. Use an instruction-tuned model's, or pass "
+                "template=."
+            ) from None
+    start = turn.after_user if turn.think_open == "<think>" else TurnStart(turn.after_user.header)
+    format = _completed(ours, CallFormat(start, start, end, end), f"ours, since {why}")
+    return Reading(ours.template, format, end, Switch({}, {}))
+
+
+def _role_markers(own: Probe, turn: CallFormat, end: str) -> dict[str, str]:
+    """The text around each role's message, as our template takes it."""
+    header = turn.after_user.header
+    text = own.template.render([USER, ANSWER, NEXT_USER], None)
+    after_answer = between(text, REPLY, FOLLOWUP)
+    user = after_answer.partition(end)[2].lstrip()
+    if not own.token.match(user) or user not in text.partition(QUESTION)[0]:
+        raise Unreadable(
+            "it has no header for a user's turn that starts with a special token of this "
+            "tokenizer, so there is nowhere to put results"
+        )
+    system = user.replace("user", "system")
+    end_user = between(text, QUESTION, header)
+    with suppress(TemplateFailure):  # Some templates refuse a system message.
+        text = own.template.render([SYSTEM, USER], None)
+    if system not in text:
+        system = user
+    return {
+        "start": text.partition(system)[0],
+        "system": system,
+        "user": user,
+        "assistant": header,
+        "end_user": end_user,
+        "end_assistant": after_answer.removesuffix(user),
+    }

@@ -1,0 +1,135 @@
+"""Writes calls in a format, and knows what a format can't write."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from masking.formats.call_format import (
+    ID,
+    ID_LENGTH,
+    NAME,
+    NUMBER,
+    CallFormat,
+    Notation,
+    Parameters,
+    ValueLiterals,
+)
+
+_TYPES = {bool: "boolean", type(None): "null", list: "array", dict: "object"}
+NEEDS_WRAPPING = re.compile("[<&\n]")
+"""Finds what makes a string a `wrapped_string`."""
+
+
+class Call(NamedTuple):
+    """A call to write. Its id matters only to a format that writes it."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    id: str = "0" * ID_LENGTH
+
+
+def write_calls(format: CallFormat, calls: Sequence[Call]) -> str:
+    """The text from `before_calls` through `after_calls`."""
+    written = [_call(format, call, n) for n, call in enumerate(calls, format.first_number)]
+    return format.before_calls + (format.between_calls or "").join(written) + format.after_calls
+
+
+def write_value(value: Any, notation: Notation) -> str:
+    """Any JSON value in a notation."""
+    if isinstance(value, str):
+        return _string(value, notation)
+    if value is None or isinstance(value, bool):
+        return {None: notation.null, True: notation.true, False: notation.false}[value]
+    if isinstance(value, Mapping):
+        members = (
+            (key if notation.bare_keys else _item(key, notation))
+            + notation.colon
+            + _item(item, notation)
+            for key, item in value.items()
+        )
+        return "{" + notation.comma.join(members) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + notation.comma.join(_item(item, notation) for item in value) + "]"
+    return json.dumps(value)
+
+
+def value_literals(parameters: Parameters, value: Any) -> ValueLiterals:
+    """The text on both sides of `value`, where it is a parameter."""
+    if not isinstance(value, str):
+        return dict(parameters.typed).get(_TYPES.get(type(value), "number"), parameters.other)
+    wrapped = parameters.wrapped_string
+    return wrapped if wrapped and NEEDS_WRAPPING.search(value) else parameters.string
+
+
+def ends_name(format: CallFormat, name: str) -> str | None:
+    """The part of a tool's name that would be read as its end, if there is one."""
+    before_key = format.parameters.before_key if format.parameters else ""
+    return _delimiter_in(name, format, format.after_name + before_key, format.no_arguments or "")
+
+
+def ends_key(format: CallFormat, key: str, *, nested: bool = False) -> str | None:
+    """The part of an argument's name that would be read as its end, if there is one."""
+    parameters, notation = format.parameters, format.notation
+    if parameters is None:
+        return None
+    if nested:
+        ends = (notation.colon, notation.comma, "}")
+        return _delimiter_in(key, format, *ends) if notation.bare_keys else None
+    bare = () if parameters.before_key else (parameters.between, format.after_arguments)
+    return _delimiter_in(key, format, parameters.string.before, parameters.other.before, *bare)
+
+
+def delimiter(format: CallFormat, literal: str) -> str:
+    """The start of `literal` at which a name before it ends.
+
+    That is its first tag, or else its first character with any `NUMBER` that follows.
+    """
+    tags = (tag for tag in format.tags if literal.startswith(tag))
+    first = re.match(rf"</[^<>]*>|.?(?:{NUMBER})?", literal, re.DOTALL)
+    assert first
+    return max(tags, key=len, default=first[0])
+
+
+def _delimiter_in(text: str, format: CallFormat, *literals: str) -> str | None:
+    for literal in filter(None, literals):
+        if found := re.search(re.escape(delimiter(format, literal)).replace(NUMBER, r"\d"), text):
+            return found[0]
+    return None
+
+
+def _call(format: CallFormat, call: Call, number: int) -> str:
+    def filled(literal: str) -> str:
+        return literal.replace(NUMBER, str(number)).replace(ID, call.id).replace(NAME, call.name)
+
+    start, parameters = filled(format.before_name) + call.name, format.parameters
+    if parameters is None:
+        arguments = write_value(call.arguments, format.notation)
+    elif call.arguments:
+        each = (_parameter(parameters, format.notation, *pair) for pair in call.arguments.items())
+        arguments = parameters.between.join(each)
+    else:
+        return start + filled(format.no_arguments or "")
+    return start + filled(format.after_name) + arguments + filled(format.after_arguments)
+
+
+def _parameter(parameters: Parameters, nested: Notation, key: str, value: Any) -> str:
+    before, after = value_literals(parameters, value)
+    notation = nested if isinstance(value, Mapping | list | tuple) else parameters.scalars
+    return parameters.before_key + key + before + write_value(value, notation) + after
+
+
+def _item(value: Any, notation: Notation) -> str:
+    """A value in an array or object. Python's `repr` chooses a string's quotes by its content."""
+    is_python = isinstance(value, str) and notation.escapes == "python"
+    return repr(value) if is_python else write_value(value, notation)
+
+
+def _string(text: str, notation: Notation) -> str:
+    quote = notation.quote
+    if notation.escapes == "json":
+        text = json.dumps(text, ensure_ascii=False)[1:-1]
+    elif notation.escapes == "python":
+        text = text.replace("\\", "\\\\").replace(quote, "\\" + quote)
+        text = text.replace("\n", "\\n").replace("\r", "\\r")
+    return quote + text + quote

@@ -1,0 +1,274 @@
+"""Where a template's output can be cut, so that a prompt can be written in pieces.
+
+A piece stops where its last message does, as a sampled turn stops at its end token:
+
+    ...</tools><|im_end|>|\\n<|im_start|>user\\nHi<|im_end|>|\\n<|im_start|>assistant\\n
+    opening               continuation                       header
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, TypeAlias
+
+from masking.errors import MaskingError
+from masking.formats.filling import UNKNOWN_TOOL, Message
+from masking.formats.probe import (
+    ANSWER,
+    CALL,
+    FOLLOWUP,
+    NEXT_USER,
+    OUTPUT,
+    QUESTION,
+    REPLY,
+    SYSTEM,
+    TOOL,
+    USER,
+    Probe,
+    exchange,
+)
+from masking.formats.reading import Reading
+from masking.formats.template import TemplateFailure
+
+Render: TypeAlias = Callable[[Sequence[Message]], str]
+
+
+class Seams:
+    """Cuts the prompts of one template. All messages are hidden, and all results are text.
+
+    `after` is always the role of the message that came last, or "opening".
+    """
+
+    def __init__(self, reading: Reading, probe: Probe) -> None:
+        self._reading, self._format, self._probe = reading, reading.format, probe
+
+    def through_header(self, prompt: str, after: str) -> str:
+        """A prompt less its think block, which belongs to the prefill."""
+        start = self._format.after_results if after == "tool" else self._format.after_user
+        text, header, block = prompt.rpartition(start.header)
+        if not header or not self._is_think_block(block):
+            raise MaskingError(
+                f"The chat template wrote no assistant header ({start.header!r}) for these "
+                "messages. Check template_kwargs, and end with a user's message, or with a result "
+                "for each call."
+            )
+        return text + header
+
+    def through_last(self, render: Render, messages: Sequence[Message]) -> str:
+        """What `render` gives for `messages`, through the end of the last."""
+        role = messages[-1]["role"]
+        if role != "assistant":
+            return self.through_header(render(messages), role).removesuffix(self.header(role))
+        calls = messages[-1].get("tool_calls")
+        end = self._format.end_of_calls if calls else self._reading.past_end
+        with suppress(TemplateFailure):
+            text, _, block = render(messages).rpartition(self.header(role))
+            if text.endswith(end) and self._is_think_block(block):
+                return text
+        # Many templates end a turn properly only if something follows it.
+        result = {
+            "role": "tool",
+            "content": FOLLOWUP,
+            "tool_call_id": calls and calls[-1].get("id"),
+        }
+        text = render([*messages, result if calls else NEXT_USER]).rpartition(FOLLOWUP)[0]
+        return text.rpartition(end)[0] + end
+
+    def opening(self, render: Render, system: Sequence[Message]) -> str:
+        """All that comes before the first user's message, or its words if it holds the tools."""
+        prompt = self.through_header(render([*system, USER]), "user")
+        head, _, tail = prompt.rpartition(QUESTION)
+        if self.first_user_header:
+            head = head.removesuffix(self.first_user_header)
+        if self._tools_follow:
+            late = tail.removesuffix(self.header("user")).removeprefix(self._closing("user"))
+            return head + late.lstrip() if not head else head.rstrip() + late
+        return head.removesuffix(self._gap("opening"))
+
+    def continuation(
+        self,
+        messages: Sequence[Message],
+        after: str,
+        variables: Mapping[str, Any],
+        past: Iterable[Message],
+    ) -> str:
+        """The text to append for `messages`. `past` has the messages so far, newest first."""
+        results = list(takewhile(lambda message: message["role"] == "tool", messages))
+        if results[1:] and self._format.between_calls is None:  # Each needs a call of its own.
+            past = list(past)
+            first = self.continuation(messages[:1], after, variables, past)
+            return first + self.continuation(messages[1:], "tool", variables, [results[0], *past])
+        lead = self._calls_for(results, past) if results else [ANSWER]
+
+        def render(new: Sequence[Message]) -> str:
+            return self._probe.template.render([USER, *lead, *new], self._tools, **variables)
+
+        text = self.through_last(render, messages).partition(QUESTION)[2]
+        if results:
+            text = text.partition(CALL.arguments["probe_key"])[2]
+            text = text.partition(self._format.end_of_calls)[2]
+        else:
+            text = text.partition(REPLY)[2].removeprefix(self._closing("assistant"))
+        if after == "assistant":
+            return text
+        if messages[0]["role"] == "user":
+            return self._to_user(after) + text.removeprefix(self._to_user("assistant"))
+        if after == "opening" and not self.first_user_header:
+            raise MaskingError(
+                "This chat template puts the tools in the first user's message, so a "
+                "conversation has to start with one."
+            )
+        return self._gap(after) + text.lstrip()
+
+    def header(self, after: str) -> str:
+        """What opens an assistant's turn. It is empty if the last message's own end does."""
+        return self._headers[after]
+
+    @cached_property
+    def has_head(self) -> bool:
+        """Whether the system text and the tools stand first, however a conversation goes on."""
+        system = [SYSTEM] if self._probe.prompt([SYSTEM, USER], {}) else []
+        first, later = (
+            self._probe.prompt([*system, USER, *more], {}).partition(QUESTION)[0]
+            for more in ([], [ANSWER, NEXT_USER])
+        )
+        return first == later and not self._tools_follow
+
+    @cached_property
+    def first_user_header(self) -> str:
+        """What opens the first user's message. It is empty if the opening has to include it."""
+        header = self._user_header
+        for messages in ([USER], [SYSTEM, USER]):
+            head, found, _ = self._probe.prompt(messages, {}).partition(QUESTION)
+            if found and not head.endswith(header):
+                return ""
+        return header
+
+    @cached_property
+    def think_variables(self) -> Mapping[str, Any]:
+        """The switch, turned on, if it changes more than the think block at a prompt's end."""
+        switch = self._reading.switch
+        for messages in ([SYSTEM, USER], [USER, ANSWER, NEXT_USER], [USER, *exchange(CALL)]):
+            start = self._format.after_results if messages[-1]["role"] == "tool" else None
+            header = (start or self._format.after_user).header
+            on, off = (self._probe.prompt(messages, v).rpartition(header)[0] for v in switch)
+            if on != off:
+                return switch.on
+        return {}
+
+    @cached_property
+    def _tools_follow(self) -> bool:
+        return CALL.name in self._probe.after_question()
+
+    @property
+    def _tools(self) -> list[Any] | None:
+        """The tools to render a continuation with: none, if they would stand in it."""
+        return [TOOL] if self.has_head else None
+
+    def _after(self, word: str, *messages: Message) -> str:
+        """What follows a probe's `word`. Nothing, if the template objects to the messages."""
+        try:
+            return self._probe.template.render([USER, *messages], self._tools).rpartition(word)[2]
+        except TemplateFailure:
+            return ""
+
+    @cached_property
+    def _endings(self) -> dict[str, str]:
+        """What follows the words of a prompt's last message, through the header."""
+        return {
+            "user": self.through_header(self._after(QUESTION), "user"),
+            "tool": self.through_header(self._after(OUTPUT, *exchange(CALL)), "tool"),
+        }
+
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        header = self._format.after_user.header
+        headers = {role: self._gap(role) + header for role in ("assistant", "opening", "system")}
+        # Mistral's `[/INST]` is no header of its own: it ends the user's message in any case.
+        unprompted = self._probe.attempt(add_generation_prompt=False).strip()
+        for role, ending in self._endings.items():
+            apart = unprompted != header and ending.endswith(header)
+            headers[role] = self._gap(role) + header if apart else ""
+        return headers
+
+    def _closing(self, role: str) -> str:
+        """What follows a message's words in its piece."""
+        if role == "assistant":
+            end = self._reading.past_end
+            return self._answer_to_user.partition(end)[0] + end
+        return self._endings[role].removesuffix(self.header(role))
+
+    @cached_property
+    def _answer_to_user(self) -> str:
+        return self._after(REPLY, ANSWER, NEXT_USER).partition(FOLLOWUP)[0]
+
+    @cached_property
+    def _user_header(self) -> str:
+        """What opens a user's message. In GLM, that is the very token that ends an answer."""
+        lead = self._to_user("assistant")
+        return lead.lstrip() or self._reading.past_end + lead
+
+    def _to_user(self, after: str) -> str:
+        """The text from the end of a piece to a user's next words."""
+        if after == "assistant":
+            return self._answer_to_user.removeprefix(self._closing(after))
+        if after == "opening" and not self.first_user_header:
+            return ""
+        return self._leads.get(after, self._gap(after) + self._user_header)
+
+    @cached_property
+    def _leads(self) -> dict[str, str]:
+        """`_to_user` after a user and after a result, where the template allows that order."""
+        texts = {
+            "user": self._after(QUESTION, NEXT_USER),
+            "tool": self._after(OUTPUT, *exchange(CALL), NEXT_USER),
+        }
+        return {
+            role: text.partition(FOLLOWUP)[0].removeprefix(self._closing(role))
+            for role, text in texts.items()
+            if text and text.startswith(self._closing(role))
+        }
+
+    def _gap(self, after: str) -> str:
+        """The whitespace after the token that ends a piece. After text, it stays in the piece."""
+        return self._gaps[after]
+
+    @cached_property
+    def _gaps(self) -> dict[str, str]:
+        header = self._format.after_user.header
+        texts = {role: ending.removesuffix(header) for role, ending in self._endings.items()}
+        texts["assistant"] = self._answer_to_user.removesuffix(self._user_header)
+        head = self._probe.prompt([USER], {}).partition(QUESTION)[0]
+        texts["opening"] = texts["system"] = head.removesuffix(self._user_header)
+        if self._tools_follow:
+            texts["opening"] = texts["user"]
+        gaps = {}
+        for role, text in texts.items():
+            last = self._probe.token.split(text)[-1]
+            gaps[role] = last if last != text and last.isspace() else ""
+        return {**gaps, **({} if self.first_user_header else {"opening": ""})}
+
+    def _is_think_block(self, text: str) -> bool:
+        format = self._format
+        blocks = (*format.after_user[1:], *format.after_results[1:])
+        opens = text.lstrip().startswith(format.think_open.strip()) and format.end not in text
+        return opens or not text.strip() or text in blocks
+
+    def _calls_for(self, results: Sequence[Message], past: Iterable[Message]) -> list[Message]:
+        """A made-up turn that `results` answer, since a template may quote its names and ids."""
+        past, answered = iter(past), 0
+        while (turn := next(past, {})).get("role") == "tool":
+            answered += 1
+        made = [(call.get("id"), call["function"]["name"]) for call in turn.get("tool_calls", ())]
+        names, in_order = dict(made), (name for _, name in made[answered:])
+        calls = []
+        for result in results:
+            id = result.get("tool_call_id", "")
+            name = names.get(id) if id else next(in_order, None)
+            calls.append(CALL._replace(name=name or result.get("name", UNKNOWN_TOOL), id=id))
+        count = 0
+        if self._reading.template.filling.ids == "counted":
+            count = answered + sum(message["role"] == "tool" for message in past)
+        earlier = [CALL._replace(arguments={}, id=str(n)) for n in range(count)]
+        return [*(exchange(*earlier) if earlier else ()), exchange(*calls)[0]]
