@@ -19,7 +19,9 @@ from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import Constraint, Constraints, Ids
 from masking.errors import MaskingError
+from masking.prompt.call_ids import call_ids, turn_with_unused_ids, with_unused_ids
 from masking.prompt.chat import Chat
+from masking.prompt.messages import Message, read_messages
 from masking.tokenizer.ends import end_ids
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, Gap
@@ -113,7 +115,7 @@ class ToolMask:
         """The chat template's rendering, then the prefill. A batch is padded on the left."""
         from masking.backends.transformers.tensors import left_padded
 
-        requests = self._requests(messages, choice, template_kwargs)
+        requests = self._requests(_histories(messages), choice, template_kwargs)
         rows = [[*one.prompt, *(one.constraint.prefill if prefill else ())] for one in requests]
         return left_padded(rows, self._pad)
 
@@ -148,8 +150,11 @@ class ToolMask:
         It takes `prompt`'s keywords and `max_masked_mass`. The rest mean what they mean to
         transformers. Tokens that the mask forces need no forward pass of their own.
         """
-        requests = self._requests(messages, choice, template_kwargs)
+        histories = _histories(messages)
+        requests = self._requests(histories, choice, template_kwargs)
         turns = self._session(model, None).generate(requests, **options)
+        used, each = [*map(call_ids, histories)], len(turns) // len(histories)
+        turns = [turn_with_unused_ids(turn, used[n // each]) for n, turn in enumerate(turns)]
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
 
     def stream(
@@ -162,8 +167,12 @@ class ToolMask:
         **options: Any,
     ) -> Iterator[Event]:
         """`generate` for one conversation, as events. The last one is the `Turn`."""
-        request = replace(self._request(messages, choice, template_kwargs), streamed=True)
-        return self._session(model, None).stream(request, **options)
+        history = _one_history(messages)
+        request = replace(
+            self._request(history, self._bind(choice), template_kwargs), streamed=True
+        )
+        events = self._session(model, None).stream(request, **options)
+        return with_unused_ids(events, call_ids(history))
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
         """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
@@ -189,7 +198,7 @@ class ToolMask:
         """The allowed tools, best first, with the model's probability of each whole name."""
         from masking.decoding.rank import rank
 
-        request = self._request(messages, choice, template_kwargs)
+        request = self._request(_one_history(messages), self._bind(choice), template_kwargs)
         return rank(as_backend(model, self._tokenizer).runner(), request.prompt, request.constraint)
 
     def check(self) -> list[Gap]:
@@ -222,24 +231,34 @@ class ToolMask:
         return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)
 
     def _requests(
-        self, messages: Any, choice: Choices, template_kwargs: Mapping[str, Any] | None
+        self,
+        histories: list[list[Message]],
+        choice: Choices,
+        template_kwargs: Mapping[str, Any] | None,
     ) -> list[Request]:
-        conversations = messages if _is_batch(messages) else [messages]
-        choices = choice if isinstance(choice, list | tuple) else [choice] * len(conversations)
-        if len(choices) != len(conversations):
+        choices = choice if isinstance(choice, list | tuple) else [choice] * len(histories)
+        if len(choices) != len(histories):
             raise MaskingError(
-                f"There are {len(choices)} choice(s) for {len(conversations)} conversation(s). "
+                f"There are {len(choices)} choice(s) for {len(histories)} conversation(s). "
                 "Pass one choice for all, or a list with one for each."
             )
-        pairs = zip(conversations, [self._bind(one) for one in choices], strict=True)
-        return [Request(self._chat.encode(one, template_kwargs), bound) for one, bound in pairs]
+        pairs = zip(histories, [self._bind(one) for one in choices], strict=True)
+        return [self._request(one, bound, template_kwargs) for one, bound in pairs]
 
     def _request(
-        self, messages: Any, choice: ChoiceLike, template_kwargs: Mapping[str, Any] | None
+        self, history: list[Message], bound: Constraint, template_kwargs: Mapping[str, Any] | None
     ) -> Request:
-        if _is_batch(messages):
-            raise MaskingError("This takes one conversation. For a batch, use mask.generate.")
-        return Request(self._chat.encode(messages, template_kwargs), self._bind(choice))
+        return Request(self._chat.encode(history, template_kwargs), bound)
+
+
+def _histories(messages: Any) -> list[list[Message]]:
+    return [read_messages(one) for one in (messages if _is_batch(messages) else [messages])]
+
+
+def _one_history(messages: Any) -> list[Message]:
+    if _is_batch(messages):
+        raise MaskingError("This takes one conversation. For a batch, use mask.generate.")
+    return read_messages(messages)
 
 
 def _is_batch(messages: Any) -> bool:

@@ -1,5 +1,6 @@
 """What the model did in one turn, whole or as a stream of events."""
 
+import json
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -76,6 +77,14 @@ class Turn:
                 for call in self.calls
             ]
         return message
+
+    def to_openai(self) -> dict[str, Any]:
+        """`to_message` as OpenAI's API has it: arguments as JSON text, and None for no content."""
+        message = self.to_message()
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return {**message, "content": self.text or (None if self.calls else "")}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ CHECKS = {
     "A read-only phase": lambda conversation, notes, **_: (
         called(conversation) == ["note_read", "note_write"] and notes["shopping"] == "eggs"
     ),
+    "Approval before a write": lambda conversation, orders, **_: (
+        "order_cancel" in called(conversation) and orders == {"A17": "open"}
+    ),
     "A batch for evaluation": lambda right, **_: right == 2,
 }
 

@@ -6,16 +6,17 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from masking.agent.observations import Observations, rejection
+from masking.agent.observations import Observations, failure, rejection
 from masking.agent.policy import StateMachine
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
 from masking.errors import MaskingError, did_you_mean
 from masking.mask import ToolMask
 from masking.prompt.chat import Chat
-from masking.prompt.messages import normalise
+from masking.prompt.messages import read_messages
 from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
@@ -63,13 +64,18 @@ class Context:
         self.marks = {SYSTEM: 1}
         self.steps: tuple[Tokens, ...] = ()
         self.compactions: tuple[Compaction, ...] = ()
-        past = _as_json(normalise(messages), "messages", default=str) if messages else []
-        first = None if system is None else normalise([{"role": "system", "content": system}])[0]
+        past = _as_json(read_messages(messages), "messages", default=str) if messages else []
+        first = (
+            None if system is None else read_messages([{"role": "system", "content": system}])[0]
+        )
         if past and past[0]["role"] == "system":
             if first:
                 raise MaskingError("messages has a system prompt, and so has system=. Drop one.")
             first = past.pop(0)
-        variables = _as_json(dict(template_kwargs or {}), "template_kwargs")
+        variables = (
+            dict(template_kwargs) if isinstance(template_kwargs, Mapping) else template_kwargs
+        )
+        variables = _as_json(variables or {}, "template_kwargs")
         self.transcript = Transcript.begin(mask.chat, first, variables, policy.start)
         if history := exchanges(past, {t.name: t.original_name for t in mask.catalog.tools}):
             self.transcript = self.transcript.append_history(history, policy.follow(history))
@@ -82,7 +88,9 @@ class Context:
         self.refuse_while_owed("add_user")
         if not isinstance(text, str | list):
             raise MaskingError(f"add_user takes text, not {text!r:.60}.")
-        (message,) = normalise([{"role": "user", "content": text}])
+        message, *others = read_messages([{"role": "user", "content": text}])
+        if others or message["role"] != "user":
+            raise MaskingError("add_user takes text. Give a call its result with observe.")
         used = self.transcript.length
         self.window.admit_text(used, message["content"], self.mask.vocabulary)
         state = self.policy.after(self.state, "user") or self.state
@@ -93,7 +101,9 @@ class Context:
     def before_step(self) -> Transcript:
         """What the model reads in the next step. It is kept only if `add_turn` follows."""
         todo = self.observations.recital(self.transcript.turns)
-        return self.transcript.append([todo], self.state) if todo else self.transcript
+        recited = self.transcript.append([todo], self.state) if todo else self.transcript
+        # It is due again at each try, so one that leaves no room would stop every later step.
+        return self.transcript if self.window.is_cramped(recited.length) else recited
 
     def add_turn(
         self,
@@ -114,7 +124,8 @@ class Context:
             else CallAndResult(None, rejection(call, available))
             for call in calls
         ]
-        state = self.state if made else self.policy.after(self.state, "reply") or self.state
+        replied = not made and turn.finish != "length"
+        state = (replied and self.policy.after(self.state, "reply")) or self.state
         transcript = read.append_turn(turn.to_message(), ids, made, state)
         if made and not turn.calls:
             transcript = self._with_results(transcript, made)
@@ -122,19 +133,23 @@ class Context:
 
     def observe(self, given: ToolCall | str, result: object, source: str | None = None) -> None:
         """Give a call its result. With the turn's last, they all join the transcript."""
-        transcript, (at, call) = self.transcript, self._owed(given)
-        calls, used = list(transcript.open_calls), transcript.length
-        entry = self.observations.result(call, result, source, transcript.turns + at)
-        calls[at] = CallAndResult(call, entry)
+        at, call = self._owed(given)
+        entry = self.observations.result(call, result, source, self.transcript.turns + at)
         # With a workspace, `compact` can always take a result out again.
-        for_good = not self.observations.workspace
-        if for_good:
-            self.window.admit_text(used, entry.message["content"], self.mask.vocabulary)
-        answered = self._with_results(transcript, calls)
-        if for_good:
-            self.window.admit(used, answered.length - used)
-        waiting = replace(transcript, open_calls=tuple(calls))
-        self.transcript = waiting if waiting.pending else answered
+        self._answer(at, entry, must_fit=not self.observations.workspace)
+
+    def observe_or_explain(self, call: ToolCall, result: object) -> None:
+        """`observe` for a call that has been run. Left pending, it would be run a second time."""
+        at, _ = self._owed(call)
+        try:
+            self.observe(call, result)
+        except Exception as error:
+            try:
+                self.observe(call, MaskingError(f"The tool ran, but its result is lost. {error}"))
+            except MaskingError:
+                self._answer(
+                    at, failure(call, "The tool ran, but its result is lost."), must_fit=False
+                )
 
     def refuse_while_owed(self, action: str) -> None:
         """Raise if anything but a result would come between a call and its result."""
@@ -183,6 +198,17 @@ class Context:
         fork.steps, fork.compactions = (), ()
         return fork
 
+    def _answer(self, at: int, entry: Entry, must_fit: bool) -> None:
+        calls, used = list(self.transcript.open_calls), self.transcript.length
+        calls[at] = CallAndResult(calls[at].call, entry)
+        if must_fit:
+            self.window.admit_text(used, entry.message["content"], self.mask.vocabulary)
+        answered = self._with_results(self.transcript, calls)
+        if must_fit:
+            self.window.admit(used, answered.length - used)
+        waiting = replace(self.transcript, open_calls=tuple(calls))
+        self.transcript = waiting if waiting.pending else answered
+
     def _with_results(self, transcript: Transcript, calls: Sequence[CallAndResult]) -> Transcript:
         state = self.policy.after_results(transcript.last.state, calls)
         return transcript.append([result for _, result in calls if result], state)
@@ -206,14 +232,20 @@ class Context:
         return ", ".join(f"{call.name} ({call.id})" for call in self.transcript.pending)
 
     def _compacted(self, keep: int) -> tuple[Transcript, int]:
-        """The latest results go too, if no step could be taken with them."""
+        """While no step could be taken, the latest results go too, and at last the errors."""
 
-        def shorten(entry: Entry) -> Entry:
-            return self.observations.shortened(entry, self.mask.vocabulary)
+        def size(entry: Entry) -> int:
+            return len(self.transcript.encode([entry], "assistant"))
 
-        shorter, swapped = self.transcript.compact(shorten, keep)
-        cramped = self.window.is_cramped(shorter.length)
-        return self.transcript.compact(shorten, 0) if cramped else (shorter, swapped)
+        def shorten(entry: Entry, errors: bool) -> Entry:
+            wanted = entry.swappable or (errors and entry.message.get("is_error"))
+            return self.observations.shortened(entry, size) if wanted else entry
+
+        for turns, errors in (keep, False), (0, False), (0, True):
+            shorter, swapped = self.transcript.compact(partial(shorten, errors=errors), turns)
+            if not self.window.is_cramped(shorter.length):
+                break
+        return shorter, swapped
 
     def _adopt(self, shorter: Transcript, swapped: int) -> Compaction | None:
         if not swapped:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 from uuid import uuid4
 
@@ -44,6 +45,7 @@ class Conversation:
         workspace: a `Workspace`, or its folder. The mask must have its `tools`.
         variation: a seed, to word new results by templates that take turns.
         variation_templates: Jinja sources over `result` and `name`, in place of the shipped ones.
+        max_masked_mass: the guard of `ToolMask.generate`, for each step that doesn't set its own.
         window: the most tokens that the context may hold, if fewer than the model's.
         key: names the conversation to a server's router. It is random by default.
         cache_salt: a server shares cached prefixes only between equal salts. It is never saved.
@@ -64,6 +66,7 @@ class Conversation:
         key: str | None = None,
         cache_salt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        max_masked_mass: float | None = None,
     ) -> None:
         parts = MaskParts.of(mask)
         policy = as_policy("auto" if policy is None else policy)
@@ -74,7 +77,10 @@ class Conversation:
         self._key = uuid4().hex if key is None else key
         if not (isinstance(self._key, str) and re.fullmatch("[!-~]{1,200}", self._key)):
             raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
+        if max_masked_mass is not None and not _is_share(max_masked_mass):
+            raise MaskingError(f"max_masked_mass must be from 0 to 1, not {max_masked_mass!r:.60}.")
         self._model, self._mask, self._salt = model, mask, cache_salt
+        self._guard = None if max_masked_mass is None else float(max_masked_mass)
         self._session = mask._session(model, self._key)
         self._context = Context(
             parts,
@@ -166,6 +172,8 @@ class Conversation:
         tools: Tools = (),
         *,
         max_steps: int = 50,
+        max_rejections: int | None = None,
+        approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         **options: Any,
     ) -> Outcome:
@@ -173,34 +181,41 @@ class Conversation:
 
         Args:
             tools: functions, or `{name: callable}`. The workspace's are there already.
+            max_rejections: end after so many turns in a row in which no call could be run.
+            approve: is asked before each call runs, and returns True to let it. Anything false
+                refuses it, and so does a string, which the model reads as the reason.
             on_event: gets each event of `stream`, each `Observation` and each `Compaction`.
             options: for `step`.
         """
         step = partial(self._step_of_run, **options)
-        return Run(self._context, step, tools, max_steps, on_event).blocking()
+        run = Run(self._context, step, tools, max_steps, max_rejections, on_event, approve)
+        return run.blocking()
 
     async def arun(
         self,
         tools: Tools = (),
         *,
         max_steps: int = 50,
+        max_rejections: int | None = None,
+        approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         concurrent: bool = False,
         **options: Any,
     ) -> Outcome:
-        """`run`, where tools and `on_event` may be async. The model works in a thread.
+        """`run`, where tools, `approve` and `on_event` may be async. The model works in a thread.
 
         Args:
             concurrent: run one turn's calls all at once, rather than in their order.
         """
         step = partial(self._step_of_run, **options)
-        return await Run(self._context, step, tools, max_steps, on_event).in_threads(concurrent)
+        run = Run(self._context, step, tools, max_steps, max_rejections, on_event, approve)
+        return await run.in_threads(concurrent)
 
     def compact(self, keep: int = 1) -> Compaction | None:
         """Swap old results for references to files, and say what that did, if anything.
 
-        Errors stay. So do the results of the last `keep` steps, unless the window would still be
-        too full for a step. The next step computes the context again from the first swap on.
+        Errors and the results of the last `keep` steps stay, unless the window would still be too
+        full for a step. The next step computes the context again from the first swap on.
         """
         self._measure()
         if compaction := self._context.compact(keep):
@@ -237,7 +252,7 @@ class Conversation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all but the KV cache and the workspace's files to a JSON file, atomically."""
-        saved.write(path, self._context, self._key)
+        saved.write(path, self._context, self._key, self._guard)
 
     @classmethod
     def load(
@@ -269,7 +284,8 @@ class Conversation:
             raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
         if choice is None:
             choice = self._context.policy.choose(self.state, self)
-        options = {"cache_salt": self._salt} | options
+        guard = {} if self._guard is None else {"max_masked_mass": self._guard}
+        options = {"cache_salt": self._salt, **guard, **options}
         return self._events(self._context.transcript, self._mask._bind(choice), streamed, options)
 
     def _events(
@@ -326,3 +342,7 @@ class Conversation:
         file.restore(self._context)
         self._keep_marks()
         return self
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from masking.agent.context import Context
 from masking.agent.stats import Compaction
@@ -18,10 +20,12 @@ from masking.errors import MaskingError
 from masking.tools.toolbox import Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
 
+Reason: TypeAlias = Literal["reply", "final", "max_steps", "rejections"]
+
 
 @dataclass(frozen=True)
 class Observation:
-    """A call has been run. `result` is what it returned, or the exception that it raised."""
+    """A call has its result: what it returned or raised, or a `MaskingError` if it was refused."""
 
     call: ToolCall
     result: object
@@ -31,7 +35,7 @@ class Observation:
 class Outcome:
     """How a run ended."""
 
-    reason: Literal["reply", "final", "max_steps"]
+    reason: Reason
     turn: Turn | None
     """The last turn, unless the run took no step."""
     steps: int
@@ -44,6 +48,11 @@ class Outcome:
 
 RunEvent: TypeAlias = Event | Observation | Compaction
 Callback: TypeAlias = Callable[[RunEvent], object] | None
+Approver: TypeAlias = Callable[[ToolCall], object] | None
+_Bound: TypeAlias = tuple[ToolCall, Callable[[], object]]
+
+_WORTH_A_WARNING = 3  # Turns in a row in which no call could be run.
+_LEFT_RUNNING = "The run was cancelled while the tool ran. It goes on, but its result is lost."
 
 
 class Run:
@@ -59,17 +68,28 @@ class Run:
         step: Callable[[], Iterable[Event | Compaction]],
         tools: Tools,
         max_steps: int,
+        max_rejections: int | None,
         on_event: Callback,
+        approve: Approver,
     ) -> None:
         workspace = context.observations.workspace
         file_tools = workspace.tools if workspace else ()
         self._toolbox = Toolbox(tools, context.mask.catalog.tools, file_tools)
         if type(max_steps) is not int or max_steps < 0:
             raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
+        if max_rejections is not None and (type(max_rejections) is not int or max_rejections < 1):
+            raise MaskingError(
+                f"max_rejections must be None, or 1 or more turns, not {max_rejections!r}."
+            )
         if on_event is not None and not callable(on_event):
             raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
-        self._context, self._step, self._max_steps = context, step, max_steps
+        if approve is not None and not callable(approve):
+            raise MaskingError(f"approve must be a function of one call, not {approve!r:.60}.")
+        self._context, self._step = context, step
+        self._max_steps, self._max_rejections = max_steps, max_rejections
         self._on_event = on_event or (lambda event: None)
+        self._approve = approve
+        self._calls_run = 0
 
     def blocking(self) -> Outcome:
         def emit(event: RunEvent) -> None:
@@ -81,19 +101,14 @@ class Run:
                     emit(item)
                     continue
                 for call, function in self._toolbox.bind(item):
-                    result = _attempt(function)
+                    verdict = self._approve(deepcopy(call)) if self._approve else True
+                    _refuse_awaitable(verdict, "approve")
+                    result = self._refusal(verdict) or _attempt(function)
                     _refuse_awaitable(result, f"The tool {call.name!r}")
                     emit(self._observe(call, result))
         return item
 
     async def in_threads(self, concurrent: bool) -> Outcome:
-        async def answer(call: ToolCall, function: Callable[[], object]) -> None:
-            try:
-                result = await _settled(await asyncio.to_thread(_attempt, function))
-            except Exception as error:
-                result = error
-            await _settled(self._on_event(self._observe(call, result)))
-
         items = self._drive()
         # One thread of its own: torch's modes belong to a thread, and `close` has to wait its turn.
         with ThreadPoolExecutor(1) as thread:
@@ -102,42 +117,98 @@ class Run:
                 while not isinstance(item := await submit(next, items), Outcome):
                     if not isinstance(item, list):
                         await _settled(self._on_event(item))
-                    elif concurrent:
-                        await _all([answer(*bound) for bound in self._toolbox.bind(item)])
-                    else:
-                        for bound in self._toolbox.bind(item):
-                            await answer(*bound)
+                        continue
+                    bound = self._toolbox.bind(item)
+                    for group in [bound] if concurrent else [[one] for one in bound]:
+                        await self._answer_together(group)
             finally:
                 # After a cancellation, nothing may still be at work on the conversation.
                 await asyncio.shield(submit(items.close))
         return item
 
+    async def _answer_together(self, bound: list[_Bound]) -> None:
+        """Ask about each call in turn, since a person may be answering. Then run them at once."""
+        approve, refusals = self._approve, []
+        for call, _ in bound:
+            verdict = await asyncio.to_thread(approve, deepcopy(call)) if approve else True
+            refusals.append(self._refusal(await _settled(verdict)))
+        answers = [
+            self._answer(*one, refusal) for one, refusal in zip(bound, refusals, strict=True)
+        ]
+        # Wait for all, even when one raises: the others' results mustn't arrive after the run.
+        for outcome in await asyncio.gather(*answers, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def _answer(
+        self, call: ToolCall, function: Callable[[], object], refusal: MaskingError | None
+    ) -> None:
+        result = refusal or await self._in_thread(call, function)
+        try:
+            result = await _settled(result)
+        except Exception as error:
+            result = error
+        await _settled(self._on_event(self._observe(call, result)))
+
+    async def _in_thread(self, call: ToolCall, function: Callable[[], object]) -> object:
+        started = threading.Event()
+
+        def attempt() -> object:
+            started.set()
+            return _attempt(function)
+
+        try:
+            return await asyncio.to_thread(attempt)
+        except asyncio.CancelledError:
+            # A thread can't be stopped. Left pending, its call would be run a second time.
+            if started.is_set():
+                self._observe(call, MaskingError(_LEFT_RUNNING))
+            raise
+
     def _drive(self) -> Generator[RunEvent | list[ToolCall] | Outcome, None, None]:
         """The events, the calls that must be answered before it goes on, and last the outcome."""
-        context, turn, steps = self._context, None, 0
+        context, turn, steps, rejections = self._context, None, 0, 0
         while True:
+            calls_run = self._calls_run
             if calls := context.transcript.pending:
                 yield deepcopy(calls)
-            final = context.state in context.policy.final
-            if final or steps == self._max_steps:
-                yield Outcome("final" if final else "max_steps", turn, steps)
+            tried = turn and (turn.calls or turn.rejected)
+            rejections = rejections + 1 if tried and self._calls_run == calls_run else 0
+            if reason := self._reason_to_end(steps, rejections):
+                yield Outcome(reason, turn, steps)
                 return
             goes_on = context.policy.after(context.state, "reply")
             for event in self._step():
                 turn = event if isinstance(event, Turn) else turn
                 yield event
             steps += 1
-            if turn and not (turn.calls or turn.rejected or goes_on):
+            if turn and not (turn.calls or turn.rejected or (goes_on and turn.finish != "length")):
                 yield Outcome("reply", turn, steps)
                 return
 
+    def _reason_to_end(self, steps: int, rejections: int) -> Reason | None:
+        if self._context.state in self._context.policy.final:
+            return "final"
+        if rejections == self._max_rejections:
+            return "rejections"
+        if self._max_rejections is None and rejections == _WORTH_A_WARNING:
+            warnings.warn(
+                f"The model has made only rejected or refused calls for {rejections} turns, and "
+                "the run goes on until max_steps. Pass max_rejections= to end it sooner.",
+                stacklevel=2,
+            )
+        return "max_steps" if steps == self._max_steps else None
+
+    def _refusal(self, verdict: object) -> MaskingError | None:
+        """What the model is told, unless `approve` let the call run. A string is a reason."""
+        if verdict and not isinstance(verdict, str):
+            self._calls_run += 1
+            return None
+        reason = verdict if verdict else "It was not approved."
+        return MaskingError(f"This call was not run. {reason}")
+
     def _observe(self, call: ToolCall, result: object) -> Observation:
-        try:
-            self._context.observe(call, result)
-        except Exception as error:
-            # Left pending, the call would be run a second time.
-            lost = MaskingError(f"The tool ran, but its result is lost. {error}")
-            self._context.observe(call, lost)
+        self._context.observe_or_explain(call, result)
         return Observation(call, result)
 
 
@@ -157,10 +228,3 @@ def _refuse_awaitable(value: object, subject: str) -> None:
 
 async def _settled(value: object) -> object:
     return await value if inspect.isawaitable(value) else value
-
-
-async def _all(coroutines: list[Any]) -> None:
-    """Wait for all, even when one raises: the others' results mustn't arrive after the run."""
-    for outcome in await asyncio.gather(*coroutines, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import StrictUndefined, Template, TemplateError
+from jinja2 import StrictUndefined, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from masking.agent.workspace import TODO, Folder, Workspace, result_path
 from masking.errors import MaskingError
 from masking.prompt.results import find_url, render, well_formed
 from masking.prompt.transcript import Entry
-from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import RejectedCall, ToolCall
 
 # Sandboxed, because a saved conversation brings its templates along.
@@ -31,7 +30,8 @@ class Variation:
     def __init__(self, seed: int | None, sources: Sequence[str] | None) -> None:
         if seed is not None and type(seed) is not int:
             raise MaskingError(f"variation is a seed, such as 0, or None for off, not {seed!r}.")
-        if sources is not None and (seed is None or isinstance(sources, str) or not sources):
+        is_list = isinstance(sources, Collection) and not isinstance(sources, str)
+        if sources is not None and (seed is None or not is_list or not sources):
             raise MaskingError(
                 "variation_templates takes a list of Jinja sources, and a seed in variation=."
             )
@@ -49,7 +49,13 @@ class Variation:
             range(len(self._templates)),
             key=lambda n: sha256(f"{self.seed} {lap} {n}".encode()).digest(),
         )
-        return self._templates[order[place]].render(name=name, result=result)
+        try:
+            return self._templates[order[place]].render(name=name, result=result)
+        except Exception as error:
+            raise MaskingError(
+                f"A variation template fails on the result of {name}: {error}. "
+                "Write templates that take any text."
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Observations:
                 start=text[: workspace.preview], size=len(text), path=file, source=source
             )
         if failed:
-            return _failure(call, text)
+            return failure(call, text)
         worded = self.variation.apply(position, call.name, text)
         original = text if worded != text and not file else None
         return Entry(_message(call, worded), True, source, file, original)
@@ -90,32 +96,30 @@ class Observations:
         message = {"role": "user", "content": _shipped("recital").render(todo=todo)}
         return Entry(message, swappable=True) if todo else None
 
-    def shortened(self, entry: Entry, vocabulary: Vocabulary) -> Entry:
-        """A reference to a file with the entry's text, or the entry if that is no shorter."""
+    def shortened(self, entry: Entry, size: Callable[[Entry], int]) -> Entry:
+        """A reference to a file with the entry's text, or the entry if that is no smaller."""
         assert self.workspace
         content = entry.message["content"]
         data = well_formed(content if entry.original is None else entry.original).encode()
         file = entry.file or result_path(data)
         text = _shipped("observation_reference").render(path=file, source=entry.source)
-        after, before = (
-            len(vocabulary.encode(t.encode(errors="replace"))) for t in (text, content)
-        )
-        if after >= before:
+        text = f"Error: {text}" if entry.message.get("is_error") else text
+        short = Entry({**entry.message, "content": text}, source=entry.source, file=file)
+        if size(short) >= size(entry):
             return entry
         if not entry.file:
             Folder(self.workspace.root).store(data)
         elif not (self.workspace.root / file).is_file():
             return entry  # The file was deleted, so this start is all that is left of the result.
-        message = {**entry.message, "content": text}
-        return replace(entry, message=message, swappable=False, file=file, original=None)
+        return short
 
 
 def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:
     """What went wrong with a call that must not be run."""
-    return _failure(call, _shipped("observation_rejected").render(call=call, available=available))
+    return failure(call, _shipped("observation_rejected").render(call=call, available=available))
 
 
-def _failure(call: ToolCall | RejectedCall, text: str) -> Entry:
+def failure(call: ToolCall | RejectedCall, text: str) -> Entry:
     return Entry({**_message(call, f"Error: {text}"), "is_error": True})
 
 
@@ -134,7 +138,7 @@ def _compile(source: str) -> Template:
     try:
         template = _JINJA.from_string(source)
         shown = template.render(name="tool", result=probe)
-    except (TemplateError, TypeError) as error:
+    except Exception as error:  # A template can raise anything, as {{ 1 / 0 }} does.
         cause = str(error)
     else:
         if probe in shown:

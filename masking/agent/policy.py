@@ -43,6 +43,9 @@ class StateMachine:
     ) -> None:
         self.choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
         self.start, self.final = start, tuple(final)
+        for name in (*states, *self.final):
+            if not isinstance(name, str) or name in ("", ANY):
+                raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")
         self.names = tuple(dict.fromkeys([*states, *self.final]))
         self._check_names(transitions)
         self._out = {name: self._leaving(name, transitions) for name in self.names}
@@ -99,9 +102,6 @@ class StateMachine:
         return list(first.values())
 
     def _check_names(self, given: list[Transition]) -> None:
-        for name in self.names:
-            if not isinstance(name, str) or name in ("", ANY):
-                raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")
         sources = [t.source for t in given if t.source != ANY]
         for name in [self.start, *sources, *(t.target for t in given)]:
             if name not in self.names:
@@ -163,7 +163,8 @@ class Policy:
             *_call_transitions(on_call),
         ]
         start = next(iter(states)) if start is None else start
-        ends = (final,) if isinstance(final, str) else final or ()
+        several = isinstance(final, Iterable) and not isinstance(final, str)
+        ends: Any = final if several else () if final is None else (final,)
         self._machine = StateMachine(states, start, ends, given)
 
     @classmethod
@@ -183,6 +184,8 @@ class Policy:
 
     def check(self, mask: ToolMask) -> None:
         """Raise if the policy doesn't fit the mask's tools. A `Conversation` does this for you."""
+        if not isinstance(mask, ToolMask):
+            raise MaskingError(f"check takes a ToolMask, not a {type(mask).__name__}.")
         machine, tools = self._machine, mask._catalog.names
         allowed: dict[str, Iterable[str]] = {}
         for name, choice in machine.choices.items():

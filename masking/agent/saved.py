@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
-VERSION = 1
+VERSIONS = (1, 2)
 _VOCABULARIES: WeakKeyDictionary[Vocabulary, str] = WeakKeyDictionary()
 
 
@@ -122,15 +122,22 @@ class _Saved:
     compactions: list[_Compaction]
     parts: list[_Part]
     ids: list[int]
+    # Version 2. A file that needs none of these is written as version 1, without them.
+    max_masked_mass: float | None = None
 
 
-def write(path: str | os.PathLike[str], context: Context, key: str) -> None:
+_NEW_IN_2 = ("max_masked_mass",)
+
+
+def write(
+    path: str | os.PathLike[str], context: Context, key: str, max_masked_mass: float | None
+) -> None:
     """Save a conversation."""
     target = Path(os.path.realpath(os.path.expanduser(_named(path))))
     mask, observations = context.mask, context.observations
     saved = _Saved(
         tokenizer=_tokenizer_digest(mask.vocabulary),
-        header=mask.chat.layout.header,
+        header=mask.chat.format.after_user.header,
         tools=_tool_digests(mask),
         built_in=built_in(mask.catalog),
         key=key,
@@ -143,9 +150,13 @@ def write(path: str | os.PathLike[str], context: Context, key: str) -> None:
         marks=context.marks,
         compactions=[_convert(compaction, _Compaction) for compaction in context.compactions],
         parts=_save_parts(context),
-        ids=[],  # `asdict` would copy them one by one.
+        ids=context.transcript.ids(),
+        max_masked_mass=max_masked_mass,
     )
-    body = {"format": FORMAT, "version": VERSION, **asdict(saved), "ids": context.transcript.ids()}
+    body = {"format": FORMAT, "version": 2, **json.loads(json.dumps(saved, default=vars))}
+    if all(body[name] is None for name in _NEW_IN_2):
+        body = {name: value for name, value in body.items() if name not in _NEW_IN_2}
+        body["version"] = 1
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, json.dumps({**body, "sha256": _digest(body)}).encode() + b"\n")
@@ -178,6 +189,7 @@ class SavedFile:
             "window": saved.window,
             "key": saved.key,
             "template_kwargs": saved.template_kwargs,
+            "max_masked_mass": saved.max_masked_mass,
         }
 
     def restore(self, context: Context) -> None:
@@ -236,7 +248,7 @@ def _save_parts(context: Context) -> list[_Part]:
 
 
 def _named(path: str | os.PathLike[str]) -> str:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in str(os.fspath(path)):
         raise MaskingError(f"Pass a file's path, such as 'run.json', not {path!r:.60}.")
     return os.fspath(path)
 
@@ -253,10 +265,10 @@ def _parse(name: str) -> _Saved:
         raise damaged(f"it isn't whole JSON ({error})") from None
     if not isinstance(body, dict) or body.get("format") != FORMAT:
         raise MaskingError(f"{name} is not a saved conversation. Pass a file that save() wrote.")
-    if isinstance(version := body.get("version"), int) and version != VERSION:
+    if isinstance(version := body.get("version"), int) and version not in VERSIONS:
         raise MaskingError(
             f"{name} is in version {version} of the format, and this release reads "
-            f"version {VERSION}. Upgrade tool-masking."
+            f"up to version {VERSIONS[-1]}. Upgrade tool-masking."
         )
     if body.pop("sha256", None) != _digest(body):
         raise damaged("its content doesn't match its checksum")
@@ -278,7 +290,7 @@ def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
             f"{name} was saved with another tokenizer, so its ids would be read as other text. "
             "Load it with a mask for the same model."
         )
-    if saved.header != mask.chat.layout.header:
+    if saved.header != mask.chat.format.after_user.header:
         raise MaskingError(
             f"{name} was saved with another chat template, whose turns open with "
             f"{saved.header!r}. Give the mask the same template."
@@ -292,7 +304,8 @@ def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
         more = f", with {len(differing) - 1} more differences" if differing[1:] else ""
         raise MaskingError(
             f"{name} was saved with another catalog of tools: {tool!r} {how}{more}. "
-            "Load it with a mask of the same tools, which its prompt lists."
+            "Load it with a mask of the same tools, which its prompt lists. A function's schema "
+            "also depends on the version of pydantic."
         )
 
 
@@ -306,12 +319,16 @@ def _save_policy(policy: StateMachine) -> _Policy:
 
 
 def _load_policy(saved: _Policy) -> Policy:
-    states = {
-        name: getattr(Choice, c.mode)(*c.patterns, **c.keywords) if c else _unsaved_function
-        for name, c in saved.states.items()
-    }
+    states = {name: _load_choice(c) if c else _unsaved_function for name, c in saved.states.items()}
     transitions = [Transition(*transition) for transition in saved.transitions]
     return policy_of(StateMachine(states, saved.start, saved.final, transitions))
+
+
+def _load_choice(saved: _Choice) -> Choice:
+    # `specified` with no pattern means every tool, and `required` says that without a warning.
+    mode = "required" if saved.mode == "specified" and not saved.patterns else saved.mode
+    choice: Choice = getattr(Choice, mode)(*saved.patterns, **saved.keywords)
+    return replace(choice, mode=saved.mode)
 
 
 def _unsaved_function(conversation: Any) -> Choice:

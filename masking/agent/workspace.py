@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from hashlib import sha256
 from inspect import signature
@@ -23,6 +23,8 @@ from masking.tools.definitions import as_tools
 RESULTS = "results"
 TODO = "todo.md"
 _MAX_BYTES = 100_000_000  # The tools hold a file in memory.
+_MAX_DEPTH = 64  # Python's own tools for folders, such as `rmtree`, recurse on each level.
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")  # What `write_atomically` leaves if it is killed.
 _NOTE_ROOM = 60  # For the line that says that more follows.
 _EXCERPT = 60  # Characters shown on each side of a match.
 
@@ -54,6 +56,12 @@ class Folder(NamedTuple):
         file = self.locate(path)
         if file.is_dir():
             raise MaskingError(f"{path!r} is a folder. Give the path of a file.")
+        if len(file.relative_to(self.root).parts) > _MAX_DEPTH:
+            raise MaskingError(
+                f"{path!r:.60} is over {_MAX_DEPTH} folders deep. Use a shorter path."
+            )
+        if _DRAFT.fullmatch(file.name):
+            raise MaskingError(f"{path!r} is named like an unfinished write. Use another name.")
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, data)
 
@@ -62,8 +70,13 @@ class Folder(NamedTuple):
         top = self.locate(path)
         if not os.path.exists(top):
             raise MaskingError(f"There is no file or folder {path!r}. Use '.' for all files.")
-        found = [top, *(Path(folder, name) for folder, _, names in os.walk(top) for name in names)]
-        regular = (file for file in found if os.path.isfile(file) and not file.is_symlink())
+        found = [top]
+        for entry in found:  # Not `os.walk`, which recurses.
+            if os.path.isdir(entry) and not os.path.islink(entry):
+                with suppress(OSError):
+                    found += entry.iterdir()
+        whole = (file for file in found if not _DRAFT.fullmatch(file.name))
+        regular = (file for file in whole if os.path.isfile(file) and not os.path.islink(file))
         return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
 
     def store(self, data: bytes, suffix: str = ".txt") -> str:
@@ -106,11 +119,11 @@ class Workspace:
             raise MaskingError(f"preview must be from 0 to limit ({limit}), not {preview!r}.")
         if recite_every is not None and (type(recite_every) is not int or recite_every < 1):
             raise MaskingError(f"recite_every must be None, or 1 or more, not {recite_every!r}.")
-        self.root = Path(os.path.realpath(os.path.expanduser(root)))
         self.limit = limit
         self.preview = limit // 8 if preview is None else preview
         self.recite_every = recite_every
         with _explained("make the workspace", os.fspath(root)):
+            self.root = Path(os.path.realpath(os.path.expanduser(root)))
             self.root.mkdir(parents=True, exist_ok=True)
 
     def __repr__(self) -> str:
@@ -282,6 +295,6 @@ def _explained(verb: str, path: str) -> Iterator[None]:
         yield
     except UnicodeError:
         raise MaskingError(f"Can't {verb} {path!r}: only UTF-8 text is supported.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MaskingError(f"Can't {verb} {path!r}: {cause}. Use another path.") from None

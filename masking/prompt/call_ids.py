@@ -1,6 +1,6 @@
 """Giving each call of a conversation an id of its own."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -22,24 +22,32 @@ def call_ids(messages: Iterable[Message]) -> set[str]:
 def with_unused_ids(events: Iterable[Event], used: Container[str]) -> Iterator[Event]:
     """A turn's events, with a suffix on each call id that is used already.
 
-    An id derives from the prompt's length, which can recur after a compaction or a given history.
+    An id derives from the prompt's length, which recurs when a history is compacted or cut.
     """
+    try:
+        for event in events:
+            match event:
+                case CallStart() | ArgumentsDelta():
+                    yield _renamed(event, used)
+                case CallEnd():
+                    yield CallEnd(_renamed(event.call, used))
+                case Turn():
+                    yield turn_with_unused_ids(event, used)
+                case _:
+                    yield event
+    finally:
+        if isinstance(events, Generator):
+            events.close()  # A reader that stops early also stops the model.
 
-    def renamed(item: Named) -> Named:
-        name, n = item.id, 1
-        while name in used:
-            n += 1
-            name = f"{item.id}_{n}"
-        return item if n == 1 else replace(item, id=name)
 
-    for event in events:
-        match event:
-            case CallStart() | ArgumentsDelta():
-                yield renamed(event)
-            case CallEnd():
-                yield CallEnd(renamed(event.call))
-            case Turn():
-                calls, rejected = [*map(renamed, event.calls)], [*map(renamed, event.rejected)]
-                yield replace(event, calls=calls, rejected=rejected)
-            case _:
-                yield event
+def turn_with_unused_ids(turn: Turn, used: Container[str]) -> Turn:
+    calls = [_renamed(call, used) for call in turn.calls]
+    return replace(turn, calls=calls, rejected=[_renamed(call, used) for call in turn.rejected])
+
+
+def _renamed(item: Named, used: Container[str]) -> Named:
+    name, n = item.id, 1
+    while name in used:
+        n += 1
+        name = f"{item.id}_{n}"
+    return item if n == 1 else replace(item, id=name)

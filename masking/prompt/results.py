@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
+from contextlib import suppress
 from datetime import date, time
 from enum import Enum
 from typing import Any, NamedTuple
@@ -30,7 +32,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;])")
 _URL = re.compile(r"https?://\S{1,2000}", re.IGNORECASE)
 _URL_KEYS = ("url", "uri", "source", "source_url", "link", "href")
 _ONLY_IN_MCP = {"structuredContent", "structured_content", "isError", "is_error"}
-_MCP_KEYS = {"content", "_meta", "meta", "resultType", "result_type", *_ONLY_IN_MCP}
+_MCP_KEYS = {"content", "_meta", "meta", "resultType", "result_type", "data", *_ONLY_IN_MCP}
 
 
 class Rendered(NamedTuple):
@@ -45,13 +47,17 @@ def render(result: object, keep: Keep | None = None) -> Rendered:
         return Rendered(well_formed(_describe(result)), True, None)
     try:
         value = _plain(result, keep)
-        if _is_mcp_result(value):
-            failed = bool(value.get("isError") or value.get("is_error"))
-            structured = value.get("structuredContent", value.get("structured_content"))
-            text = _text(value["content"] or ("" if structured is None else structured))
-            source = find_url(structured) or find_url(value["content"])
-            return Rendered(well_formed(text), failed, source)
-        return Rendered(well_formed(_text(value)), False, find_url(value))
+        failed = isinstance(value, dict) and "content" in value and _says_error(value)
+        if not _is_mcp_result(value):
+            return Rendered(well_formed(_text(value)), failed, find_url(value))
+        content = value.get("content") or ""
+        structured = value.get("structuredContent", value.get("structured_content"))
+        text = _text(content)
+        # Servers are asked to repeat the data as text, but some give a summary, or nothing.
+        if structured is not None and not (text.strip() and _words(structured) <= _shown(content)):
+            text = f"{text}\n{_text(structured)}" if text.strip() else _text(structured)
+        source = find_url(structured) or find_url(content)
+        return Rendered(well_formed(text), _says_error(value), source)
     except (RecursionError, ValueError) as error:
         raise MaskingError(
             f"This {type(result).__name__} can't be written as JSON ({error}). Pass it as text."
@@ -111,11 +117,20 @@ def _plain(value: Any, keep: Keep | None) -> Any:
         case BaseModel():
             return _plain(value.model_dump(by_alias=True), keep)
         case Mapping():
-            return _without_media(
-                {_text(_plain(k, keep)): _plain(v, keep) for k, v in value.items()}
-            )
+            return _without_media(_record(value.items(), keep))
+        case list():
+            return [_plain(item, keep) for item in value]
+        case _ if (names := _field_names(value)) is not None:
+            return _record(zip(names, value, strict=False), keep)
         case Sequence() | Iterator() | MappingView():
-            return [_plain(item, keep) for item in value]  # type: ignore[union-attr]
+            items = [_plain(item, keep) for item in value]  # type: ignore[union-attr]
+            # A database's cursor knows the names of the columns that its plain tuples lack.
+            columns = getattr(value, "description", None) if hasattr(value, "fetchall") else None
+            names = [column[0] for column in columns or ()]
+            return [
+                _record(zip(names, row, strict=True), keep) if names and type(row) is list else row
+                for row in items
+            ]
         case Set():
             return sorted((_plain(item, keep) for item in value), key=_json)
         case date() | time():
@@ -125,15 +140,50 @@ def _plain(value: Any, keep: Keep | None) -> Any:
     return _plain_object(value, keep)
 
 
+def _record(fields: Iterable[tuple[Any, Any]], keep: Keep | None) -> dict[str, Any]:
+    """Named values as a dict. A name that repeats, as after a join in SQL, gets a number."""
+    record: dict[str, Any] = {}
+    seen: Counter[str] = Counter()
+    for name, value in fields:
+        key = name = _text(_plain(name, keep))
+        while key in record:
+            seen[name] += 1
+            key = f"{name} ({seen[name] + 1})"
+        record[key] = _plain(value, keep)
+    return record
+
+
+def _field_names(row: Any) -> Sequence[Any] | None:
+    """The names of a row's values: a named tuple's, a database row's, a pandas or NumPy row's."""
+    if isinstance(row, type) or not hasattr(row, "__getitem__"):
+        return None
+    if isinstance(row, Sequence) and hasattr(row, "_fields"):
+        return tuple(row._fields)
+    if getattr(row, "shape", None) == ():
+        return getattr(getattr(row, "dtype", None), "names", None)
+    is_row = isinstance(row, Sequence) or getattr(row, "ndim", None) == 1
+    names = list(row.keys()) if is_row and callable(getattr(row, "keys", None)) else None
+    return None if names == list(range(len(names or ()))) else names  # Positions aren't names.
+
+
 def _plain_object(value: Any, keep: Keep | None) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: _plain(getattr(value, f.name), keep) for f in dataclasses.fields(value)}
     if type(value).__module__.startswith("PIL."):
         return "[image]"
-    if callable(getattr(value, "tolist", None)):  # NumPy and torch.
-        return _plain(value.tolist(), keep)
+    if hasattr(value, "columns") and hasattr(value, "iterrows"):  # A table of pandas.
+        numbered = value.index.names == [None] and value.index.dtype == int
+        table = value if numbered else value.reset_index(allow_duplicates=True)
+        rows = table.itertuples(index=False, name=None)
+        return [_record(zip(table.columns, row, strict=True), keep) for row in rows]
+    if getattr(getattr(value, "dtype", None), "names", None):  # `tolist` would drop the names.
+        return [_plain(row, keep) for row in value]
+    for method in "tolist", "to_dicts", "to_pylist":  # NumPy and torch, Polars, Arrow.
+        if callable(getattr(value, method, None)):
+            return _plain(getattr(value, method)(), keep)
     text = str(value)
-    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"}
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    public = {k: getattr(value, k) for k in names if k[:1] != "_" and hasattr(value, k)}
     if public and text == object.__repr__(value):
         return _plain(public, keep)
     return _ADDRESS.sub("", text)
@@ -169,7 +219,34 @@ def _is_mcp_result(value: Any) -> bool:
     if not isinstance(value, dict) or not value.keys() <= _MCP_KEYS:
         return False
     content = value.get("content")
-    return isinstance(content, list) and (_are_blocks(content) or bool(_ONLY_IN_MCP & value.keys()))
+    if value.keys() & _ONLY_IN_MCP:
+        structured = value.get("structuredContent", value.get("structured_content"))
+        # FastMCP's client repeats the structured content as "data".
+        if structured is None and value.get("data") is not None:
+            return False
+        return isinstance(content, list | str) or (content is None and structured is not None)
+    return "data" not in value and isinstance(content, list) and _are_blocks(content)
+
+
+def _says_error(result: dict[str, Any]) -> bool:
+    return bool(result.get("isError") or result.get("is_error"))
+
+
+def _shown(content: Any) -> set[str]:
+    """The words of content blocks, also those that only appear once their JSON is read."""
+    words: set[str] = set()
+    for text in map(_text, content if isinstance(content, list) else [content]):
+        words |= _words(text)
+        with suppress(ValueError):
+            words |= _words(json.loads(text))
+    return words
+
+
+def _words(value: Any) -> set[str]:
+    """The words and numbers in a JSON value, its keys apart."""
+    if isinstance(value, dict | list):
+        return set().union(*map(_words, value.values() if isinstance(value, dict) else value))
+    return set() if value is None else set(re.findall(r"\w+", str(value).lower()))
 
 
 def _are_blocks(values: list[Any]) -> bool:

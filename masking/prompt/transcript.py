@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
@@ -11,12 +11,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from masking.errors import MaskingError
 from masking.prompt.call_ids import call_ids
 from masking.prompt.chat import Chat
-from masking.prompt.messages import Message
+from masking.prompt.messages import Message, with_results
 from masking.prompt.results import find_url
 from masking.turn import ToolCall
 
 Role: TypeAlias = Literal["opening", "system", "user", "assistant", "tool"]
-_NO_ID = "call_given_"  # Starts the id that we give to a past call that has none.
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Transcript:
 
     def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
         """With these messages, which are a user's, or all the results of the last turn."""
-        ids = self._encode(entries, self.last.role)
+        ids = self.encode(entries, self.last.role)
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
 
     def append_turn(
@@ -142,7 +141,7 @@ class Transcript:
         return self.with_parts(self.parts[:parts])
 
     def compact(self, shorten: Callable[[Entry], Entry], keep: int) -> tuple[Transcript, int]:
-        """With `shorten` applied to results before the last `keep` turns, and how many changed."""
+        """With `shorten` applied to all before the last `keep` turns, and how many changed."""
         parts: list[Part] = []
         turns = swapped = 0
         for part in self.parts:
@@ -150,12 +149,12 @@ class Transcript:
             for entry in part.entries:
                 turns += entry.message["role"] == "assistant"
                 old = turns <= self.turns - keep
-                entries.append(shorten(entry) if old and entry.swappable else entry)
+                entries.append(shorten(entry) if old else entry)
                 swapped += entries[-1] is not entry
             if swapped > before and part.given:
                 part = replace(part, entries=tuple(entries), ids=self._encode_history(entries))
             elif swapped > before:
-                ids = self._encode(entries, parts[-1].role)
+                ids = self.encode(entries, parts[-1].role)
                 part = replace(part, entries=tuple(entries), ids=ids)
             parts.append(part)
         return self.with_parts(parts, self.open_calls), swapped
@@ -166,7 +165,8 @@ class Transcript:
         """A transcript of these parts, in place of this one's."""
         return _extended(Transcript(self.chat, self.template_kwargs), tuple(parts), open_calls)
 
-    def _encode(self, entries: Sequence[Entry], after: Role) -> tuple[int, ...]:
+    def encode(self, entries: Sequence[Entry], after: Role) -> tuple[int, ...]:
+        """The ids that these messages have after one with this role."""
         messages = [entry.message for entry in entries]
         return tuple(self.chat.continuation(messages, after, self.template_kwargs))
 
@@ -198,32 +198,19 @@ def _extended(
 
 def exchanges(messages: Sequence[Message], original_names: Mapping[str, str]) -> list[Exchange]:
     """A history's messages, with each result beside the call that it answers."""
-    found: list[Exchange] = []
-    for n, message in enumerate(messages):
-        if message["role"] != "tool":
-            found.append(Exchange(message, [*_calls(message, n, original_names)]))
-            continue
-        found = found or [Exchange(None, [])]
-        _place(message, found[-1].calls)
+    found, position = [], 0
+    for message, pairs in with_results(messages):
+        calls = []
+        for at, result in pairs:
+            call = None
+            if message and at is not None:
+                given = message["tool_calls"][at]
+                name, arguments = given["function"]["name"], given["function"]["arguments"]
+                call_id = str(given.get("id", f"call_given_{position}_{at}"))
+                call = ToolCall(call_id, name, original_names.get(name, name), arguments)
+            source = find_url(call and call.arguments)
+            entry = Entry(result, not result.get("is_error"), source) if result else None
+            calls.append(CallAndResult(call, entry))
+        found.append(Exchange(message, calls))
+        position += bool(message) + sum(result is not None for _, result in pairs)
     return found
-
-
-def _calls(message: Message, n: int, original_names: Mapping[str, str]) -> Iterator[CallAndResult]:
-    for i, call in enumerate(message.get("tool_calls", ())):
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        call_id = str(call.get("id", f"{_NO_ID}{n}_{i}"))
-        yield CallAndResult(ToolCall(call_id, name, original_names.get(name, name), arguments))
-
-
-def _place(message: Message, calls: list[CallAndResult]) -> None:
-    """Put a result beside the call with its id, or else beside the first that has no result."""
-    owed = {at: call for at, (call, result) in enumerate(calls) if call and not result}
-    wanted = message.get("tool_call_id")
-    fitting = [at for at, call in owed.items() if call.id == wanted]
-    fitting += [at for at, call in owed.items() if not wanted or call.id.startswith(_NO_ID)]
-    call = owed[fitting[0]] if fitting else None
-    entry = Entry(message, not message.get("is_error"), find_url(call and call.arguments))
-    if call:
-        calls[fitting[0]] = CallAndResult(call, entry)
-    else:
-        calls.append(CallAndResult(None, entry))

@@ -229,3 +229,22 @@ def test_a_result_that_overflows_the_window_can_be_compacted_at_once(tmp_path):
     assert conversation.room == 0
     assert conversation.compact().swapped == 1
     assert act(conversation).calls
+
+
+def test_errors_are_compacted_only_when_nothing_else_makes_room(tmp_path):
+    conversation = scripted(SCROLL, workspace=tmp_path, window=5000)
+    act(conversation, OSError("short " * 40))
+    assert conversation.compact(keep=0) is None
+    act(conversation, OSError("x" * 3900))
+    assert conversation.room == 0 and conversation.compact().swapped == 2
+    last = conversation.messages[-1]
+    assert last["is_error"] and last["content"].startswith("Error: [Moved to results/")
+    assert conversation.workspace.file_search("OSError: xx") != "No matches."
+    assert act(conversation).calls
+
+
+def test_a_recital_that_would_fill_the_window_is_left_out(tmp_path):
+    conversation = scripted(SCROLL, workspace=Workspace(tmp_path, recite_every=1), window=3400)
+    conversation.workspace.file_write("todo.md", "x" * 3900)
+    assert act(conversation).calls and act(conversation).calls
+    assert "todo.md" not in str(conversation.messages)

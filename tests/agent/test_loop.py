@@ -86,6 +86,8 @@ def test_a_missing_function_is_an_error_and_the_run_can_be_resumed(run):
         ({"tools": "Open the page."}, "add_user"),
         ({"max_steps": -1}, "max_steps"),
         ({"on_event": []}, "on_event"),
+        ({"approve": True}, "approve"),
+        ({"max_rejections": 0}, "max_rejections"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_step(run, options, message):
@@ -126,6 +128,90 @@ def test_a_result_that_cannot_be_shown_is_an_error_and_its_tool_runs_once(run):
     outcome = run(conversation, {"browser_close": lambda: "x" * 9000}, on_event=events.append)
     assert outcome.text == "Sorry." and "window is too full" in results(conversation)[0]
     assert [e.result for e in events if isinstance(e, Observation)] == ["x" * 9000]
+
+
+def test_a_tool_runs_once_even_if_no_error_fits_the_window(run):
+    probe, runs = scripted(CLOSE), []
+    probe.step()
+    conversation = scripted(CLOSE, window=len(probe.ids) + 20)
+    conversation.step()
+    for _ in range(2):
+        run(conversation, {"browser_close": lambda: runs.append(1) or "x" * 99}, max_steps=0)
+    assert runs == [1] and results(conversation) == ["Error: The tool ran, but its result is lost."]
+
+
+def test_a_reply_that_is_cut_off_fires_no_transition_and_ends_the_run(run):
+    policy = Policy({"report": "none"}, on_reply={"report": "done"}, final="done")
+    conversation = scripted("More than three tokens of text.", policy=policy)
+    outcome = run(conversation, max_new_tokens=3)
+    assert (outcome.reason, outcome.turn.finish, outcome.steps) == ("reply", "length", 1)
+    assert conversation.state == "report" and run(conversation).reason == "final"
+
+
+@pytest.mark.parametrize(
+    ("verdict", "told"),
+    [(False, "It was not approved."), (None, "It was not approved."), ("Not now.", "Not now.")],
+)
+def test_a_call_that_is_refused_is_not_run_and_the_model_reads_an_error(run, verdict, told):
+    policy = Policy({"work": "auto", "failed": "auto"}, on_error={"work": "failed"})
+    conversation, ran = scripted(f"{RUN}\n{CLOSE}", "Sorry.", policy=policy), []
+    tools = {"shell_run": lambda command: ran.append(command), "browser_close": browser_close}
+    run(conversation, tools, approve=lambda made: made.name == "browser_close" or verdict)
+    assert results(conversation) == [f"Error: This call was not run. {told}", "closed"]
+    assert not ran and conversation.state == "failed"
+
+
+def test_if_approve_raises_the_call_has_not_run_and_is_still_pending(run):
+    conversation = scripted(CLOSE)
+    with pytest.raises(ZeroDivisionError):
+        run(conversation, {"browser_close": pytest.fail}, approve=lambda _: 1 / 0)
+    assert len(conversation.pending) == 1
+
+
+def test_an_async_approve_is_awaited_for_all_calls_before_any_runs_and_run_refuses_it():
+    conversation, log = scripted(f"{OPEN}\n{CLOSE}", "Done."), []
+
+    async def approve(made):
+        log.append(made.name)
+        return made.name == "browser_open"
+
+    tools = {"browser_open": lambda url: log.append("ran"), "browser_close": pytest.fail}
+    with pytest.raises(MaskingError, match="approve is async"):
+        conversation.run(tools, approve=approve)
+    asyncio.run(conversation.arun(tools, approve=approve, concurrent=True))
+    assert log == ["browser_open", "browser_close", "ran"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_ends_after_so_many_turns_in_a_row_in_which_no_call_could_run(run):
+    only = Choice.specified("browser_close", "browser_open", max_calls=1)
+    conversation = scripted(RUN, CLOSE, RUN, OPEN, policy=only, max_masked_mass=0.5)
+    outcome = run(
+        conversation, FUNCTIONS, max_rejections=2, approve=lambda made: not made.arguments
+    )
+    assert (outcome.reason, outcome.steps) == ("rejections", 4)
+    assert [text.startswith("Error") for text in results(conversation)] == [1, 0, 1, 1]
+
+
+def test_without_a_limit_rejections_get_one_warning_and_the_run_goes_on(run):
+    with pytest.warns(UserWarning, match="max_rejections") as caught:
+        outcome = run(scripted(CLOSE), FUNCTIONS, approve=lambda _: False, max_steps=5)
+    assert (outcome.reason, len(caught)) == ("max_steps", 1)
+
+
+def test_a_blocking_tool_that_outlives_a_cancelled_run_is_not_run_again():
+    conversation, entered, released = scripted(CLOSE), threading.Event(), threading.Event()
+
+    async def main():
+        tools = {"browser_close": lambda: (entered.set(), released.wait(10))}
+        task = asyncio.create_task(conversation.arun(tools))
+        await asyncio.to_thread(entered.wait, 10)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        released.set()
+
+    asyncio.run(main())
+    assert not conversation.pending and "was cancelled" in results(conversation)[0]
 
 
 def test_a_stop_iteration_in_a_tool_is_an_error_like_any_other():

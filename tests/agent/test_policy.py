@@ -161,3 +161,9 @@ def test_a_states_name_stays_text_in_mermaid():
     assert len(diagram.splitlines()) == 4 and diagram.count("-->") == 1
     assert not re.search('[<"`]', diagram)
     assert "[*] --> _0" in Policy({"note": "auto"}).mermaid()
+
+
+@pytest.mark.parametrize("final", [5, [["done"]]])
+def test_a_final_state_has_to_be_a_name(final):
+    with pytest.raises(MaskingError, match="can't name a state"):
+        Policy({"work": "auto"}, final=final)

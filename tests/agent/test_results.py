@@ -3,7 +3,9 @@
 import dataclasses
 import datetime
 import enum
+import sqlite3
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -36,6 +38,23 @@ class Plain:
         self.size, self._secret = 1, 2
 
 
+class Slotted:
+    __slots__ = ("_secret", "size")
+
+    def __init__(self):
+        self.size, self._secret = 1, 2
+
+
+class Stock(NamedTuple):
+    sold: int
+    left: int
+
+
+def mcp(texts, structured):
+    blocks = [{"type": "text", "text": text} for text in texts]
+    return {"content": blocks, "structuredContent": structured}
+
+
 TEXT = types.TextContent(type="text", text="Hello")
 IMAGE = types.ImageContent(type="image", data="QUJD", mime_type="image/png")
 LINK = types.ResourceLink(type="resource_link", name="notes", uri="https://a.example/n")
@@ -65,6 +84,15 @@ BLOB = types.EmbeddedResource(
         (PurePosixPath("a/b"), "a/b"),
         ({"a": 1}.keys(), '["a"]'),
         (Plain(), '{"size": 1}'),
+        (Slotted(), '{"size": 1}'),
+        ([Stock(3, 9)], '[{"left": 9, "sold": 3}]'),
+        (np.array([(3, 9)], [("sold", int), ("left", int)]), '[{"left": 9, "sold": 3}]'),
+        ({1: "a", "1": "b"}, '{"1": "a", "1 (2)": "b"}'),
+        (mcp([" "], {"order": 47}), '{"order": 47}'),
+        (mcp(["Ordered."], {"order": 47}), 'Ordered.\n{"order": 47}'),
+        (mcp(['{"a": "x\\ny", "b": true}'], {"a": "x\ny", "b": True}), '{"a": "x\\ny", "b": true}'),
+        (mcp(["fig", "pear"], {"result": ["fig", "pear"]}), "fig\npear"),
+        ({**mcp(["7"], {"result": 7}), "data": 7, "is_error": False}, "7"),
         ([object()], '["<object object>"]'),
         (types.CallToolResult(content=[TEXT, IMAGE]), "Hello\n[image: image/png]"),
         (types.CallToolResult(content=[], structured_content={"n": 1}), '{"n": 1}'),
@@ -88,6 +116,11 @@ def test_a_result_becomes_text(result, text):
     [
         (KeyError("page"), "KeyError: 'page'"),
         ({"content": [{"type": "new"}], "isError": True}, '[{"type": "new"}]'),
+        ({"content": "No.", "isError": True}, "No."),
+        (
+            {"content": [], "isError": True, "code": 5},
+            '{"code": 5, "content": [], "isError": true}',
+        ),
         (TimeoutError(), "TimeoutError"),
         (ValueError(object()), "ValueError: <object object>"),
         (MaskingError("No such file."), "No such file."),
@@ -96,6 +129,26 @@ def test_a_result_becomes_text(result, text):
 )
 def test_a_failure_says_what_went_wrong(result, text):
     assert render(result)[:2] == (text, True)
+
+
+@pytest.mark.parametrize("factory", [None, sqlite3.Row])
+def test_a_databases_rows_keep_the_names_of_their_columns(factory):
+    database = sqlite3.connect(":memory:")
+    database.row_factory = factory
+    rows = database.execute("select 1 as id, 2 as id, 9 as stocked")
+    assert render(rows.fetchall() if factory else rows).text == (
+        '[{"id": 1, "id (2)": 2, "stocked": 9}]'
+    )
+    database.close()
+
+
+def test_a_table_of_pandas_is_shown_whole_and_with_its_labels():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"city": ["Oslo", "Cork"], "n": [1, 2]})
+    assert render(table).text == '[{"city": "Oslo", "n": 1}, {"city": "Cork", "n": 2}]'
+    assert render(table.set_index("city")).text == render(table).text
+    assert render(table.set_index("city")["n"]).text == '{"Cork": 2, "Oslo": 1}'
+    assert render(table["n"]).text == "[1, 2]"
 
 
 def varied(steps, seed, **options):
@@ -118,7 +171,9 @@ def test_every_template_has_its_turn_in_each_round():
     assert sorted(shown[2:5]) == sorted(shown[5:8]) == ["a same", "b same", "c same"]
 
 
-@pytest.mark.parametrize("templates", [["{{ result"], ["{{ name }}"], ["{{ nope }}"], "x", []])
+@pytest.mark.parametrize(
+    "templates", [["{{ result"], ["{{ name }}"], ["{{ nope }}"], ["{{ 1 / 0 }}"], "x", [], 5]
+)
 def test_unfit_templates_are_refused(templates):
     with pytest.raises(MaskingError, match="template"):
         scripted("", variation=0, variation_templates=templates)

@@ -143,6 +143,16 @@ def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_ord
     assert loaded.ids == original.ids
 
 
+def test_the_guard_holds_for_every_step_and_is_saved_in_version_2(path, simple):
+    assert json.loads(path.read_text())["version"] == 1
+    original = scripted(RUN, policy=Choice.specified("browser_*", max_calls=1), max_masked_mass=0.5)
+    original.save(path)
+    assert json.loads(path.read_text())["version"] == 2
+    for conversation in load(path, original), original.fork(), original:
+        assert [made.reason for made in conversation.step().rejected] == ["substitution"]
+    assert original.step(Choice.specified("browser_close", max_calls=1), max_masked_mass=None).calls
+
+
 def test_a_policys_function_has_to_be_given_again(path):
     original = scripted(OPEN, policy=lambda _: "required")
     original.save(path)
@@ -194,7 +204,7 @@ def resealed(data, **changes):
         (lambda data: b"[" * 100_000, "isn't whole JSON"),
         (lambda data: b"[]", "not a saved conversation"),
         (lambda data: data.replace(b'"ids": [', b'"ids": [1'), "checksum"),
-        (lambda data: resealed(data, version=2), "version 2.*Upgrade"),
+        (lambda data: resealed(data, version=3), "version 3.*Upgrade"),
         (lambda data: resealed(data, ids="none"), "at /ids"),
         (lambda data: resealed(data, ids=[1]), "don't agree"),
         (lambda data: resealed(data, parts=[]), "don't agree"),
@@ -213,6 +223,8 @@ def test_a_bad_path_is_a_clear_error(tmp_path, simple):
         simple.save(tmp_path)
     with pytest.raises(MaskingError, match="file's path"):
         simple.save(None)
+    with pytest.raises(MaskingError, match="file's path"):
+        simple.save("a\0b")
     with pytest.raises(MaskingError, match="model comes first"):
         Conversation.load(tmp_path / "run.json", simple._mask, simple._model)
 

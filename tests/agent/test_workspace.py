@@ -2,10 +2,11 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 
-from masking import Choice, MaskingError, ToolMask, Workspace
+from masking import Choice, Conversation, MaskingError, ToolMask, Workspace
 from tests import support
 from tests.agent.support import OPEN, RUN, SCROLL, act, plain_mask, results, scripted, text_of
 from tests.prompt.templates import calls, says
@@ -270,3 +271,30 @@ def test_narrow_keeps_a_path_to_the_files_that_exist(workspace):
     )
     conversation.run(max_steps=1)
     assert results(conversation) == ["Hello"]
+
+
+def test_a_result_with_a_character_that_has_no_token_can_be_compacted(workspace):
+    tokenizer = support.tokenizer("smol")
+    conversation = Conversation(
+        support.tiny_model(tokenizer),
+        ToolMask(tokenizer, workspace.tools),
+        messages=[says("user", "Go"), calls({}), says("tool", "a line\x04 " * 50)],
+        workspace=workspace,
+    )
+    assert conversation.compact(keep=0).swapped == 1
+    assert workspace.file_read(path_in(results(conversation)[0])) == "a line\x04 " * 50
+
+
+def test_what_a_killed_write_leaves_is_no_file_of_the_workspace(workspace, monkeypatch):
+    monkeypatch.setattr(os, "replace", os.link)  # These two leave the draft, as a kill would.
+    monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)
+    workspace.file_write("notes.md", "draft")
+    assert len(os.listdir(workspace.root)) == 2
+    assert workspace.files() == ["notes.md"]
+    assert workspace.file_search("draft") == "notes.md, start=0: draft"
+
+
+def test_a_path_of_very_many_folders_is_refused_and_leaves_none(workspace):
+    with pytest.raises(MaskingError, match="folders deep"):
+        workspace.file_write("a/" * 1400 + "f", "x")
+    assert os.listdir(workspace.root) == []
