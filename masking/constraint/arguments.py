@@ -40,6 +40,8 @@ class ArgumentNode:
     edges: dict[int, ArgumentNode | bytes] = field(default_factory=dict)
     allowed: TokenSet | None = None
     allowed_in_last_call: TokenSet | None = None
+    unnarrowed: ArgumentNode | None = None
+    """The state that the same text reaches under the tool's own schema."""
 
 
 class ArgumentGraph:
@@ -90,6 +92,19 @@ class ArgumentGraph:
         if edge is None and token in self.allowed(node):
             edge = node.edges[token] = self._follow(node, token)
         return edge
+
+    def counterpart(self, narrowed: ArgumentNode) -> ArgumentNode:
+        """The state here for one in the graph of the same tool under `narrow`."""
+        trail = []
+        while narrowed.unnarrowed is None and narrowed.parent:
+            trail.append(narrowed)
+            narrowed = narrowed.parent
+        node = narrowed.unnarrowed or self.start()
+        for each in reversed(trail):
+            # Not `step`: the text is valid here too, but this grammar may force another split.
+            then = node.edges.get(each.token) or self._follow(node, each.token)
+            node = each.unnarrowed = then if isinstance(then, ArgumentNode) else node
+        return node
 
     def _follow(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes:
         at, beyond = self._scan(node, token)

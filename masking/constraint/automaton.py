@@ -180,6 +180,13 @@ class Constraint:
             return self._name_masks[place]
         return place.allowed if place else self._shared.only_ends
 
+    def allowed_without_narrow(self, state: State) -> TokenSet | None:
+        """What the tool's own schema would allow next. None outside narrowed arguments."""
+        if state.tool not in self._narrow or not isinstance(state.place, ArgumentNode):
+            return None
+        own = self._shared.arguments(state.tool, "{}").graph
+        return self.allowed(state._replace(place=own.counterpart(state.place)))
+
     def step(self, state: State, token: int) -> State:
         """The state after `token`. That is `OVER` if it ends the turn or isn't allowed."""
         place, calls, thought, tool = state

@@ -8,11 +8,12 @@ from typing import Any
 
 from masking.choice import Choice
 from masking.constraint.tokens import Flags
-from masking.errors import did_you_mean
+from masking.errors import MaskingError, did_you_mean
 from masking.tools.catalog import Catalog
 from masking.turn import Reason, RejectedCall, ToolCall
 
 NAME = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
+_MAX_DEPTH = 100  # Copying, saving and rendering a call all recurse into its arguments.
 _SHAPE = 'A call is one JSON object, {"name": ..., "arguments": {...}}'
 
 
@@ -72,9 +73,24 @@ class AllowedTools:
             return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
         for _, key in repeated.values():
             return reject("invalid_arguments", f"The key {key!r} is given more than once.")
-        if problem := catalog.problem(name, arguments, choice.narrow.get(name, {})):
+        if _nests_too_deeply(arguments):
+            return reject("invalid_arguments", f"The arguments nest over {_MAX_DEPTH} levels deep.")
+        try:
+            problem = catalog.problem(name, arguments, choice.narrow.get(name, {}))
+        except MaskingError as error:  # The tool's schema is broken, so no call to it is valid.
+            problem = str(error)
+        if problem:
             return reject("invalid_arguments", problem)
         return ToolCall(call_id, name, catalog.tools[catalog.index[name]].original_name, arguments)
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+            return False
+    return True
 
 
 def _load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:

@@ -229,3 +229,35 @@ def test_a_new_choice_compiles_nothing_and_a_schema_is_compiled_once(granite, mo
     for n in range(3):
         assert passes(mask, granite, Choice.auto(f"twin_{n}"), call(f"twin_{n}", {"text": "x"}))
     assert len(compiled) == 1
+
+
+def test_the_templates_own_rendering_passes_with_all_that_follows_its_end(granite):
+    made = {"function": {"name": "browser_close", "arguments": {}}}
+    messages = [*ASK, {"role": "assistant", "content": "", "tool_calls": [made]}]
+    ids = granite.apply_chat_template(messages, tools=TOOLS)["input_ids"]
+    assert ids[-1] != granite.eos_token_id
+    ids += [granite.pad_token_id] * 2
+    rows = ToolMask(granite, TOOLS).allowed(ids, "required")
+    assert rows[range(len(rows)), ids[-len(rows) :]].all()
+    assert rows.all(1).tolist() == [False] * (len(rows) - 3) + [True] * 3
+
+
+def test_a_narrowed_state_knows_what_the_tools_own_schema_allows(granite):
+    mask = ToolMask(granite, TOOLS)
+    narrow = {"browser_open": {"url": {"enum": ["notes.txt"]}, "tab": {"maximum": 3}}}
+    narrowed, plain = mask._bind(Choice.required(narrow=narrow)), mask._bind("required")
+    _, ids = turn_ids(
+        mask, granite, f"{call('browser_open', {'url': 'notes.txt', 'tab': 2})}\n{RUN}"
+    )
+    answered, wider = [], 0
+    for n, token in enumerate(ids):
+        state = narrowed.walk(ids[:n])
+        if own := narrowed.allowed_without_narrow(state):
+            assert (
+                own.to_array(own.size).tolist()
+                == plain.allowed(plain.walk(ids[:n])).to_array(own.size).tolist()
+            )
+            answered.append(token)
+            wider += len(own) > len(narrowed.allowed(state))
+    assert granite.decode(answered) == ' {"url": "notes.txt", "tab": 2}}\n</tool_call>'
+    assert wider >= 3

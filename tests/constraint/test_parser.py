@@ -179,3 +179,22 @@ def test_events_add_up_to_the_parse_however_the_tokens_are_chunked(parts, cuts, 
 def test_parse_never_raises_on_what_a_model_wrote(ids):
     prompt, _ = turn_ids(MASK, BYTES, "")
     assert MASK.parse(prompt + ids).calls == []
+
+
+def test_a_call_to_a_tool_with_a_broken_schema_is_rejected():
+    mask = ToolMask(BYTES, [support.tool("count", {"n": {"type": "integr"}}), *TOOLS])
+    prompt, ids = turn_ids(mask, BYTES, f"{call('count', {'n': 1})}\n{RUN}")
+    turn = mask.parse(prompt + ids)
+    assert [(r.reason, "integr" in r.message) for r in turn.rejected] == [
+        ("invalid_arguments", True)
+    ]
+    assert [c.name for c in turn.calls] == ["shell_run"]
+
+
+@pytest.mark.parametrize(("depth", "accepted"), [(100, True), (101, False), (600, False)])
+def test_arguments_may_nest_a_hundred_levels_deep(depth, accepted):
+    mask = ToolMask(BYTES, [support.tool("keep", {"x": {}})])
+    nested = "[" * (depth - 1) + "]" * (depth - 1)
+    prompt, ids = turn_ids(mask, BYTES, call("keep", {"x": 0}).replace("0", nested))
+    turn = mask.parse(prompt + ids)
+    assert ("tool_calls" in turn.to_message(), not turn.rejected) == (accepted, accepted)

@@ -17,11 +17,16 @@ def left_padded(rows: Sequence[Sequence[int]], pad: int) -> BatchEncoding:
 
 
 def allowed(ids: Ids, constraint: Constraint) -> torch.Tensor:
-    """The mask that each token after the last header met: (tokens, vocabulary)."""
+    """The mask that each token after the last header met: (tokens, vocabulary).
+
+    What follows the end of the turn, such as padding or a template's line break, met no mask.
+    """
     span, size = constraint.locate(ids), constraint.vocabulary.size
-    flags = np.empty((len(ids) - span.turn, size), np.bool_)
+    flags = np.ones((len(ids) - span.turn, size), np.bool_)
     state = constraint.start_after(span.spill)
     for row, token in zip(flags, ids[span.turn :].tolist(), strict=True):
         row[:] = constraint.allowed(state).to_array(size)
+        if token in constraint.ends:
+            break
         state = constraint.step(state, token)
     return torch.from_numpy(flags)
