@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import TypeAlias
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,6 +104,8 @@ class TokenTables:
         self.usable = np.ones(vocabulary.size, np.bool_)
         self.usable[[i for i in vocabulary.control if i < vocabulary.size]] = False
         self.containing = lru_cache(256)(self._containing)
+        self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
+        self._joined = self._pairs_in_tokens(vocabulary)
         self.quoting = self.containing(b'"')
         texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
         plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
@@ -129,6 +131,27 @@ class TokenTables:
         flags[tokens[inside]] = True
         return flags & self.usable
 
+    def joins(self, left: int, right: int) -> bool:
+        """Whether an ordinary token holds these bytes in a row. If not, one ends between them."""
+        return bool(self._joined[left << 8 | right])
+
+    def is_one_run(self, text: bytes) -> bool:
+        """Whether no token is sure to end inside `text`, so that what follows can change them all.
+
+        `occurr` is split `occ|urr` before `ence`, but `oc|curr` before `ing`.
+        """
+        return all(map(self.joins, text, text[1:]))
+
+    def first_token(self, before: bytes, text: bytes) -> int:
+        """The token that the tokenizer starts `text` with, after a token that ends in `before`."""
+        encode, pieces = self._vocabulary.encode, self._pieces
+        left = len(before)
+        for token in encode(before + text):
+            if left == 0:
+                return int(token)
+            left -= len(pieces[token])
+        return int(encode(text)[0])
+
     def token_set(self, bitmask: bytes) -> TokenSet:
         """The usable tokens in an engine's bitmask. Equal bitmasks share one set."""
         # A keyed 64-bit hash stands for the bitmask, which is often far larger than its set.
@@ -139,3 +162,13 @@ class TokenTables:
             flags = np.unpackbits(bits, count=len(self.usable), bitorder="little").view(np.bool_)
             tokens = self._sets[key] = TokenSet.from_flags(flags & self.usable)
         return tokens
+
+    def _pairs_in_tokens(self, vocabulary: Vocabulary) -> bytes:
+        ordinary = self.usable.copy()
+        ordinary[list(vocabulary.tags.values())] = False
+        inside = np.repeat(ordinary, self._ends - self._starts)
+        inside[self._ends - 1] = False
+        text, pairs = np.frombuffer(self._text, np.uint8), np.zeros(1 << 16, np.bool_)
+        at = inside.nonzero()[0]
+        pairs[text[at].astype(np.intp) << 8 | text[at + 1]] = True
+        return pairs.tobytes()

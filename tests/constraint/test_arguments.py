@@ -2,6 +2,7 @@
 
 import pytest
 from hypothesis import example, given
+from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
 from masking.constraint import arguments
@@ -153,3 +154,62 @@ def test_when_the_engine_gives_up_the_turn_ends_and_the_call_is_rejected(monkeyp
     monkeypatch.setattr(matcher, "bitmask", lambda _: None)
     turn = mask.parse(random_walk(mask, Choice.required(), 0))
     assert (turn.calls, [r.reason for r in turn.rejected]) == ([], ["cut_off"])
+
+
+STEMS = [
+    "occurr",
+    "inter",
+    "trans",
+    "https://example.com/occurr",
+    "re",
+    "==",
+    "-",
+    "_",
+    "caf",
+    "茶",
+    " ",
+]
+ENDINGS = [
+    "",
+    "ence",
+    "ing",
+    "ed",
+    "s",
+    "al",
+    "est",
+    "action",
+    "late",
+    "=",
+    ">",
+    "/",
+    "é",
+    "を",
+    " a",
+    "1",
+]
+
+
+@given(
+    kind=st.sampled_from(["granite", "smol", "sentencepiece"]),
+    stem=st.lists(st.sampled_from(STEMS + ENDINGS), min_size=1, max_size=3).map("".join),
+    endings=st.lists(st.sampled_from(ENDINGS), min_size=1, max_size=3, unique=True),
+)
+@example(kind="granite", stem="occurr", endings=["ence", "ing"])
+@example(kind="granite", stem="==", endings=[""])
+def test_words_that_share_a_stem_pass_as_the_tokenizer_splits_them(kind, stem, endings):
+    tokenizer, words = support.tokenizer(kind), [stem + ending for ending in endings]
+    tools = [
+        tool("values", {"x": {"enum": words}, "n": {"type": "integer"}}, ["x"]),
+        tool("keys", {word: {"type": "integer"} for word in words}, []),
+    ]
+    mask = ToolMask(tokenizer, tools)
+    for word in words:
+        calls = [("values", {"x": word}), ("values", {"x": word, "n": 1}), ("keys", {word: 1})]
+        assert passes(mask, tokenizer, "required", "\n".join(call(*one) for one in calls)), word
+
+
+def test_forced_brackets_pass_however_they_go_on(granite):
+    empty = {"type": "object", "additionalProperties": False}
+    mask = ToolMask(granite, [tool("t", {"x": {"type": "array", "minItems": 1, "items": empty}})])
+    for count in (1, 2):
+        assert passes(mask, granite, "required", call("t", {"x": [{}] * count}))

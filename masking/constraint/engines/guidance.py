@@ -7,6 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
 from masking.constraint.engines.lark import Lark
+from masking.constraint.tokens import TokenTables
 from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -28,7 +29,7 @@ class GuidanceEngine(Engine):
 
     def grammar(self, root: Node) -> Grammar | None:
         start = _start(Lark(root, self.surround, self.key_order), _tokenizer(self.vocabulary))
-        return None if start is None else Grammar(root, lambda: _Matcher(start))
+        return None if start is None else Grammar(root, lambda: _Matcher(start, self.vocabulary))
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
         lark = Lark(root, self.surround, self.key_order)
@@ -50,7 +51,8 @@ class _Matcher:
     equals the cached one is computed again by a new matcher.
     """
 
-    def __init__(self, start: LLMatcher) -> None:
+    def __init__(self, start: LLMatcher, vocabulary: Vocabulary) -> None:
+        self._pieces, self._tables = vocabulary.pieces, TokenTables.of(vocabulary)
         self._start, self._inner = start, start.deep_copy()
         self._tokens: list[int] = []
         self._cached = b""
@@ -67,13 +69,32 @@ class _Matcher:
 
     def bitmask(self) -> bytes | None:
         bitmask = self._inner.compute_bitmask()
-        if not self._inner.compute_ff_bytes():
+        if forced := self._inner.compute_ff_bytes():
+            bitmask = self._with_other_splits(bitmask, forced)
+        else:
             if self._rolled_back and bitmask == self._cached:
                 self._inner = self._start.deep_copy()
                 self._inner.consume_tokens(self._tokens)
                 bitmask = self._inner.compute_bitmask()
             self._cached, self._rolled_back = bitmask, False
         return None if self._inner.is_error() else bitmask
+
+    def _with_other_splits(self, bitmask: bytes, forced: bytes) -> bytes:
+        """Add the tokens that forced text starts with once it goes on.
+
+        llguidance splits that text as if it ended there, and allows the first token alone.
+        """
+        if not self._tables.is_one_run(forced):
+            return bitmask
+        bits = int.from_bytes(bitmask, "little")
+        if bits.bit_count() != 1:
+            return bitmask
+        before = self._pieces[self._tokens[-1]] if self._tokens else b""
+        # A token that reaches past the text could start at `end`. llguidance has ruled out less.
+        for end in range(len(self._pieces[bits.bit_length() - 1]), len(forced)):
+            if forced[end] & 0xC0 != 0x80:  # Not inside a character.
+                bits |= 1 << self._tables.first_token(before, forced[:end])
+        return bits.to_bytes(len(bitmask), "little")
 
 
 class _Source:
