@@ -19,6 +19,7 @@ from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import Constraint, Constraints, Ids
 from masking.errors import MaskingError
+from masking.formats.call_format import CallFormat
 from masking.prompt.call_ids import call_ids, turn_with_unused_ids, with_unused_ids
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
@@ -103,6 +104,11 @@ class ToolMask:
                 "Hugging Face Hub, or a folder that holds its tokenizer.json."
             ) from error
         return cls(tokenizer, tools, **options)
+
+    @property
+    def format(self) -> CallFormat:
+        """What was read from the template. It prints as a sample call, and whose template it is."""
+        return self._chat.format
 
     def prompt(
         self,
@@ -248,7 +254,8 @@ class ToolMask:
     def _request(
         self, history: list[Message], bound: Constraint, template_kwargs: Mapping[str, Any] | None
     ) -> Request:
-        return Request(self._chat.encode(history, template_kwargs), bound)
+        think = bool(bound.choice.think)
+        return Request(self._chat.encode(history, template_kwargs, think=think), bound)
 
 
 def _histories(messages: Any) -> list[list[Message]]:

@@ -55,6 +55,15 @@ def test_the_report_reads_as_text(check):
     assert check(TOOLS)[1].endswith("The mask enforces every keyword.\n")
 
 
+def test_the_report_shows_a_call_and_whose_template_is_in_use(check):
+    call = support.call("get_weather", {"city": "Oslo", "days": 2})
+    report = json.loads(check(TOOLS, "--json")[1])
+    assert report["template"] == "ours, since the model's own has no tools"
+    assert report["sample_call"] == call
+    shown = "Template: ours, since template='hermes'. A call:\n  " + call.replace("\n", "\n  ")
+    assert shown in check(TOOLS, "--template", "hermes")[1]
+
+
 def test_each_groups_pattern_selects_its_tools(check):
     names = ["getUser", "getRepo", "fs.read", "fs.write", "a[1", "a[2", "API-x", "API-y", "z"]
     tools = [tool(name) for name in names]

@@ -1,9 +1,10 @@
-"""`masking check`: what the mask can't enforce, how the names group, and what the prompt costs."""
+"""`masking check`: the call format, what isn't enforced, the names' groups, the prompt's size."""
 
 import argparse
 import glob
 import json
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -27,6 +28,8 @@ def run(args: argparse.Namespace) -> None:
     gaps = mask.check()
     report = {
         "model": args.model,
+        "template": mask.format.origin,
+        "sample_call": mask.format.sample,
         "tools": len(tools),
         "prompt_tokens": length(tools),
         # A template has no rendering for no tools, so a group is measured beside one more.
@@ -62,6 +65,9 @@ def _prefix(tool: Tool) -> str:
 
 def _lines(report: dict[str, Any], gaps: list[Gap]) -> Iterator[str]:
     yield "{tools:,} tools, {prompt_tokens:,} prompt tokens ({model})".format(**report)
+    yield ""
+    yield f"Template: {report['template']}. A call:"
+    yield textwrap.indent(report["sample_call"], "  ")
     rows = [
         (
             group["pattern"] or "(no shared prefix)",

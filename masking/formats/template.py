@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from importlib.resources import files
@@ -34,14 +34,18 @@ class Template:
 
     source: str
     variables: Mapping[str, Any]
-    filling: Filling = Filling()
+    filling: Filling = field(default_factory=Filling)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, **extra: Any) -> str:
         """The prompt for the next assistant turn, rendered in transformers' own sandbox."""
         # The public calls pass only plain data, so they can't replace `strftime_now`.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        defaults = {"documents": None, "strftime_now": _TODAY.strftime, "add_generation_prompt": True}
+        defaults = {
+            "documents": None,
+            "strftime_now": _TODAY.strftime,
+            "add_generation_prompt": True,
+        }
         variables = {**defaults, **self.variables, **extra}
         filled, tools = self.filling.apply(messages, tools)
         # As in `apply_chat_template`, a thought is also there under the name that gpt-oss reads.

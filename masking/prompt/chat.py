@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -92,7 +91,6 @@ class Chat:
         self._tokenizer, self._tools = tokenizer, tools
         self._bound = bound = bound or _bind(tokenizer, self.given)
         self.format = self._bound.reading.format
-        self.layout = SimpleNamespace(header=self.format.after_user.header, end=self.format.end)
         for tool in tools:
             if end := ends_name(self.format, tool.name):
                 raise MaskingError(

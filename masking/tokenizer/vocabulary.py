@@ -126,11 +126,15 @@ class Vocabulary:
 
 
 def markup_tokens(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:
-    """The added tokens that a template could use as markers: the special ones, and all but words."""
+    """The added tokens that could be markers: the special ones, and all others but words."""
     return frozenset(
         token.content
         for token in _added_tokens(tokenizer).values()
-        if (token.special or _MARKUP.fullmatch(token.content) or _IN_SYMBOLS.fullmatch(token.content))
+        if (
+            token.special
+            or _MARKUP.fullmatch(token.content)
+            or _IN_SYMBOLS.fullmatch(token.content)
+        )
         and not _BYTE_TOKEN.fullmatch(token.content)
     )
 
