@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, NoReturn, TypeAlias, cast, get_args
 
 from masking.errors import MaskingError
@@ -18,7 +20,8 @@ Narrow: TypeAlias = Mapping[str, Mapping[str, Any]]
 class Choice:
     """What the model may do now. Make one with `auto`, `required`, `specified` or `none`.
 
-    Patterns are tool names or case-sensitive `fnmatch` globs, and no pattern means every tool.
+    Patterns are tool names or case-sensitive `fnmatch` globs, given one by one or in a list.
+    No pattern means every tool, but an empty list is an error.
 
     Keywords:
         deny: patterns to take out again.
@@ -51,7 +54,7 @@ class Choice:
     @classmethod
     def auto(
         cls,
-        *patterns: str,
+        *patterns: str | Iterable[str],
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
         think: bool | int = False,
@@ -77,13 +80,20 @@ class Choice:
     @classmethod
     def specified(
         cls,
-        *patterns: str,
+        *patterns: str | Iterable[str],
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
         think: bool | int = False,
         narrow: Narrow | None = None,
     ) -> Choice:
         """Calls only, to the tools that match."""
+        if not patterns:
+            warnings.warn(
+                "Choice.specified() with no pattern allows every tool. If you mean that, use "
+                "Choice.required(). Pass a list of names as it is, without *, so that an empty "
+                "one is refused.",
+                stacklevel=2,
+            )
         return _make("specified", patterns, deny, max_calls, think, narrow)
 
     @classmethod
@@ -146,7 +156,7 @@ def _function_name(value: object) -> str:
 
 def _make(
     mode: Mode,
-    patterns: Iterable[str],
+    patterns: tuple[str | Iterable[str], ...],
     deny: str | Iterable[str],
     max_calls: int | None,
     think: bool | int,
@@ -155,21 +165,23 @@ def _make(
     if not isinstance(think, int) or think < 0:
         raise MaskingError(f"think must be True, False or a number of tokens, not {think!r}.")
     budget = None if isinstance(think, bool) else think or None
-    return Choice(
-        mode, _patterns(patterns), _patterns(deny), max_calls, bool(think), budget, _frozen(narrow)
-    )
+    allowed = tuple(chain.from_iterable(map(_patterns, patterns)))
+    if patterns and not allowed:
+        raise MaskingError(
+            f"Choice.{mode} was given an empty list, which allows no tool. "
+            "For a turn without calls, use Choice.none()."
+        )
+    return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, _frozen(narrow))
 
 
 def _patterns(given: Any) -> tuple[str, ...]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    patterns = tuple(given if several else [given])
+    if isinstance(given, str):
+        return (given,)
+    patterns = tuple(given) if isinstance(given, Iterable) else (given,)
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise MaskingError(
-                f"A pattern is a tool name or a glob, not {pattern!r}. "
-                "To pass a list of names, unpack it: Choice.specified(*names)."
-            )
-    return patterns
+            raise MaskingError(f"A pattern is a tool name or a glob, not {pattern!r:.80}.")
+    return tuple(sorted(patterns)) if isinstance(given, Set) else patterns
 
 
 def _frozen(narrow: Narrow | None) -> str:

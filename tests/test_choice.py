@@ -26,6 +26,17 @@ def test_a_choice_is_a_frozen_hashable_value():
         choice.mode = "none"
 
 
+@pytest.mark.parametrize("mode", [Choice.auto, Choice.specified])
+def test_names_may_come_in_a_list(mode):
+    assert mode(["a", "b"]) == mode({"b", "a"}) == mode("a", [], iter("b")) == mode("a", "b")
+
+
+def test_specified_without_a_pattern_allows_every_tool_with_a_warning():
+    with pytest.warns(UserWarning, match=r"Choice.required\(\)"):
+        choice = Choice.specified(*[], deny="b")
+    assert Selector(["a", "b", "c"]).select(choice).tolist() == [True, False, True]
+
+
 CHAT, RESPONSES = {"type": "function", "function": {"name": "a"}}, {"type": "function", "name": "a"}
 
 
@@ -60,7 +71,9 @@ def test_openai_tool_choice_values(value, choice):
         (lambda: {"type": "allowed_tools", "mode": "required", "tools": []}, "lists no tool"),
         (lambda: {"type": "function", "name": "shell_*"}, "matches no tool"),
         (lambda: Choice.required("shell_*"), "Use Choice.specified"),
-        (lambda: Choice.specified(["a", "b"]), "unpack"),
+        (lambda: Choice.specified([["a", "b"]]), "tool name or a glob"),
+        (lambda: Choice.specified([]), "empty list"),
+        (lambda: Choice.auto(name for name in ()), "empty list"),
         (lambda: Choice.auto(max_calls=0), r"Choice.none\(\)"),
         (lambda: Choice.auto(think=-1), "think must be"),
         (lambda: Choice.auto(narrow={"shell_run": ["ls"]}), "narrow must look like"),
