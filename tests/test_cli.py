@@ -59,6 +59,19 @@ def test_call_prints_json_and_takes_files_under_prefixes(masking):
     assert (made["name"], made["original_name"]) == ("b_browser_scroll", "browser_scroll")
 
 
+def test_call_guards_against_a_substitution(masking):
+    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "--json", "Hi")
+    turn = json.loads(masking("call", "--max-masked-mass", "0.5", *args)[1])
+    assert (turn["calls"], turn["rejected"][0]["reason"]) == ([], "substitution")
+    assert len(json.loads(masking("call", "--max-masked-mass", "1", *args)[1])["calls"]) == 1
+
+
+def test_a_warning_is_one_line(masking, tmp_path):
+    (tmp_path / "page.json").write_text(json.dumps({"tools": TOOLS, "nextCursor": "2"}))
+    code, _, err = masking("check", "page.json")
+    assert (code, err.count("\n")) == (0, 1) and err.startswith("masking: warning: page.json ends")
+
+
 def test_call_says_when_it_was_cut_off(masking):
     _, out, _ = masking("call", "--tools", "tools.json", "--max-new-tokens", "3", "Hi")
     assert "cut_off" in out and out.endswith("finish   length\n")

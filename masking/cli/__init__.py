@@ -1,8 +1,11 @@
 """The `masking` command. Nothing heavy is imported until a subcommand runs."""
 
 import argparse
+import io
 import sys
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
@@ -14,14 +17,23 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack what a model writes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        import_module(f"masking.cli.{args.command}").run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            import_module(f"masking.cli.{args.command}").run(args)
     except MaskingError as error:
         print(f"masking: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """One line, without the place in our source that Python would add."""
+    print(f"masking: warning: {message}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     call.add_argument("--max-calls", type=int, metavar="N", help="the most calls in the turn")
     call.add_argument("--think", type=int, default=0, metavar="N", help="a budget for thinking")
     call.add_argument("--max-new-tokens", type=int, default=1024, metavar="N")
+    call.add_argument(
+        "--max-masked-mass",
+        type=_share,
+        metavar="P",
+        help="reject a call where the mask overruled more of the model's probability, such as 0.5",
+    )
     call.add_argument("--system", metavar="TEXT", help="a system prompt")
     _add_model(call, runs=True)
     call.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
@@ -63,8 +81,15 @@ def _parser() -> argparse.ArgumentParser:
 
 _FILES: dict[str, Any] = {
     "metavar": "[PREFIX=]FILE",
-    "help": "a JSON file of tools, and a prefix for their names",
+    "help": "a JSON or JSON Lines file of tools, and a prefix for their names",
 }
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not {text!r}")
 
 
 def _patterns(purpose: str) -> dict[str, Any]:

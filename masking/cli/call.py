@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import warnings
 from dataclasses import asdict
 
+from masking.backends.models import Model
 from masking.choice import Choice
 from masking.cli.setup import describe, load_mask, load_model, progress, read_tools
 from masking.errors import MaskingError
@@ -22,11 +24,12 @@ def run(args: argparse.Namespace) -> None:
     if args.server is not None:
         from masking.backends.remote.server import Server
 
-        model: object = Server(args.server, args.model)
+        model: Model = Server(args.server, args.model)
     else:
         model = load_model(args.model, args.device)
     progress(f"Reading a prompt of {length:,} tokens")
-    turn = mask.generate(model, messages, choice, max_new_tokens=args.max_new_tokens)  # type: ignore[arg-type]
+    options = {"max_new_tokens": args.max_new_tokens, "max_masked_mass": args.max_masked_mass}
+    turn = mask.generate(model, messages, choice, **options)
     print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
 
 
@@ -40,6 +43,9 @@ def _choice(args: argparse.Namespace) -> Choice:
         if args.allow or args.deny:
             raise MaskingError("--mode none allows no tool. Drop --allow and --deny, or the mode.")
         return Choice.none(think=args.think)
-    if args.allow or args.mode == "specified":
-        return Choice.specified(*args.allow, **keywords)
+    if args.allow:
+        return Choice.specified(args.allow, **keywords)
+    if args.mode == "specified":
+        warnings.warn("--mode specified without --allow allows every tool.", stacklevel=1)
+        return Choice.specified("*", **keywords)
     return Choice.required(**keywords)
