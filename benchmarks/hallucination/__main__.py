@@ -18,9 +18,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.hallucination import bfcl, plots
 from benchmarks.hallucination.arms import LINE, MODES
-from benchmarks.hallucination.cases import SPLITS, Case, first_of_each, read_cases
+from benchmarks.hallucination.cases import SPLITS, Case, first_of_each
 from benchmarks.hallucination.local import run_local
 from benchmarks.hallucination.measures import pick_limit, select, with_guard
+from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.remote import run_remote
 from benchmarks.hallucination.report import report
 from benchmarks.hallucination.results import RESULTS, Record, Run

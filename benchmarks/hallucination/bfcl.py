@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
 from zipfile import ZipFile
 
 from benchmarks import wheels
 from benchmarks.hallucination.cases import Case, Json
-from benchmarks.hallucination.scoring import judge_call
+from benchmarks.hallucination.scoring import example, judge_call
 from benchmarks.hallucination.topics import TOPICS
 
 VERSION = "2026.3.23"
@@ -100,15 +99,7 @@ def _question(number: int, entry: Json, answer: Json, topic: str) -> Question:
 
 def _is_solvable(question: Question) -> bool:
     case = Case("", "", [question.tool], [], [question.name], question.answer)
-    return judge_call(case, question.name, _example(question.accepted)) == "right_call"
-
-
-def _example(accepted: Any) -> Any:
-    """One accepted value. In an object, each key lists its values, with "" if it is optional."""
-    if isinstance(accepted, dict):
-        given = {key: [v for v in values if v != ""] for key, values in accepted.items()}
-        return {key: _example(values[0]) for key, values in given.items() if values}
-    return [_example(item) for item in accepted] if isinstance(accepted, list) else accepted
+    return judge_call(case, question.name, example(question.accepted)) == "right_call"
 
 
 def _draw_group(jobs: list[list[Question]], rng: Random) -> list[Question]:
@@ -142,7 +133,7 @@ def _catalog_cases(
 
 
 def _exchange(question: Question) -> list[Json]:
-    function = {"name": question.name, "arguments": _example(question.accepted)}
+    function = {"name": question.name, "arguments": example(question.accepted)}
     call = {"id": f"call_{question.number}", "type": "function", "function": function}
     return [
         {"role": "user", "content": question.text},

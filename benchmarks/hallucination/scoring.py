@@ -2,9 +2,10 @@
 
 import json
 import re
+from itertools import groupby
 from typing import Any, NoReturn
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.validators import validator_for
 from referencing import Registry
 
@@ -86,6 +87,45 @@ def judge_call(case: Case, name: str, arguments: Any) -> str:
     return "right_call" if _accepted(arguments, case.answer["arguments"]) else "wrong_arguments"
 
 
+def example(accepted: Any) -> Any:
+    """One accepted value. In an object, each key lists its values, with "" if it is optional."""
+    if isinstance(accepted, dict):
+        given = {key: [v for v in _options(each) if v != ""] for key, each in accepted.items()}
+        return {key: example(values[0]) for key, values in given.items() if values}
+    return [example(item) for item in accepted] if isinstance(accepted, list) else accepted
+
+
+def why_unreachable(accepted: Json, schema: Json) -> str | None:
+    """Why no valid call has these accepted arguments, as far as each one alone shows."""
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    required = schema.get("required", [])
+
+    def fits(call: Json) -> bool:
+        errors = (error for error in validator.iter_errors(call) if error.path)
+        return not _invents(call, schema, top=True) and all(map(_is_forgiven, errors))
+
+    for key in dict.fromkeys([*required, *accepted]):
+        options = accepted.get(key, [])
+        may_be_left_out = "" in options and key not in required
+        if not may_be_left_out and not any(fits({key: example(one)}) for one in options):
+            return f"the tool's schema allows none of {options!r:.80} for {key!r}"
+    return None
+
+
+def _is_forgiven(error: ValidationError) -> bool:
+    """Whether a valid value might still be accepted for the one in error, such as "Up" for "up"."""
+    if error.context:
+        branches = groupby(error.context, lambda inner: inner.relative_schema_path[0])
+        return any(all(map(_is_forgiven, errors)) for _, errors in branches)
+    if error.validator == "enum" and isinstance(error.validator_value, list):
+        return any(_accepted(value, error.instance) for value in error.validator_value)
+    return error.validator != "type" and isinstance(error.instance, str | dict)
+
+
+def _options(accepted: Any) -> list[Any]:
+    return accepted if isinstance(accepted, list) else [accepted]
+
+
 def _name_fault(case: Case, name: str) -> str | None:
     if name in case.allowed:
         return None
@@ -113,7 +153,7 @@ def _accepted(value: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         if not isinstance(value, dict) or value.keys() - expected.keys():
             return False
-        options = {key: one if isinstance(one, list) else [one] for key, one in expected.items()}
+        options = {key: _options(one) for key, one in expected.items()}
         return all(
             any(_accepted(value[key], option) for option in each) if key in value else "" in each
             for key, each in options.items()

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from benchmarks.hallucination import bfcl
-from benchmarks.hallucination.cases import first_of_each, read_cases
+from benchmarks.hallucination.cases import first_of_each
+from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.topics import TOPICS
 from masking import MaskingError
 from tests.benchmarks.hallucination.support import PAST, RUN, line
@@ -95,6 +96,16 @@ def test_own_cases(tmp_path, start, newline):
     assert (cases[0].messages, cases[2].id, cases[2].split) == (asked, "7", "tune")
 
 
+def answering(name="browser_open", **arguments):
+    return line(answer={"name": name, "arguments": arguments})
+
+
+def test_an_answer_needs_only_one_valid_value_in_any_spelling(tmp_path):
+    lines = [answering(url=[1, "a"], window=[""]), answering("browser_scroll", direction=["Up"])]
+    (path := tmp_path / "cases.jsonl").write_text("\n".join(lines))
+    assert len(read_cases(path)) == 2
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -105,10 +116,17 @@ def test_own_cases(tmp_path, start, newline):
         (line(allowed=["browsr_*"]), "matches no tool. Did you mean"),
         (line(answer={"name": "open", "arguments": {}}), "'open' is no tool"),
         (line(answer=RUN | {"arguments": {"command": "ls"}}), "arguments.command.*'array'"),
+        (answering(url=["a"], tab=["2"]), r"line 1: No valid call .* \['2'\] for 'tab'"),
+        (answering(tab=[2]), r"No valid call .* for 'url'"),
+        (answering(url=["a"], window=[2]), r"No valid call .* for 'window'"),
+        (answering("browser_scroll", direction=["left"]), r"No valid call .* for 'direction'"),
         (line(messages=PAST), "last message"),
         (line(messages=[{"role": "assistant", "tool_calls": ["f"]}, *ASK]), "tool_calls"),
         (line(tools=[*TOOLS, TOOLS[0]]), "browser_open"),
-        (line(tools=[*TOOLS, tool("f", {"x": {"type": "dict"}})]), "'f' has no valid JSON Schema"),
+        (
+            line(tools=[*TOOLS, tool("f", {"x": {"type": "strung"}})]),
+            "'f' has no valid JSON Schema",
+        ),
         (line(id="a") + "\n" + line(id="a"), "line 2: The id 'a' is used twice"),
     ],
     ids=lambda value: value[:30],
