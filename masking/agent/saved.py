@@ -296,6 +296,9 @@ def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
             f"{saved.header!r}. Give the mask the same template."
         )
     tools = _tool_digests(mask)
+    for each in mask.catalog.tools:  # An earlier version may have read its definition otherwise.
+        if saved.tools.get(each.name) in {_digest(reading)[:16] for reading in each.readings()}:
+            tools[each.name] = saved.tools[each.name]
     # Another release may word the file tools otherwise, and no user could undo that.
     ours = {*saved.built_in} & {*built_in(mask.catalog)}
     if differing := sorted({tool for tool, _ in saved.tools.items() ^ tools.items()} - ours):

@@ -81,6 +81,8 @@ class AllowedTools:
             problem = str(error)
         if problem:
             return reject("invalid_arguments", problem)
+        written = json.loads(text, parse_float=str)["arguments"]
+        arguments = catalog.with_digits(name, arguments, written)
         return ToolCall(call_id, name, catalog.tools[catalog.index[name]].original_name, arguments)
 
 

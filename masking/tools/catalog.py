@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,9 +14,11 @@ from masking.errors import MaskingError, did_you_mean
 from masking.schema.closure import stray
 from masking.schema.document import Subschema, read
 from masking.schema.export import plain_schema
-from masking.schema.limits import BadSchema, serialised
+from masking.schema.limits import BadSchema, serialised, too_deep
 from masking.schema.normal import Normal, normalise
 from masking.schema.shapes import Object, Relaxed
+from masking.tools.digits import keep_digits
+from masking.tools.slips import mend
 
 MAX_TOOLS = 10_000
 
@@ -33,12 +35,20 @@ class Tool:
     """The schema of the arguments as JSON text, which is all that an unused tool costs."""
     source: str | None = None
     """The file that it came from, for errors."""
+    former: tuple[str, str] | None = field(default=None, compare=False, repr=False)
+    """The description and document that an earlier version read, where they may differ."""
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """The JSON Schema of the arguments, as given."""
-        schema: dict[str, Any] = json.loads(self.document)
+        """The JSON Schema of the arguments, as given but for its slips."""
+        schema: dict[str, Any] = mend(json.loads(self.document))
         return schema
+
+    def readings(self) -> list[list[Any]]:
+        """Each `[description, parameters]` that a saved conversation may know it by."""
+        description, document = self.former or (self.description, self.document)
+        schemas = self.parameters, json.loads(document)
+        return [[text, schema] for text in (self.description, description) for schema in schemas]
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,9 @@ def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
     return Prepared(schema, narrowed, normalise(schema, narrowed, extra_keys=extra_keys))
 
 
-_read = lru_cache(maxsize=512)(read)
+@lru_cache(maxsize=512)
+def _read(document: str) -> Subschema:
+    return read(json.dumps(mend(json.loads(document))))
 
 
 def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool) -> dict[str, Any]:
@@ -105,9 +117,10 @@ def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool)
 def _naming(tool: Tool) -> Iterator[None]:
     try:
         yield
-    except BadSchema as error:
+    except (BadSchema, RecursionError) as error:
         where = subject(tool.name, tool.source)
-        raise MaskingError(f"{where} has a schema that can't be used: {error}") from None
+        why = error if isinstance(error, BadSchema) else too_deep()
+        raise MaskingError(f"{where} has a schema that can't be used: {why}") from None
 
 
 def subject(name: str, source: str | None) -> str:
@@ -157,6 +170,15 @@ class Catalog:
             return "no one branch of the schema lists all of these keys"
         where = f"at {validation.pointer(path[:-1])}: " if path[:-1] else ""
         return f"{where}{path[-1]!r} is not a key that the schema lists"
+
+    def with_digits(self, name: str, arguments: dict[str, Any], written: Any) -> dict[str, Any]:
+        """Valid `arguments`, with a number that lost digits as text, where the tool takes that.
+
+        `written` is the same object with each float as its JSON text.
+        """
+        root = prepare(self.tools[self.index[name]], {}, self.extra_keys).normal.root
+        exact: dict[str, Any] = keep_digits([root], arguments, written)
+        return exact
 
     def check_narrow(self, name: str, narrow: Mapping[str, Any]) -> None:
         """Raise unless `narrow`, which is `{argument: schema}`, fits the tool."""

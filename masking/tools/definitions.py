@@ -4,119 +4,200 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from masking.errors import MaskingError
 from masking.schema.limits import BadSchema, serialised
 from masking.tools.catalog import Tool, subject
+from masking.tools.former import former_reading
+from masking.tools.sources import (
+    ARGUMENTS,
+    HARMLESS,
+    LISTS,
+    MAPPING,
+    USUAL,
+    WRAPPERS,
+    mistaken_for_tools,
+    object_fields,
+)
 
 MAX_NAME = 256
 
-# OpenAI, Anthropic and the MCP SDK's objects, and MCP on the wire.
-_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
-_ANY_SCHEMA_KEY = frozenset(_SCHEMA_KEYS)
+_MAX_HOLDERS = 8  # Such as a list of pages, each a JSON-RPC answer around a list.
+_SIGNS_OF_A_TOOL = frozenset({*USUAL, *WRAPPERS})
+_NO_ARGUMENTS: dict[str, Any] = {"type": "object", "properties": {}}
 # Templates write a name between quotes as it is, and the mask must be able to spell it.
 _UNFIT_IN_NAME = re.compile(r'["\\<>\x00-\x1f\x7f-\x9f\ud800-\udfff]|[^\S ]|^ | $')
-_MAPPING = (dict, Mapping)  # A dict is told apart several times as quickly on its own.
-_SHAPES = "an OpenAI, Anthropic or MCP definition, a typed function or a pydantic model"
+_ARGUMENT_WORDS = re.compile("arg|param|input|schema", re.IGNORECASE)
+_SHAPES = "a definition with a name and a schema, a typed function or a pydantic model"
 
 
 def as_tools(tools: Any, *, prefix: str = "", source: str | None = None) -> list[Tool]:
-    """Read one definition, several, or a `tools/list` result. Nothing is shared with `tools`.
+    """Read one definition, several, or whatever holds them. Nothing is shared with `tools`.
 
     Args:
         prefix: goes before each name.
         source: the file that the definitions came from, for errors.
     """
-    read = []
-    for i, definition in enumerate(_unwrap(tools, source)):
+    read, finder = [], _Finder(source)
+    for i, definition in enumerate(finder.definitions(tools)):
         where = f"{source}: tool {i + 1}" if source else f"Tool {i + 1}"
-        tool = (
-            _copy(definition) if isinstance(definition, Tool) else _read(definition, where, source)
-        )
+        try:
+            known = isinstance(definition, Tool)
+            tool = _copy(definition) if known else _read(definition, where, source)
+        except RecursionError:
+            raise MaskingError(f"{where} nests too deeply to be read. Flatten it.") from None
         read.append(replace(tool, name=prefix + tool.name) if prefix else tool)
         _check_name(read[-1].name, where)
+    if finder.cursor:
+        warnings.warn(
+            f"{source or 'The list of tools'} ends with the cursor {finder.cursor!r:.60}, so the "
+            "server has more. Ask for the other pages, and pass a list of them all.",
+            stacklevel=3,
+        )
     return read
 
 
-def _unwrap(given: Any, source: str | None, in_list: bool = False) -> list[Any]:
-    """The definitions in `given`, out of whatever holds them.
+@dataclass
+class _Named:
+    """An entry of a map of names to definitions."""
 
-    A list may hold whole catalogs, such as the pages of a `tools/list`.
-    """
-    holder = source or "tools"
-    match given:
-        case dict() if _is_tool(given):  # The usual case, ahead of the slower patterns.
-            return [given]
-        case {"jsonrpc": _, "error": error} if error:
+    name: str
+    definition: Any
+
+
+class _Finder:
+    """Finds the definitions in whatever holds them."""
+
+    def __init__(self, source: str | None) -> None:
+        self.source, self.holder = source, source or "tools"
+        self.cursor: object = None
+        """Where the last page that was found goes on."""
+
+    def definitions(self, given: Any, depth: int = 0, in_list: bool = False) -> Iterator[Any]:
+        if depth > _MAX_HOLDERS:
+            yield given
+        elif isinstance(given, MAPPING):
+            yield from self._in_mapping(given, depth)
+        elif isinstance(given, Tool) or callable(given) or object_fields(given):
+            yield given
+        elif hasattr(given, "model_dump"):
+            yield from self._in_mapping(given.model_dump(by_alias=True), depth)
+        elif in_list and not isinstance(given, list | tuple):
+            yield given
+        elif isinstance(given, Iterable) and not isinstance(given, str | bytes):
+            for item in given:
+                if type(item) is dict and not _SIGNS_OF_A_TOOL.isdisjoint(item):  # The quick way.
+                    yield item
+                else:
+                    yield from self.definitions(item, depth + 1, in_list=True)
+        else:
+            hint = "" if self.source else " To read a file, use load_tools(path)."
+            raise MaskingError(f"{self.holder} holds {given!r:.60}, not a list of tools.{hint}")
+
+    def _in_mapping(self, given: Mapping[str, Any], depth: int) -> Iterator[Any]:
+        if "jsonrpc" in given and given.get("error"):
             raise MaskingError(
-                f"{holder} holds a JSON-RPC error, not tools: {error!r:.200}. List them again."
+                f"{self.holder} holds a JSON-RPC error, not tools: {given['error']!r:.200}. "
+                "List them again."
             )
-        case {"result": inner} | {"tools": inner} | {"functions": inner} if not _is_tool(given):
-            return _unwrap(inner, source)
-        case Mapping() | Tool():
-            return [given]
-        case _ if callable(given):
-            return [given]
-        case _ if hasattr(given, "model_dump"):
-            return _unwrap(given.model_dump(by_alias=True), source)
-        case [*items] if in_list and not any(isinstance(item, list | tuple) for item in items):
-            return _unwrap(items, source)
-        case _ if in_list:
-            return [given]
-        case Iterable() if not isinstance(given, str | bytes):
-            return [tool for item in given for tool in _unwrap(item, source, in_list=True)]
-    hint = "" if source else " To read a file, use load_tools(path)."
-    raise MaskingError(f"{holder} holds {given!r:.60}, not a list of tools.{hint}")
+        if not _SIGNS_OF_A_TOOL.isdisjoint(given):
+            yield given
+        elif _is_map_of_tools(given):
+            yield from (_Named(name, definition) for name, definition in given.items())
+        elif keys := [key for key in LISTS if key in given]:
+            self.cursor = given.get("nextCursor") or given.get("next_cursor")
+            key = next((key for key in keys if given[key] is not None), keys[0])
+            self._refuse_built_in(given, key)
+            yield from self.definitions(given[key], depth + 1)
+        elif seems := mistaken_for_tools(given):
+            raise MaskingError(f"{self.holder} holds no tools. It seems to be {seems}")
+        elif given.keys() != {"cachePoint"}:  # Bedrock puts these between its tools.
+            yield given
+
+    def _refuse_built_in(self, given: Mapping[str, Any], key: str) -> None:
+        """Gemini lists its own tools, such as `googleSearch`, beside the declarations."""
+        others = [other for other, value in given.items() if other != key and value is not None]
+        if others and key.lower().endswith("declarations"):
+            raise MaskingError(
+                f"{self.holder} holds {others[0]!r}, which only its provider can run. "
+                "Take it out, or define it as a function."
+            )
 
 
-def _is_tool(given: Mapping[str, Any]) -> bool:
-    return not _ANY_SCHEMA_KEY.isdisjoint(given)
+def _is_map_of_tools(given: Mapping[str, Any]) -> bool:
+    def is_definition(value: Any) -> bool:
+        if not isinstance(value, MAPPING):
+            return callable(value) or object_fields(value) is not None
+        return any(key in value for key in (*ARGUMENTS, *WRAPPERS, "description"))
+
+    return bool(given.keys() - LISTS) and all(map(is_definition, given.values()))
 
 
 def _copy(tool: Tool) -> Tool:
-    return replace(tool, document=_snapshot(tool.parameters, subject(tool.name, tool.source)))
+    """`Tool.parameters` may have been edited since it was read."""
+    if "parameters" not in vars(tool) or tool.parameters == replace(tool).parameters:
+        return replace(tool)
+    document = _snapshot(tool.parameters, subject(tool.name, tool.source))
+    return replace(tool, document=document, former=None)
 
 
-def _read(definition: Any, where: str, source: str | None) -> Tool:
-    if callable(definition):
-        from masking.tools.signatures import describe  # pydantic is slow to import.
-
-        definition = describe(definition)
-    if not isinstance(definition, _MAPPING):
-        raise MaskingError(f"{where} is {definition!r:.60}. A tool is {_SHAPES}.")
-    fields = definition.get("function", definition)
-    if not isinstance(fields, _MAPPING) or not isinstance(name := fields.get("name"), str):
+def _read(given: Any, where: str, source: str | None) -> Tool:
+    outer = given if type(given) is dict else _as_mapping(given, where)
+    fields = next((outer[key] for key in WRAPPERS if key in outer), outer)
+    if not isinstance(fields, MAPPING) or not isinstance(name := fields.get("name"), str):
         raise MaskingError(
-            f"{where} has no 'name' that is a string: {definition!r:.80}. A tool is {_SHAPES}."
+            f"{where} has no 'name' that is a string: {outer!r:.80}. A tool is {_SHAPES}."
         )
     if not name:
         raise MaskingError(f"{where} has an empty name. Give it one.")
     where = subject(name, source)
-    if not _is_tool(fields):
-        _refuse_hidden_schema({**fields, **definition}, where)
-    description = fields.get("description")
+    description = fields.get("description") or outer.get("description")
     if not isinstance(description, str | None):
         raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
     schema = _schema(fields, where)
+    if schema is None:
+        schema = _NO_ARGUMENTS
+        _check_for_lost_arguments({**fields, **outer}, where, any(key in fields for key in USUAL))
+    if isinstance(required := fields.get("required"), list):  # It belongs one level down.
+        schema = {**schema, "required": schema.get("required") or required}
     _warn_if_uncallable(schema, where)
-    return Tool(name, name, description or "", _snapshot(schema, where), source)
+    as_given = (outer is given and description is fields.get("description")) and any(
+        schema is fields.get(key) for key in USUAL
+    )
+    former = None if as_given else former_reading(given)
+    return Tool(name, name, description or "", _snapshot(schema, where), source, former)
 
 
-def _schema(fields: Mapping[str, Any], where: str) -> Mapping[str, Any]:
-    for key in _SCHEMA_KEYS:
-        if isinstance(schema := fields.get(key), _MAPPING):
+def _as_mapping(given: Any, where: str, name: str = "") -> Mapping[str, Any]:
+    """The fields of a definition. `name` is its key in a map, which its own name may not be."""
+    if isinstance(given, _Named):
+        return _as_mapping(given.definition, where, given.name)
+    if isinstance(given, MAPPING):
+        return {"name": name, **given} if name else given
+    if fields := object_fields(given):
+        return {**fields, "name": name} if name else fields
+    if callable(given):
+        from masking.tools.signatures import describe  # pydantic is slow to import.
+
+        return describe(given, name)
+    raise MaskingError(f"{where} is {given!r:.60}. A tool is {_SHAPES}.")
+
+
+def _schema(fields: Mapping[str, Any], where: str) -> Mapping[str, Any] | None:
+    for key, read in ARGUMENTS.items():
+        if (given := fields.get(key)) is None:
+            continue
+        if isinstance(schema := read(given), MAPPING):
             return schema
-        if schema is True:
-            return {}
-        if schema is not None:
+        if key in USUAL:
             raise MaskingError(
-                f"{where} has {schema!r:.60} at /{key}. Write a JSON Schema of an object, "
+                f"{where} has {given!r:.60} at /{key}. Write a JSON Schema of an object, "
                 'such as {"type": "object", "properties": {...}}.'
             )
-    return {"type": "object", "properties": {}}
+    return None
 
 
 def _snapshot(schema: Mapping[str, Any], where: str) -> str:
@@ -129,7 +210,7 @@ def _snapshot(schema: Mapping[str, Any], where: str) -> str:
 def _warn_if_uncallable(schema: Mapping[str, Any], where: str) -> None:
     """Catch the usual slip, a required key that the schema forbids, without reading it in full."""
     properties, required = schema.get("properties", {}), schema.get("required")
-    if not isinstance(properties, _MAPPING) or not isinstance(required, (list, tuple)):
+    if not isinstance(properties, MAPPING) or not isinstance(required, (list, tuple)):
         return
     others = True if "patternProperties" in schema else schema.get("additionalProperties")
     for key in required:
@@ -141,19 +222,22 @@ def _warn_if_uncallable(schema: Mapping[str, Any], where: str) -> None:
             )
 
 
-def _refuse_hidden_schema(fields: Mapping[str, Any], where: str) -> None:
+def _check_for_lost_arguments(fields: Mapping[str, Any], where: str, says_none: bool) -> None:
     """A schema that is misplaced, or that a provider keeps, isn't the same as no arguments."""
-    if (kind := fields.get("type")) not in (None, "function", "object"):
+    if not says_none and (kind := fields.get("type")) not in (None, "function", "object"):
         raise MaskingError(
             f"{where} is of type {kind!r:.60}, and has no schema. Define it as a function."
         )
+    advice = "Put a JSON Schema beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
     for key, value in fields.items():
-        holds_schema = isinstance(value, Mapping) and "properties" in value
-        if key == "properties" or (holds_schema and "output" not in str(key).lower()):
-            raise MaskingError(
-                f"{where} has a schema at /{key}, where it would be ignored. "
-                "Put it beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
-            )
+        if key in HARMLESS or key in WRAPPERS or "output" in str(key).lower():
+            continue
+        is_schema = key == "properties" or (isinstance(value, MAPPING) and "properties" in value)
+        if is_schema and not says_none:
+            raise MaskingError(f"{where} has a schema at /{key}, where it would be lost. {advice}")
+        if value and (isinstance(value, Mapping | list | type) or _ARGUMENT_WORDS.search(str(key))):
+            message = f"{where} is read as taking no arguments, and {key!r} is ignored. {advice}"
+            warnings.warn(message, stacklevel=5)
 
 
 def _check_name(name: str, where: str) -> None:

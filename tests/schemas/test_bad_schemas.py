@@ -38,8 +38,8 @@ def mask_of(*tools, **options):
 @pytest.mark.parametrize(
     ("schema", "pointer", "cause"),
     [
-        ({"type": "dict"}, "/type", "'dict' is invalid"),
-        ({"required": True}, "/required", "a list of key names"),
+        ({"type": "strung"}, "/type", "'strung' is invalid"),
+        ({"required": "a"}, "/required", "a list of key names"),
         ({"minLength": -1}, "/minLength", "whole number"),
         ({"multipleOf": 0}, "/multipleOf", "above 0"),
         ({"anyOf": []}, "/anyOf", "a list of schemas"),

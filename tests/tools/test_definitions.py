@@ -1,13 +1,19 @@
 import copy
-from types import MappingProxyType
+import warnings
+from contextlib import suppress
+from functools import reduce
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from mcp import types
 
 from masking.errors import MaskingError
 from masking.schema.limits import serialised
-from masking.tools.catalog import Tool
+from masking.tools.catalog import Tool, prepare
 from masking.tools.definitions import as_tools
+from masking.tools.sources import ARGUMENTS, LISTS, WRAPPERS
 
 SCHEMA = {"type": "object", "properties": {"url": {"type": "string"}}, "required": ["url"]}
 OPEN = Tool("open", "open", "Opens.", serialised(SCHEMA))
@@ -22,6 +28,24 @@ DEFINITIONS = {
     "MCP SDK": SDK,
     "a read-only mapping": MappingProxyType({**NAMED, "parameters": MappingProxyType(SCHEMA)}),
     "a Tool": OPEN,
+    "Bedrock": {"toolSpec": {**NAMED, "inputSchema": {"json": SCHEMA}}},
+    "Gemini": {**NAMED, "parameters": None, "parametersJsonSchema": SCHEMA},
+    "Docker": {**NAMED, "arguments": [{"name": "url", "type": "string", "desc": ""}]},
+    "smolagents": SimpleNamespace(**NAMED, inputs={"url": {"type": "string"}}),
+    "LangChain": SimpleNamespace(
+        **NAMED, input_schema=int, tool_call_schema=SCHEMA, args={"url": 0}
+    ),
+    "OpenAI Agents": SimpleNamespace(**NAMED, params_json_schema=SCHEMA),
+    "a list as parameters": {**NAMED, "parameters": [{"name": "url", "type": "string"}]},
+    "required outside": {
+        **NAMED,
+        "parameters": {"type": "object", "properties": SCHEMA["properties"]},
+        "required": ["url"],
+    },
+    "description outside": {
+        "description": "Opens.",
+        "function": {"name": "open", "parameters": SCHEMA},
+    },
 }
 HOLDERS = {
     "tools/list": {"tools": [MCP], "nextCursor": None},
@@ -29,9 +53,16 @@ HOLDERS = {
     "SDK result": types.ListToolsResult(tools=[SDK]),
     "pages": [{"tools": []}, types.ListToolsResult(tools=[]), {"tools": [MCP]}],
     "a request": {"model": "m", "messages": [], "tools": [MCP]},
+    "pages to the end": [{"tools": [MCP], "nextCursor": "2"}, {"tools": []}],
+    "Gemini": {"tools": [{"functionDeclarations": [MCP], "googleSearch": None}]},
+    "Bedrock": {"toolConfig": {"tools": [DEFINITIONS["Bedrock"], {"cachePoint": {}}]}},
+    "a map": {"open": {"description": "Opens.", "parameters": SCHEMA}},
     "a tuple": (MCP,),
     "dict values": {"open": MCP}.values(),
 }
+
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.mark.parametrize("definition", DEFINITIONS.values(), ids=DEFINITIONS)
@@ -48,6 +79,45 @@ def test_tools_are_taken_out_of_what_holds_them(holder):
 def test_a_bare_name_is_a_tool_without_arguments(rest):
     empty = {"type": "object", "properties": {}}
     assert as_tools([{"name": "ping", **rest}]) == [Tool("ping", "ping", "", serialised(empty))]
+
+
+def test_listed_arguments_are_required_unless_they_say_otherwise():
+    arguments = [
+        {"name": "a", "type": "array", "items": {"type": "string"}, "desc": "Some."},
+        {"name": "b", "type": "", "optional": True},
+        {"name": "c", "type": "image", "nullable": True},
+        {"name": "d", "default": 1},
+        {"name": "e", "required": False},
+    ]
+    (tool,) = as_tools({"name": "t", "arguments": arguments})
+    assert tool.parameters["required"] == ["a"]
+    assert tool.parameters["properties"] == {
+        "a": {"type": "array", "items": {"type": "string"}, "description": "Some."},
+        "b": {},
+        "c": {"type": "string", "nullable": True},
+        "d": {"default": 1},
+        "e": {},
+    }
+
+
+def test_a_map_gives_names_to_functions():
+    (tool,) = as_tools({"double": lambda x: 2 * x})
+    assert (tool.name, tool.parameters["required"]) == ("double", ["x"])
+
+
+@pytest.mark.parametrize("field", [{"params": ["url"]}, {"argsSchema": "{}"}, {"inputs": ["url"]}])
+def test_a_field_that_may_hold_the_arguments_is_named(field):
+    with pytest.warns(UserWarning, match=f"no arguments, and {next(iter(field))!r} is ignored"):
+        assert as_tools({**NAMED, **field})[0].parameters["properties"] == {}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [{"tools": [MCP], "nextCursor": "2"}, types.ListToolsResult(tools=[SDK], nextCursor="2")],
+)
+def test_a_list_that_has_more_pages_gets_a_warning(page):
+    with pytest.warns(UserWarning, match="cursor '2'"):
+        assert as_tools([page]) == [OPEN]
 
 
 def test_later_edits_do_not_reach_a_tool():
@@ -89,6 +159,8 @@ def cyclic():
         ([MCP, "open"], "Tool 2 is 'open'"),
         ([{"type": "web_search"}], "Tool 1 has no 'name'"),
         ([{"type": "bash_20250124", "name": "bash"}], "is of type 'bash_20250124'"),
+        ([{"functionDeclarations": [MCP], "googleSearch": {}}], "'googleSearch'"),
+        ([{"name": reduce(lambda inner, _: [inner], range(5000), [])}], "Tool 1 nests too deeply"),
         ([{"name": ""}], "empty name"),
         ([{"name": "x" * 300}], "300 characters"),
         ([{"name": "t", "description": 5}], "Tool 't' has 5 at /description"),
@@ -103,3 +175,23 @@ def cyclic():
 def test_a_bad_definition_is_refused(tools, cause):
     with pytest.raises(MaskingError, match=cause):
         as_tools(tools)
+
+
+WORDS = st.sampled_from(
+    [*ARGUMENTS, *LISTS, *WRAPPERS, "name", "type", "properties", "required", "enum", "INTEGER"]
+)
+DATA = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 1) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=150)
+@given(DATA, WORDS)
+def test_any_data_is_read_or_refused_with_our_error(data, key):
+    for tools in (data, {"name": "t", key: data}, {"name": "t", "parameters": {key: data}}):
+        with suppress(MaskingError), warnings.catch_warnings(action="ignore"):
+            for tool in as_tools(tools):
+                prepare(tool, {}, extra_keys=False)
+                assert tool.readings()[0] == [tool.description, tool.parameters]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -14,6 +15,8 @@ SAVED = {
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "PowerShell's UTF-16": TEXT.encode("utf-16"),
     "escapes": json.dumps(CAFE).encode(),
+    "JSON Lines": "".join(json.dumps(one) + "\r\n" for one in CAFE).encode("utf-8-sig"),
+    "what jq prints": "\n".join(json.dumps(one, indent=2) for one in CAFE).encode(),
     "an object": json.dumps({"tools": CAFE}).encode(),
     "JSON-RPC": json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"tools": CAFE}}).encode(),
 }
@@ -29,6 +32,12 @@ def test_a_file_gives_the_same_tools_however_it_was_saved(tmp_path, data):
     path.write_bytes(data)
     assert essence(load_tools(path)) == essence(load_tools(str(path))) == essence(load_tools(CAFE))
     assert load_tools(path)[0].source == str(path)
+
+
+def test_a_key_that_is_given_twice_is_named(tmp_path):
+    (path := tmp_path / "tools.json").write_text('{"a": {"description": "1"}, "a": {"inputs": {}}}')
+    with pytest.warns(UserWarning, match="key 'a' twice"):
+        assert len(load_tools(path)) == 1
 
 
 def test_prefixes_stack_and_the_original_name_stays():
@@ -50,7 +59,21 @@ def test_a_bad_prefix_is_refused(prefix, cause):
         (b"", "line 1, column 1"),
         (b"[]", "holds no tools"),
         (b'{"tools": null}', "not a list of tools"),
-        (b'{"mcpServers": {}}', "tool 1 has no 'name'"),
+        (b'{"mcpServers": {}}', "settings, which list servers"),
+        (b'{"openapi": "3.1.0", "paths": {}}', "an OpenAPI document"),
+        (b'{"name": "app", "version": "1.0", "dependencies": {}}', "a package's manifest"),
+        (b'[{"role": "user", "content": "Hi"}]', "a chat message"),
+        (b'{"type": "object", "properties": {}}', "a JSON Schema"),
+        (b'{"id": 1}', "tool 1 has no 'name'"),
+        (b'{"name": "a"}\n{"name": "b"\n', "line 3, column 1, in or after tool 'b'"),
+        (b"# Tools\ntools:\n  - name: a\n", "YAML"),
+        (b"[[tools]]\nname = 'a'\n", "TOML"),
+        (b"import json\n", "source code"),
+        (b"[{'name': 'a'}]", "a printed Python value"),
+        (b'[\n// Mine\n{"name": "a"}]', "line 2.*comments"),
+        (b"<!DOCTYPE html>", "HTML"),
+        (b'event: message\ndata: {"tools": []}', "a stream of events"),
+        (gzip.compress(b"[]", mtime=0), "compressed"),
         (b'[{"name": "a"}, {"name": "b", "parameters": []}]', r"tool 'b' has \[\] at /parameters"),
         ('[{"name": "café"}]'.encode("cp1252"), "Save it as UTF-8"),
         (b"[" * 100_000, "nests too deeply"),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel
+from typing_extensions import Doc
 
 from masking.errors import MaskingError
 from masking.tools.catalog import Catalog
@@ -168,3 +169,77 @@ def test_what_has_no_schema_is_refused(definition, cause):
     with pytest.raises(MaskingError, match=cause) as raised:
         as_tools([definition])
     assert "\n" not in str(raised.value)
+
+
+DOCSTRINGS = {
+    "Google": "Purge.\n\nArgs:\n    path: Which\n        one.\n\nReturns:\n    It.\n\n{}",
+    "NumPy": "Purge.\n\nParameters\n----------\npath : str\n    Which\n    one.\n\n{}",
+    "Sphinx": "Purge.\n\n:param path: Which\n    one.\n:returns: It.\n\n{}",
+    "Epydoc": "Purge.\n\n@param path: Which\n    one.\n@type path: str\n\n{}",
+}
+
+
+@pytest.mark.parametrize("style", DOCSTRINGS)
+def test_what_follows_the_arguments_stays_in_the_description(style):
+    def purge(path: str): ...
+
+    warning = "Warning\n-------\nAsk first." if style == "NumPy" else "Warning:\n    Ask first."
+    purge.__doc__ = DOCSTRINGS[style].format(warning)
+    (tool,) = as_tools(purge)
+    assert tool.description == f"Purge.\n\n{warning}"
+    assert tool.parameters["properties"]["path"]["description"] == "Which\none."
+
+
+class Leg(BaseModel):
+    to: Annotated[str, "Where to."]
+
+
+def test_every_way_to_describe_an_argument_is_read():
+    def book(
+        sender: Annotated[str, Field(alias="from")],
+        seat: Annotated[str, "A seat."] | None,
+        meal: Annotated[str, Doc("A meal.")],
+        leg: Leg,
+        token: str,
+        **extras: int,
+    ):
+        """Book.
+
+        Args:
+            sender: Who.
+            token: A secret.
+
+        Keyword Args:
+            bags: How many.
+        """
+
+    (tool,) = as_tools(functools.partial(book, token="t"))
+    texts = {key: field.get("description") for key, field in tool.parameters["properties"].items()}
+    assert texts == {"from": "Who.", "seat": "A seat.", "meal": "A meal.", "leg": None}
+    assert tool.parameters["$defs"]["Leg"]["properties"]["to"]["description"] == "Where to."
+    assert tool.description == "Book.\n\nbags: How many."
+
+
+def test_a_partials_own_docstring_counts():
+    local = functools.partial(weather, "Oslo")
+    local.__doc__ = "Get Oslo's forecast."
+    assert as_tools(local)[0].description == "Get Oslo's forecast."
+
+
+def add(*numbers: int): ...
+def wrapper(*args, **kwargs): ...
+def convert(unit: Literal[Unit.C]): ...
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        (add, r"takes \*numbers"),
+        (wrapper, "functools.wraps"),
+        (convert, r"Literal\[Unit.C\]"),
+        (RootModel[list[int]], "of type array"),
+    ],
+)
+def test_a_signature_that_no_call_can_fill_gets_a_warning(definition, cause):
+    with pytest.warns(UserWarning, match=cause):
+        as_tools([definition])

@@ -1,0 +1,108 @@
+"""Mending what real servers and SDKs send in place of JSON Schema, where its meaning is plain."""
+
+import json
+import re
+from typing import Any
+
+from masking.schema.keywords import KEYWORDS, TYPES, subschemas
+
+_TYPE_NAMES = {
+    **{name: name for name in TYPES},
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+}
+_ANY_TYPE = ("any", "type_unspecified")
+_SNAKE_CASE = {re.sub("[A-Z]", r"_\g<0>", name).lower(): name for name in KEYWORDS}
+_BOUND = re.compile("(min|max)(imum|Items|Length|Properties)")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?")
+_NOT_ARGUMENTS = ("$", "x-")
+
+
+def mend(schema: Any) -> Any:
+    """Correct a tool's schema in place, and return it."""
+    if isinstance(schema, dict):
+        _gather_properties(schema)
+        pending = [schema]
+        while pending:
+            _mend_one(each := pending.pop())
+            pending += (inner for _, inner in subschemas(each))
+    return schema
+
+
+def _gather_properties(schema: dict[str, Any]) -> None:
+    """Read `{"city": {"type": "string"}}` as the properties that it was meant to be."""
+    if "properties" in schema or "$ref" in schema:
+        return
+    loose = [key for key, value in schema.items() if _is_argument(key, value)]
+    if set(loose) - {*KEYWORDS, "contentSchema", "default", "example"}:
+        values = {key: schema.pop(key) for key in loose}
+        schema["type"] = "object"
+        schema["properties"] = {
+            k: {"type": v} if isinstance(v, str) else v for k, v in values.items()
+        }
+
+
+def _is_argument(key: str, value: Any) -> bool:
+    if key.startswith(_NOT_ARGUMENTS) or key.endswith("Properties"):
+        return False
+    if isinstance(value, str):
+        return key not in ("type", "title", "description") and value in _TYPE_NAMES
+    signs = ("type", "description", "enum", "anyOf", "oneOf", "$ref")
+    return isinstance(value, dict) and any(isinstance(value.get(s), str | list) for s in signs)
+
+
+def _mend_one(schema: dict[str, Any]) -> None:
+    # A dumped SDK object has a null for each field that isn't set, `default` among them.
+    if any(schema[key] is None and key != "const" for key in KEYWORDS.keys() & schema.keys()):
+        for key in [key for key, value in schema.items() if value is None]:
+            del schema[key]
+    written = schema.get("type")
+    if isinstance(written, str) and written.isupper():
+        _mend_gemini(schema)
+    names: list[Any] = (
+        ["null" if n is None else n for n in written] if isinstance(written, list) else [written]
+    )
+    if all(isinstance(name, str) for name in names):
+        names = [_TYPE_NAMES.get(name.lower(), name) for name in names]
+        if any(name.lower() in _ANY_TYPE for name in names):
+            del schema["type"]
+        else:
+            schema["type"] = names if isinstance(written, list) else names[0]
+    for key in [key for key in schema if "_" in key and key in _SNAKE_CASE]:
+        schema.setdefault(_SNAKE_CASE[key], schema.pop(key))
+    for key, value in schema.items():
+        if isinstance(value, str) and _BOUND.fullmatch(key):
+            schema[key] = _as_number(value)  # Protocol buffers write a 64-bit number as text.
+    if schema.get("properties") == []:  # PHP and Lua can't tell an empty object from a list.
+        schema["properties"] = {}
+    if isinstance(schema.get("defs"), dict):
+        schema.setdefault("$defs", schema.pop("defs"))
+    if str(schema.get("ref")).startswith("#/defs/"):
+        schema["$ref"] = schema.pop("ref").replace("defs", "$defs", 1)
+    _lift_required(schema)
+
+
+def _mend_gemini(schema: dict[str, Any]) -> None:
+    """Gemini's `enum` holds only strings, whatever the type."""
+    values = schema.get("enum")
+    if schema["type"] in ("INTEGER", "NUMBER") and isinstance(values, list):
+        schema["enum"] = [_as_number(value) for value in values]
+
+
+def _as_number(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
+
+
+def _lift_required(schema: dict[str, Any]) -> None:
+    """Draft 3, and many people since, say `"required": true` on the property itself."""
+    properties = schema.get("properties")
+    for key, inner in properties.items() if isinstance(properties, dict) else ():
+        if isinstance(inner, dict) and isinstance(inner.get("required"), bool):
+            required = schema.get("required", [])
+            if inner.pop("required") and isinstance(required, list) and key not in required:
+                schema["required"] = [*required, key]

@@ -1,0 +1,200 @@
+"""What the mask lets a model write for a function reaches it, in its own types."""
+
+import asyncio
+import dataclasses
+import datetime as dt
+import enum
+import functools
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Literal, NamedTuple
+from uuid import UUID
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import UUID4, BaseModel, ConfigDict, Field, NaiveDatetime
+from typing_extensions import TypedDict, Unpack
+
+from masking import Choice, Conversation, ToolMask
+from tests import support
+from tests.drive import passes, random_walk, turn_ids
+
+TOKENIZER = support.tokenizer("bytes")
+MODEL = support.tiny_model(TOKENIZER)
+
+
+def parse(mask, name, arguments):
+    """The turn that makes a call whose arguments are this JSON text."""
+    text = f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+    prompt, turn = turn_ids(mask, TOKENIZER, text)
+    return mask.parse(prompt + turn)
+
+
+def run(mask, turn, functions):
+    """What the turn's call returns or raises."""
+    assert turn.calls, turn.rejected
+    conversation = Conversation(MODEL, mask, messages=[*support.ASK, turn.to_message()])
+    events = []
+    asyncio.run(conversation.arun(functions, max_steps=0, on_event=events.append))
+    return events[0].result
+
+
+def result(tool, arguments):
+    mask = ToolMask(TOKENIZER, [tool])
+    name = getattr(tool, "func", tool).__name__
+    return run(mask, parse(mask, name, arguments), [tool])
+
+
+class Level(enum.Enum):
+    LOW = "low"
+    HIGH = 2
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(strict=True)
+    due: dt.date
+    level: Level
+
+
+@dataclasses.dataclass
+class Reminder:
+    day: dt.date
+
+
+class Point(NamedTuple):
+    x: int
+    day: dt.date
+
+
+class Options(TypedDict):
+    day: dt.date
+    token: str
+
+
+def of(*types):
+    return lambda value: type(value) in types
+
+
+# Each hint, with a check that a value is of it.
+LEAVES = [
+    *((kind, of(kind)) for kind in (int, float, bool, str, Decimal, UUID, Level, Task, Reminder)),
+    *((kind, of(kind)) for kind in (dt.date, dt.time, dt.datetime, Point)),
+    (Path, lambda value: isinstance(value, Path)),
+    (UUID4, lambda value: value.version == 4),
+    (NaiveDatetime, lambda value: value.tzinfo is None),
+    (Literal["a", 1], lambda value: value in ("a", 1)),
+    (Annotated[int, Field(ge=3, le=9, strict=True), "A digit."], lambda value: 3 <= value <= 9),
+]
+
+
+def holders(pair):
+    hint, check = pair
+    return st.sampled_from(
+        [
+            (hint | None, lambda v: v is None or check(v)),
+            (list[hint], lambda v: type(v) is list and all(map(check, v))),
+            (tuple[hint, bool], lambda v: type(v) is tuple and check(v[0])),
+            (dict[int, hint], lambda v: all(type(k) is int and check(v[k]) for k in v)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("leaf", LEAVES, ids=lambda leaf: str(leaf[0])[-24:])
+@settings(max_examples=4)
+@given(data=st.data(), seed=st.integers(0, 999))
+def test_whatever_the_mask_allows_reaches_the_function(leaf, data, seed):
+    hint, check = data.draw(st.just(leaf) | holders(leaf))
+
+    def tool(value: hint):
+        return [value]
+
+    mask, choice = ToolMask(TOKENIZER, [tool]), Choice.required(max_calls=1)
+    returned = run(mask, mask.parse(random_walk(mask, choice, seed), choice), [tool])
+    assert type(returned) is list and check(returned[0]), returned
+
+
+@pytest.mark.parametrize("digits", ["1.234567890123456789", "0.1", "-12345678901234567890.5e-3"])
+def test_a_decimal_keeps_its_digits(digits):
+    def pay(amounts: list[Decimal], rate: float, note):
+        return amounts, rate, note
+
+    arguments = f'{{"amounts": [{digits}], "rate": {digits}, "note": {digits}}}'
+    assert result(pay, arguments) == ([Decimal(digits)], float(digits), float(digits))
+
+
+def test_text_stays_text_where_the_type_allows_it():
+    def show(file: Path | str):
+        return file
+
+    assert result(show, '{"file": "a.txt"}') == "a.txt"
+
+
+def test_a_class_is_made_of_its_own_types():
+    day = dt.date(2026, 3, 4)
+    assert result(Reminder, '{"day": "2026-03-04"}') == Reminder(day)
+    assert result(Point, '{"x": 1, "day": "2026-03-04"}') == Point(1, day)
+    assert result(Task, '{"due": "2026-03-04", "level": 2}') == Task(due=day, level=Level.HIGH)
+
+
+def test_keyword_arguments_arrive():
+    def draw(**style):
+        return style
+
+    def send(**options: Unpack[Options]):
+        return options
+
+    assert result(draw, '{"colour": "red"}') == {"colour": "red"}
+    sent = result(partial(send, token="t"), '{"day": "2026-03-04"}')
+    assert sent == {"day": dt.date(2026, 3, 4), "token": "t"}
+
+
+def orders(account: str, **filters: str):
+    return account, filters
+
+
+BOUND = {
+    "by keyword": partial(orders, account="mine"),
+    "by position": partial(orders, "mine"),
+    "with its name copied": functools.update_wrapper(partial(orders, "mine"), orders),
+    "under a decorator": functools.cache(partial(orders, account="mine")),
+}
+
+
+@pytest.mark.parametrize("tool", BOUND.values(), ids=BOUND)
+def test_no_call_can_replace_what_a_partial_binds(tool):
+    functions = {"orders": tool}
+    mask = ToolMask(TOKENIZER, functions)
+    assert run(mask, parse(mask, "orders", '{"a": "b"}'), functions) == ("mine", {"a": "b"})
+    assert not passes(mask, TOKENIZER, "required", support.call("orders", {"account": "theirs"}))
+
+    by_hand = ToolMask(TOKENIZER, [support.tool("orders", {"account": {}})])
+    refusal = run(by_hand, parse(by_hand, "orders", '{"account": "theirs"}'), functions)
+    assert "'account' is fixed" in str(refusal)
+
+
+def test_an_unknown_type_keeps_no_other_argument_from_its_own():
+    def plot(day: dt.date, data: "Missing"):  # noqa: F821
+        return day, data
+
+    mask = ToolMask(TOKENIZER, [support.tool("plot", {"day": {}, "data": {}})])
+    turn = parse(mask, "plot", '{"day": "2026-03-04", "data": [1]}')
+    assert run(mask, turn, [plot]) == (dt.date(2026, 3, 4), [1])
+
+
+def test_an_async_generator_is_run_to_its_end():
+    async def logs(count: int):
+        for number in range(count):
+            yield number
+
+    assert result(logs, '{"count": 2}') == [0, 1]
+
+
+def test_a_frameworks_tool_is_run_by_its_own_method():
+    tool = SimpleNamespace(
+        name="echo", inputs={"x": {"type": "integer"}}, invoke=lambda given: given
+    )
+    mask = ToolMask(TOKENIZER, [tool])
+    assert run(mask, parse(mask, "echo", '{"x": 1}'), [tool]) == {"x": 1}
