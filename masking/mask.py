@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from transformers import BatchEncoding, LogitsProcessor, PreTrainedTokenizerBase
 
     from masking.decoding.trace import Trace
+    from masking.tools.search import Index
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Choices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
@@ -207,6 +208,10 @@ class ToolMask:
         request = self._request(_one_history(messages), self._bind(choice), template_kwargs)
         return rank(as_backend(model, self._tokenizer).runner(), request.prompt, request.constraint)
 
+    def search(self, text: str, k: int = 8) -> list[str]:
+        """The names of the `k` tools whose words best match `text`, best first. No model runs."""
+        return self._index.search(text, k)
+
     def check(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
         return self._constraints.gaps()
@@ -229,6 +234,12 @@ class ToolMask:
     def _pad(self) -> int:
         pad: int | None = self._tokenizer.pad_token_id
         return self._constraints.end if pad is None else pad
+
+    @cached_property
+    def _index(self) -> Index:
+        from masking.tools.search import Index  # bm25s is slow to import.
+
+        return Index(self._catalog.tools)
 
     def _bind(self, choice: Any) -> Constraint:
         return self._constraints.bind(as_choice(choice))

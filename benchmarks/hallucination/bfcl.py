@@ -44,11 +44,11 @@ def fetch(cache: Path = wheels.CACHE) -> Path:
     return wheels.fetch(f"bfcl_eval-{VERSION}", _SHA256, cache)
 
 
-def read_entries(wheel: Path) -> list[tuple[Json, Json]]:
-    """Each `simple_python` question with its accepted answers."""
+def read_entries(wheel: Path, name: str = "simple_python") -> list[tuple[Json, Json]]:
+    """Each question of a set, with its accepted answers."""
     with ZipFile(wheel) as files:
         questions, answers = (
-            map(json.loads, files.read(f"bfcl_eval/{at}/BFCL_v4_simple_python.json").splitlines())
+            map(json.loads, files.read(f"bfcl_eval/{at}/BFCL_v4_{name}.json").splitlines())
             for at in ("data", "data/possible_answer")
         )
     return list(zip(questions, answers, strict=True))

@@ -40,8 +40,8 @@ def report(about: Json, records: Sequence[Record]) -> str:
         "removing the tools, leniently scored, with McNemar's exact test. "
         f"The guard's `max_masked_mass` is {limit}, {origin}.",
     ]
-    for title, table in _sections(records, test):
-        parts += [f"## {title}", table]
+    for title, text in _sections(records, test):
+        parts += [f"## {title}", text]
     return "\n\n".join(parts) + "\n"
 
 
@@ -49,8 +49,8 @@ def _sections(records: Sequence[Record], test: Sequence[Record]) -> Iterator[tup
     for mode in MODES if test else ():
         for scenario, title in SCENARIOS.items():
             if cases := select(test, "test", scenario):
-                table = answerable_table if scenario in ANSWERABLE else unanswerable_table
-                yield f"`{mode}`: {title} ({len(cases)} cases)", table(cases, mode)
+                make = answerable_table if scenario in ANSWERABLE else unanswerable_table
+                yield f"`{mode}`: {title} ({len(cases)} cases)", make(cases, mode)
         yield f"`{mode}`: What went wrong, in all {len(test)} cases", faults_table(test, mode)
     for split in SPLITS:
         cases = select(records, split)
@@ -79,7 +79,7 @@ def answerable_table(records: Sequence[Record], mode: str) -> str:
         ]
         for key, label in arms_in(records, mode).items()
     ]
-    return _table(["Arm", *measures, "Right calls against removing"], rows)
+    return table(["Arm", *measures, "Right calls against removing"], rows)
 
 
 def unanswerable_table(records: Sequence[Record], mode: str) -> str:
@@ -98,7 +98,7 @@ def unanswerable_table(records: Sequence[Record], mode: str) -> str:
         ]
         for key, label in arms_in(records, mode).items()
     ]
-    return _table(["Arm", *measures, "No call against removing"], rows)
+    return table(["Arm", *measures, "No call against removing"], rows)
 
 
 def faults_table(records: Sequence[Record], mode: str) -> str:
@@ -118,7 +118,7 @@ def faults_table(records: Sequence[Record], mode: str) -> str:
         overall = rate(records, key, leniently(*HALLUCINATIONS))
         rows.append([label, overall, *(" / ".join(map(str, count)) for count in counts), bad])
     names = [kind.replace("_", " ").capitalize() for kind in kinds]
-    return _table(["Arm", "Hallucinated", *names, "Bad calls in `turn.calls`"], rows)
+    return table(["Arm", "Hallucinated", *names, "Bad calls in `turn.calls`"], rows)
 
 
 def guard_table(records: Sequence[Record], arm: str) -> str:
@@ -135,7 +135,7 @@ def guard_table(records: Sequence[Record], arm: str) -> str:
             strict=True,
         )
     ]
-    return _table(["`max_masked_mass`", *heads], rows)
+    return table(["`max_masked_mass`", *heads], rows)
 
 
 def rank_table(records: Sequence[Record]) -> str:
@@ -148,7 +148,7 @@ def rank_table(records: Sequence[Record]) -> str:
         if pairs:
             ranked, masked = map(Rate.of, zip(*pairs, strict=True))
             rows.append([f"`{scenario}`", masked, ranked, Paired.of(pairs)])
-    return _table(["Scenario", "Right tool, token by token", "By `rank`", "Difference"], rows)
+    return table(["Scenario", "Right tool, token by token", "By `rank`", "Difference"], rows)
 
 
 def tokens_table(records: Sequence[Record]) -> str:
@@ -159,9 +159,9 @@ def tokens_table(records: Sequence[Record]) -> str:
             whole = median(attempt.prompt_tokens for attempt in tried)
             computed = median(attempt.computed_tokens for attempt in tried)
             rows.append([label, f"{whole:,.0f}", f"{computed:,.0f}"])
-    return _table(["Arm", "In the prompt", "Computed when the allowed set changes"], rows)
+    return table(["Arm", "In the prompt", "Computed when the allowed set changes"], rows)
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [heads, ["---"] * len(heads), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
