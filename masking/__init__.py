@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from masking.agent.policy import Policy
     from masking.agent.workspace import Workspace
     from masking.backends.remote.server import Server
+    from masking.backends.transformers.backend import Local
     from masking.mask import ToolMask
     from masking.tools.files import load_tools
 
@@ -33,6 +34,7 @@ __all__ = [
     "CallStart",
     "Choice",
     "Conversation",
+    "Local",
     "MaskingError",
     "Policy",
     "ReasoningDelta",
@@ -48,6 +50,7 @@ __all__ = [
 
 _HOMES = {
     "Conversation": "agent.conversation",
+    "Local": "backends.transformers.backend",
     "Policy": "agent.policy",
     "Server": "backends.remote.server",
     "ToolMask": "mask",

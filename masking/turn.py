@@ -44,6 +44,22 @@ class Usage:
     """Those of the prompt that a cache held. The rest went through the model."""
     completion_tokens: int
     """The length of `Turn.ids`, which includes the prefill."""
+    spliced: bool = False
+    """Whether some cached tokens were computed under another list of tools, as focus allows."""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's natural log-probabilities, before any penalty or sampling option."""
+
+    id: int
+    token: str
+    raw: float
+    """Without the mask."""
+    masked: float
+    """Among the allowed tokens."""
+    top: tuple["Logprob", ...] = ()
+    """Under `top_logprobs`, the likeliest allowed tokens at its position."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +74,11 @@ class Turn:
     """The prefill and all after it, through the end-of-turn token if there is one."""
     finish: Finish
     masked_mass: float | None = field(default=None, compare=False)
-    """How much the mask overruled the model on a tool's name. None if no logits were seen."""
+    """How far the mask overruled the model on a name or by `narrow`. None without logits."""
     usage: Usage | None = field(default=None, compare=False, repr=False)
     """None for a turn that was parsed, and not generated."""
+    logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)
+    """Under `logprobs=True`, one for each of `ids`."""
 
     def to_message(self) -> dict[str, Any]:
         """The turn as a chat message. Rejected calls are left out."""
@@ -125,3 +143,11 @@ class CallEnd:
 
 
 Event: TypeAlias = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | CallEnd | Turn
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A pause in a backend's work, when `done` of the prompt's `total` tokens have been read."""
+
+    done: int
+    total: int

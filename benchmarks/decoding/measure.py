@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.decoding.requests import Request
 from masking import Choice, ToolMask
-from masking.backends.local import LocalSession
+from masking.backends.local.store import Cache
 from masking.backends.session import Request as Ask
 from masking.backends.transformers.backend import Transformers
 from masking.backends.transformers.cache import KVCache, copy_past
@@ -41,7 +41,7 @@ def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Cloc
     """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
     masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
-    cache = KVCache(model)
+    cache = Transformers(model, tokenizer).runner()
     _, _, prompt_seconds = _watch(model, clock, lambda: cache.score(prompt[:-1]).argmax().tolist())
     runs = {}
     for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
@@ -75,8 +75,9 @@ def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[in
         )
         return list(output[0, ids.shape[1] :].tolist())
     # What `mask.generate` runs, but on the cache that the other arms start from.
-    spare = math.inf if arm == "mask.generate" else -math.inf
-    session = LocalSession(Transformers(model, None), cache.branch(len(prompt)), spare)
+    session = Transformers(model, None).session(None, None, None)
+    session.exact.cache = Cache(cache.branch(len(prompt)))
+    session.spare = math.inf if arm == "mask.generate" else -math.inf
     (turn,) = session.generate([Ask(prompt, constraint)], **keywords)
     return turn.ids[len(constraint.prefill) :]
 

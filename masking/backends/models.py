@@ -11,7 +11,9 @@ from masking.backends.session import Backend
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Model: TypeAlias = "PreTrainedModel | Server"
+    from masking.backends.transformers.backend import Local
+
+Model: TypeAlias = "PreTrainedModel | Local | Server"
 
 
 def as_backend(model: Model, tokenizer: Any) -> Backend:

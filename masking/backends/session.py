@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,7 +11,7 @@ from masking.constraint import Constraint
 from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.turn import Event, Turn
+from masking.turn import Event, Progress, Turn
 
 if TYPE_CHECKING:
     from masking.decoding.runner import Runner
@@ -33,12 +34,21 @@ class Request:
             `OutOfRoom` is raised in place of the `Turn`.
         streamed: whether events are read as they come. If not, a backend may hold them back, so
             that it can retry a reply that breaks off.
+        head: under focus, how many of the prompt's ids are the system text and the tools. The ids
+            after them are the history, which doesn't depend on the list of tools.
+        reread: where the latest user's message stands in the prompt.
+        system: with a head, lets a `Local` serve this request from a history that another session
+            computed under another head, if that had this same system text. With None, whatever
+            comes from the store is exact.
     """
 
     prompt: Sequence[int]
     constraint: Constraint
     room: int | None = None
     streamed: bool = False
+    head: int | None = None
+    reread: range = range(0)
+    system: str | None = None
 
     def fit(self, limit: int, prefill: int) -> int:
         """A limit on the new tokens after a prefill of this length, lowered to the room."""
@@ -46,8 +56,13 @@ class Request:
             raise OutOfRoom
         return limit if self.room is None else min(limit, self.room - prefill)
 
+    def check_room(self, turn: Turn, limit: int, prefill: int) -> None:
+        """Refuse a turn that the room cut off before the caller's own limit would have."""
+        if turn.finish == "length" and self.fit(limit, prefill) < limit:
+            raise OutOfRoom
 
-class Session(Protocol):
+
+class Session(ABC):
     """One conversation's access to a model, and the cache that goes with it.
 
     A session is always handed the whole context and works out for itself how much of that it
@@ -55,23 +70,39 @@ class Session(Protocol):
     """
 
     @property
+    @abstractmethod
     def window(self) -> int | None:
         """The most tokens that the model can attend to, if it says. A server has to be asked."""
 
     @property
     def known_window(self) -> int | None:
         """`window`, or None if it would have to be asked for."""
+        return self.window
+
+    @property
+    def splices(self) -> bool:
+        """Whether a change of head keeps the history's cache. If not, each head has its own."""
+        return False
+
+    @abstractmethod
+    def work(self, request: Request, /, **keywords: Any) -> Generator[Event | Progress, None, None]:
+        """`stream`, with a `Progress` between short pieces of work. It can be closed at any."""
 
     def stream(self, request: Request, /, **keywords: Any) -> Iterator[Event]:
         """The events of one turn. Bad options are refused here, and not at the first event."""
+        events = self.work(request, **keywords)
+        return (event for event in events if not isinstance(event, Progress))
 
+    @abstractmethod
     def generate(self, requests: Sequence[Request], /, **keywords: Any) -> list[Turn]:
         """`num_return_sequences` turns for each request, in the order A A B B."""
 
-    def mark(self, ids: Sequence[int]) -> None:
+    @abstractmethod
+    def mark(self, ids: Sequence[int], head: int | None = None) -> None:
         """Note that this prefix of the context should be kept, to fork from or to return to."""
 
-    def fork(self, ids: Sequence[int], key: str) -> Session:
+    @abstractmethod
+    def fork(self, ids: Sequence[int], key: str, head: int | None = None) -> Session:
         """An independent session, named `key`, that starts with what is cached of `ids`."""
 
 

@@ -10,20 +10,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median_high
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
 
 from masking.decoding.apply import apply_packed, pack_masks
 from masking.decoding.draft import Drafter
-from masking.decoding.guard import Pressure
 from masking.decoding.options import Options
-from masking.decoding.plan import Step, plan, step_at
-from masking.decoding.runner import Ints, Runner, shared_length
+from masking.decoding.plan import plan
+from masking.decoding.readings import Reading, Step, read_logits
+from masking.decoding.runner import LONGEST_PASS, Ints, Runner, shared_length
 from masking.decoding.sampler import Sampler
 from masking.decoding.writer import Writer
-from masking.turn import Event
+from masking.turn import Event, Progress
+
+Happening: TypeAlias = tuple[int, Event | Progress]
+"""An event, with the index of its writer."""
 
 # One more token in a pass costs about an eighth of what getting it right saves. A batch already
 # spreads the fixed cost of a pass over its rows, so there a guess has to be likelier to pay.
@@ -49,7 +52,10 @@ class _Row:
 
     @property
     def chunk(self) -> list[int]:
-        return self.unfed + [step.token for step in self.steps[:-1] if step.token is not None]
+        return self.unfed + self.planned(-1)
+
+    def planned(self, steps: int) -> list[int]:
+        return [step.token for step in self.steps[:steps] if step.token is not None]
 
     def shorten(self, width: int) -> None:
         self.steps = self.steps[: max(0, width - len(self.unfed) + 1)]
@@ -60,29 +66,36 @@ class Decoder(Protocol):
     """What writes the turns of one call: `Loop`, or a runtime's own for options that it lacks."""
 
     options: Options
-    resumes: bool
-    """Whether it can start from a filled cache."""
+    takes_spliced: bool
+    """Whether its cache may count positions from the end of the head."""
+
+    def start(self, cache: Runner, prompts: Sequence[Sequence[int]]) -> int | None:
+        """How many ids of the prompts a cache like this may bring along. None for an empty one."""
 
     def run(
         self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
-    ) -> Iterator[tuple[int, Event]]:
-        """Write every turn to its end, and yield the events with the index of their writer.
-
-        `cache` has one row, which holds the start of all prompts but none of them whole.
-        """
+    ) -> Iterator[Happening]:
+        """Write every turn to its end. `cache` has one row, of at most `start` ids."""
 
 
-@dataclass
 class Loop:
     """The `Decoder` of every local backend."""
 
-    options: Options
-    resumes: bool = True
+    takes_spliced = True
+
+    def __init__(self, options: Options) -> None:
+        self.options, self._sampler = options, Sampler(options)
+
+    def start(self, cache: Runner, prompts: Sequence[Sequence[int]]) -> int | None:
+        """What all prompts start with, which includes the tools, is computed once for a batch."""
+        # Padding would come after the shared part, and not every model can look past a gap.
+        if not cache.ragged and len(set(map(len, prompts))) > 1:
+            return None
+        return min(shared_length(prompts[0][:-1], prompt[:-1]) for prompt in prompts)
 
     def run(
         self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
-    ) -> Iterator[tuple[int, Event]]:
-        sampler = Sampler(self.options)
+    ) -> Iterator[Happening]:
         drafts = cache.croppable and (cache.ragged or len(writers) == 1)
         worthwhile = min(_WORTHWHILE * len(writers), _WORTHWHILE_IN_BATCH)
         rows = [
@@ -90,13 +103,12 @@ class Loop:
                 index,
                 writer,
                 Drafter(writer.prompt, writer.constraint, worthwhile) if drafts else None,
-                set(writer.prompt) if sampler.penalises else set(),
+                set(writer.prompt) if self._sampler.reads_context else set(),
             )
             for index, writer in enumerate(writers)
         ]
         if len(rows) > 1:
-            _fan_out(cache, [writer.prompt for writer in writers])
-        first = True
+            cache.select([0] * len(rows))
         while True:
             for at, row in enumerate(rows):
                 yield from ((row.index, event) for event in _write_forced(row.writer, cache, at))
@@ -106,93 +118,108 @@ class Loop:
             if len(going) < len(rows):
                 cache.select(going)
                 rows = [rows[at] for at in going]
-            _plan_pass(rows, cache, allowance, first)
-            yield from _run_pass(rows, cache, sampler, allowance)
-            first = False
+            total = len(rows[0].writer.prompt)
+            yield rows[0].index, Progress(min(len(cache), total), total)
+            _plan_pass(rows, cache, allowance)
+            yield from _write_pass(rows, cache, self._ask_model(rows, cache), allowance)
 
-
-def _fan_out(cache: Runner, prompts: Sequence[Sequence[int]]) -> None:
-    """Compute what all prompts start with, which includes the tools, once for the whole batch."""
-    shared = min(shared_length(prompts[0][:-1], prompt[:-1]) for prompt in prompts)
-    # Padding would come after the shared part, and not every model can look past a gap.
-    if shared and (cache.ragged or len(set(map(len, prompts))) == 1):
-        cache.score(prompts[0][:shared])
-    cache.select([0] * len(prompts))
+    def _ask_model(self, rows: Sequence[_Row], cache: Runner) -> dict[tuple[int, int], Reading]:
+        """The token, and what else was asked for, at each (row, step) that needs logits."""
+        asked = [
+            (at, offset)
+            for at, row in enumerate(rows)
+            for offset, step in enumerate(row.steps)
+            if step.needs_logits
+        ]
+        chunks, sampler = [row.chunk for row in rows], self._sampler
+        if not asked:
+            cache.feed(chunks, 1)
+            return {}
+        steps = [rows[at].steps[offset] for at, offset in asked]
+        columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
+        unnarrowed = [(i, s.unnarrowed) for i, s in enumerate(steps) if s.unnarrowed is not None]
+        # No mask reaches past `width`, so masks can be packed before the logits' width is known.
+        width, nothing = rows[0].writer.constraint.width, np.zeros(0, np.int64)
+        extras = [
+            pack_masks([step.allowed for step in steps] + [mask for _, mask in unnarrowed], width),
+            np.array([step.token if step.certain else -1 for step in steps], np.int64),
+            _context(rows, asked) if sampler.reads_context else nothing,
+            _turn(rows, asked) if sampler.reads_turn else nothing,
+        ]
+        output, (masks, given, context, turn) = cache.feed(chunks, -min(columns), extras)
+        picked = [output[at, column] for (at, _), column in zip(asked, columns, strict=True)]
+        logits = torch.stack(picked + [picked[i] for i, _ in unnarrowed]).float()
+        masked = torch.full_like(logits, -math.inf)
+        masked[:, :width] = apply_packed(logits[:, :width], masks)
+        count = len(steps)
+        seeds = [
+            (seed, len(rows[at].writer.ids) + offset)
+            for at, offset in asked
+            if (seed := rows[at].writer.seed) is not None
+        ]
+        tokens = torch.where(given < 0, sampler.choose(masked[:count], context, turn, seeds), given)
+        own = (masked[i] for i in range(count, count + len(unnarrowed)))
+        readings = read_logits(steps, tokens, logits[:count], masked[:count], own, self.options)
+        return dict(zip(asked, readings, strict=True))
 
 
 def _write_forced(writer: Writer, cache: Runner, row: int) -> Iterator[Event]:
     while not writer.done:
-        step = step_at(writer, writer.state, len(writer.ids))
+        step = writer.step_at(writer.state, len(writer.ids))
         if step.token is None or step.needs_logits:
             return
-        yield from writer.write(step.token, None, partial(cache.branch, row=row))
+        yield from writer.write(Reading(step.token), partial(cache.branch, row=row))
 
 
-def _plan_pass(rows: Sequence[_Row], cache: Runner, allowance: Allowance, first: bool) -> None:
+def _plan_pass(rows: Sequence[_Row], cache: Runner, allowance: Allowance) -> None:
     for row, held in zip(rows, cache.ids, strict=True):
         row.unfed = row.writer.since(len(held))
         row.steps = plan(row.writer, row.drafter, allowance.tokens)
-    if not first:
+    if len(rows) == 1:
+        return
+    widths = [len(row.chunk) for row in rows]
+    if not cache.ragged:
+        # Only an empty cache takes padding. After that, all go at the pace of the slowest.
+        width = min(widths) if len(cache) else max(widths)
+    elif any(len(held) < len(row.writer.prompt) for row, held in zip(rows, cache.ids, strict=True)):
+        width = min(max(widths), LONGEST_PASS)
+    else:
         # Padding is paid for like any token, so the longer half of the rows feed only a part.
-        # Where there can be no gaps, all go at the pace of the slowest.
-        widths = [len(row.chunk) for row in rows]
-        width = median_high(widths) if cache.ragged else min(widths)
-        for row in rows:
-            row.shorten(width)
+        width = median_high(widths)
+    for row in rows:
+        row.shorten(width)
 
 
-def _run_pass(
-    rows: Sequence[_Row], cache: Runner, sampler: Sampler, allowance: Allowance
-) -> list[tuple[int, Event]]:
-    tokens, pressures = _ask_model(rows, cache, sampler)
-    events = []
+def _write_pass(
+    rows: Sequence[_Row],
+    cache: Runner,
+    readings: dict[tuple[int, int], Reading],
+    allowance: Allowance,
+) -> list[Happening]:
+    events: list[Happening] = []
     for at, row in enumerate(rows):
         for offset, step in enumerate(row.steps):
-            token = step.token if step.certain and step.token is not None else tokens[at, offset]
-            pressure = pressures.get((at, offset))
-            written = row.writer.write(token, pressure, partial(cache.branch, row=at))
+            reading = readings.get((at, offset)) or Reading(step.token or 0)
+            written = row.writer.write(reading, partial(cache.branch, row=at))
             events += [(row.index, event) for event in written]
-            if token != step.token:
+            if reading.token != step.token or row.writer.done:
                 allowance.tokens -= len(row.steps) - 1 - offset
                 break
     cache.take_back([len(row.writer) - 1 for row in rows])
     return events
 
 
-def _ask_model(
-    rows: Sequence[_Row], cache: Runner, sampler: Sampler
-) -> tuple[dict[tuple[int, int], int], dict[tuple[int, int], Pressure]]:
-    """The token chosen at each (row, step) that needs logits, and the pressure in names."""
-    asked = [
-        (at, offset)
-        for at, row in enumerate(rows)
-        for offset, step in enumerate(row.steps)
-        if step.needs_logits
-    ]
-    steps = [rows[at].steps[offset] for at, offset in asked]
-    columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
-    # No mask reaches past `width`, so the masks can be packed before the logits' width is known.
-    width = rows[0].writer.constraint.width
-    extras = [
-        pack_masks([step.allowed for step in steps], width),
-        _seen(rows, asked) if sampler.penalises else np.zeros(0, np.int64),
-    ]
-    output, (masks, seen) = cache.feed([row.chunk for row in rows], -min(columns), extras)
-    logits = torch.stack([output[at, c] for (at, _), c in zip(asked, columns, strict=True)]).float()
-    masked = torch.full_like(logits, -math.inf)
-    masked[:, :width] = apply_packed(logits[:, :width], masks)
-    names = [i for i, step in enumerate(steps) if step.in_name]
-    tokens, pressures = sampler.choose(logits, masked, seen, names)
-    in_names = [asked[i] for i in names]
-    return dict(zip(asked, tokens, strict=True)), dict(zip(in_names, pressures, strict=True))
-
-
-def _seen(rows: Sequence[_Row], asked: Sequence[tuple[int, int]]) -> Ints:
+def _context(rows: Sequence[_Row], asked: Sequence[tuple[int, int]]) -> Ints:
     """The distinct ids before each asked position, padded with repeats: [positions, ids]."""
     for row in rows:
         row.seen.update(row.writer.ids)
-    sets = [
-        [*rows[at].seen, *(step.token for step in rows[at].steps[:offset])] for at, offset in asked
-    ]
+    sets = [[*rows[at].seen, *rows[at].planned(offset)] for at, offset in asked]
     width = max(map(len, sets))
-    return np.array([ids + ids[:1] * (width - len(ids)) for ids in sets], dtype=np.int64)
+    return np.array([ids + ids[:1] * (width - len(ids)) for ids in sets], np.int64)
+
+
+def _turn(rows: Sequence[_Row], asked: Sequence[tuple[int, int]]) -> Ints:
+    """The turn's ids before each asked position, padded with -1: [positions, ids]."""
+    turns = [[*rows[at].writer.ids, *rows[at].planned(offset)] for at, offset in asked]
+    width = max(map(len, turns)) + 1
+    return np.array([ids + [-1] * (width - len(ids)) for ids in turns], np.int64)

@@ -68,7 +68,7 @@ def _walk(
         cache.checkpoint()
         for chain in _chains(nodes[1:]):
             cache.rewind(len(context))
-            yield chain, cache.score(chain[-1], len(chain))
+            yield chain, cache.score([*context[len(cache) :], *chain[-1]], len(chain))
 
 
 def _score_tree(cache: Runner, group: Sequence[Node]) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -11,9 +11,13 @@ import numpy.typing as npt
 import torch
 
 from masking.errors import MaskingError
+from masking.turn import Progress
 
 Ints: TypeAlias = npt.NDArray[np.int64]
 Flags: TypeAlias = npt.NDArray[np.bool_]
+
+# A pass on top of a cache takes an attention mask of its own length times the cache's.
+LONGEST_PASS = 2048
 
 
 class Runner(ABC):
@@ -28,6 +32,8 @@ class Runner(ABC):
         croppable: whether any number of tokens can be taken back.
         ragged: whether rows can move at their own pace, with masked gaps between their tokens.
         takes_trees: whether it has `score_tree`.
+        capacity: the most ids that a row can hold, if the model fails on more.
+        brief_pass: how many tokens make a pass that is short enough to wait for.
     """
 
     ids: list[list[int]]
@@ -35,6 +41,17 @@ class Runner(ABC):
     croppable: bool
     ragged = False
     takes_trees = False
+    capacity: int | None = None
+    brief_pass = LONGEST_PASS
+
+    def __len__(self) -> int:
+        """How many ids the first row holds."""
+        return len(self.ids[0])
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that its cache and checkpoints keep alive."""
 
     @abstractmethod
     def feed(
@@ -69,9 +86,34 @@ class Runner(ABC):
     def branch(self, length: int, row: int = 0) -> Runner:
         """An independent runner with as much of this row's first `length` ids as can be had."""
 
+    def splice(self, other: Runner, count: int) -> None:
+        """Take over what `other` holds at this row's next `count` positions, without a pass."""
+        raise NotImplementedError
+
+    def usable(self, shared: int, total: int) -> int:
+        """How many ids can serve a prompt of `total` that starts with its first `shared`."""
+        return min(shared, total - 1)  # A cache holds no logits, so the last token is fed again.
+
+    def next_length(self, total: int, most: int) -> int:
+        """How far one pass of about `most` tokens should get, on the way to a length of `total`."""
+        return min(total, len(self) + most)
+
+    def read(
+        self, prompt: Sequence[int], end: int, most: int, *, whole: bool = True
+    ) -> Iterator[Progress]:
+        """Feed the only row up to `prompt[:end]`. Unless `whole`, the last pass is left undone."""
+        while len(self) < end and ((stop := self.next_length(end, most)) < end or whole):
+            self.feed([prompt[len(self) : stop]], 1)
+            yield Progress(stop, len(prompt))
+
     def score(self, ids: Sequence[int], keep: int = 1) -> torch.Tensor:
         """Feed the only row, and give the logits after its last `keep` ids: [keep, width]."""
-        return self.feed([ids], keep)[0][0].float()
+        start = len(self)
+        if len(ids) > LONGEST_PASS:
+            whole = [*self.ids[0], *ids]
+            for _ in self.read(whole, len(whole) - keep, LONGEST_PASS, whole=False):
+                pass
+        return self.feed([ids[len(self) - start :]], keep)[0][0].float()
 
     def score_tree(self, ids: Sequence[int], sees: Flags, keep: int) -> torch.Tensor:
         """Like `score`, but id i follows just the ids j with `sees[i, j]`, and none is kept."""
@@ -83,6 +125,14 @@ class Runner(ABC):
             raise MaskingError(
                 f"The model has {self.width} tokens, but the mask's tokenizer has {width}. "
                 "Give the mask the model's own tokenizer."
+            )
+
+    def check_length(self, length: int) -> None:
+        """Refuse more tokens than the model has positions for."""
+        if self.capacity and length > self.capacity:
+            raise MaskingError(
+                f"This takes {length:,} tokens, and the model has only {self.capacity:,} "
+                "positions. Shorten the messages, or list fewer tools."
             )
 
 

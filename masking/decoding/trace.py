@@ -12,6 +12,7 @@ import torch
 from masking.constraint import Constraint, TokenSet
 from masking.decoding.apply import apply_masks
 from masking.decoding.runner import Runner
+from masking.errors import MaskingError
 from masking.tokenizer.vocabulary import Vocabulary
 
 _POSITIONS_PER_PASS = 128  # Bounds the logits in memory.
@@ -63,6 +64,10 @@ class Trace(tuple[Position, ...]):
 def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
     cache.check_width(constraint.width)
+    if strange := [token for token in ids if not 0 <= token < cache.width]:
+        raise MaskingError(
+            f"The model has no token {strange[0]}. Pass a sequence's input ids, and not its labels."
+        )
     ids = list(dropwhile(lambda token: token == pad, ids))
     span = constraint.locate(np.array(ids, dtype=np.intp))
     state, masks = constraint.start_after(span.spill), []
@@ -77,7 +82,7 @@ def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
         allowed = masks[start : start + _POSITIONS_PER_PASS]
         end = span.turn + start + len(allowed)
-        logits = cache.score(ids[len(cache.ids[0]) : end - 1], len(allowed))
+        logits = cache.score(ids[len(cache) : end - 1], len(allowed))
         positions += _positions(
             logits, ids[end - len(allowed) : end], allowed, constraint.vocabulary
         )

@@ -1,20 +1,22 @@
 """One turn while it is being written."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
 
-from masking.constraint import Constraint
-from masking.decoding.guard import Name, Pressure
+from masking.constraint import Constraint, State
+from masking.decoding.guard import Arguments, Branch, Name, Watched
 from masking.decoding.options import Options
-from masking.decoding.runner import Runner
-from masking.turn import Event
-
-Branch: TypeAlias = Callable[[int], "Runner"]
-"""Gives a cache of its own with at most that many of the writer's first ids."""
+from masking.decoding.readings import Reading, Step
+from masking.decoding.stops import StopFilter
+from masking.turn import Event, Logprob, Turn
 
 
 class Writer:
     """Takes a turn's tokens one at a time, from whichever loop chose them.
+
+    Args:
+        copy: which of `num_return_sequences` turns this is.
 
     Attributes:
         prompt: the context, through the assistant header.
@@ -31,6 +33,7 @@ class Writer:
         prefill: Sequence[int],
         limit: int,
         options: Options,
+        copy: int = 0,
     ) -> None:
         self.prompt = prompt
         self.constraint = constraint
@@ -38,12 +41,17 @@ class Writer:
         self.ids: list[int] = []
         self.most = len(prefill) + limit
         self.ends = constraint.ends | set(options.eos_token_id)
+        self.seed = None if options.seed is None else options.seed + copy
         self.state = constraint.start
         self.done = False
-        self._max_masked_mass = options.max_masked_mass
+        self._options = options
         self._parser = constraint.parser(len(prompt))
-        self._name: Name | None = None
+        self._stop = StopFilter(options.stop)
+        self._stop_strings = [text.encode(errors="replace") for text in options.stop_strings]
+        self._watched: Watched | None = None
+        self._vetoed = False
         self._mass = 0.0
+        self._logprobs: list[Logprob] = []
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.ids)
@@ -52,46 +60,81 @@ class Writer:
         """The ids of the prompt and the turn, from this position on."""
         return [*self.prompt[position:], *self.ids[max(0, position - len(self.prompt)) :]]
 
+    def step_at(self, state: State, position: int) -> Step:
+        """What is known of a position of the turn without the model."""
+        constraint = self.constraint
+        allowed, own = constraint.allowed(state), constraint.allowed_without_narrow(state)
+        if own is not None and own.only is not None and own.only == allowed.only:
+            own = None
+        token = self.prefill[position] if position < len(self.prefill) else allowed.only
+        in_name = constraint.in_name(state)
+        return Step(allowed, token, token is not None, in_name, own, self._options.logprobs)
+
     def ends_with(self, token: int, length: int) -> bool:
         """Whether the turn is over if this token makes it `length` long."""
         return length >= self.most or (token in self.ends and length > len(self.prefill))
 
-    def write(self, token: int, pressure: Pressure | None, branch: Branch) -> list[Event]:
-        """Add a token. One that is part of a name comes with the pressure at its position."""
-        self.state = self.constraint.step(self.state, token)
+    def write(self, reading: Reading, branch: Branch) -> list[Event]:
+        """Add a token. That of a watched `Step` comes with what was measured at its position."""
+        token, before = reading.token, self.state
+        self.state = self.constraint.step(before, token)
         self.ids.append(token)
-        events = self._parser.feed([token])
-        if pressure is not None:
-            self._follow_name(token, pressure, branch)
-        if self.ends_with(token, len(self.ids)):
-            events += self.close(stopped=token in self.ends)
+        if reading.logprobs:
+            self._log(reading.logprobs)
+        self._watch(before, reading, branch)  # A veto has to come before the call's last token.
+        events = self._stop.filter(self._parser.feed([token]))
+        stopped = self._stop.stopped or self._completes_a_stop_string(token)
+        if stopped or self.ends_with(token, len(self.ids)):
+            events += self.close(stopped=stopped or token in self.ends)
         return events
 
     def close(self, *, stopped: bool) -> list[Event]:
         """End the turn here. The last event is the `Turn`."""
         self.done = True
-        return self._parser.close(stopped=stopped, masked_mass=self._mass)
+        *events, turn = self._parser.close(stopped=stopped, masked_mass=self._mass)
+        assert isinstance(turn, Turn)
+        logprobs = self._logprobs if self._options.logprobs else None
+        return self._stop.filter([*events, replace(turn, logprobs=logprobs)])
 
-    def _follow_name(self, token: int, pressure: Pressure, branch: Branch) -> None:
-        name = self._name = self._name or Name(self.constraint)
-        name.add(token, pressure)
-        self._mass = max(self._mass, name.mass)
-        if not self.constraint.in_name(self.state):
-            self._name = None
-            if self._max_masked_mass is not None:
-                self._guard(name, self._max_masked_mass, branch)
-
-    def _guard(self, name: Name, limit: float, branch: Branch) -> None:
-        while name.mass > limit:
-            before = self.since(0)[: -len(name)]
-            wanted = name.wanted(branch(len(before) + name.detour), before)
-            if wanted == name.written:  # It only wanted other tokens or punctuation for this name.
-                name.excuse(name.detour)
-                continue
-            instead = f"call {wanted!r}" if wanted else "write something else"
-            self._parser.veto(
-                wanted,
-                f"The model wanted to {instead}, and the mask steered it to {name.written!r} "
-                f"(masked mass {name.mass:.2f}, over the limit of {limit:g}).",
-            )
+    def _watch(self, before: State, reading: Reading, branch: Branch) -> None:
+        """Follow a call's name, then its arguments under `narrow`, and judge each at its end."""
+        constraint, limit = self.constraint, self._options.max_masked_mass
+        in_name = constraint.in_name(before)
+        if in_name and not isinstance(self._watched, Name):
+            self._watched, self._vetoed = Name(constraint), False
+        inside = constraint.in_name if in_name else self._is_narrowed
+        if self._watched is None or not inside(before):
             return
+        watched = self._watched
+        watched.add(reading.token, reading.pressure)
+        self._mass = max(self._mass, watched.mass)
+        if inside(self.state):
+            return
+        if limit is not None and watched.mass > limit and not self._vetoed:
+            veto = watched.judge(limit, self.since(0)[: -len(watched.ids)], branch)
+            if veto:
+                self._vetoed = True
+                self._parser.veto(*veto)
+        tool = constraint.read_name(watched.ids).text if in_name else None
+        self._watched = None if tool is None else Arguments(constraint, tool)
+
+    def _is_narrowed(self, state: State) -> bool:
+        return self.constraint.allowed_without_narrow(state) is not None
+
+    def _completes_a_stop_string(self, token: int) -> bool:
+        if not self._stop_strings or len(self.ids) <= len(self.prefill):
+            return False
+        decode, longest = self.constraint.vocabulary.decode, max(map(len, self._stop_strings))
+        tail, new = decode(self.since(max(0, len(self) - longest))), len(decode([token]))
+        return any(
+            tail.find(stop, max(0, len(tail) - new - len(stop) + 1)) >= 0
+            for stop in self._stop_strings
+        )
+
+    def _log(self, rows: Sequence[tuple[int, float, float]]) -> None:
+        decode = self.constraint.vocabulary.decode
+        chosen, *top = (
+            Logprob(token, decode([token]).decode(errors="backslashreplace"), raw, masked)
+            for token, raw, masked in rows
+        )
+        self._logprobs.append(replace(chosen, top=tuple(one for one in top if one.masked > -inf)))

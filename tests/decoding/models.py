@@ -33,9 +33,9 @@ MASK = ToolMask(TOKENIZER, TOOLS)
 
 
 def build(kind="full", tok=TOKENIZER, seed=0, **config):
-    """A random model whose turns tend to end."""
+    """A random model whose turns tend to end. `kind` is one of ours, or a model type."""
     torch.manual_seed(seed)
-    family, particular = _KINDS[kind]
+    family, particular = _KINDS.get(kind, (kind, {}))
     settings = {
         "vocab_size": len(tok),
         "hidden_size": 16,

@@ -35,7 +35,7 @@ BATCH = [ask("Scroll up, please"), ask("Hi")]
         (ASK, {"prompt_lookup_num_tokens": 4}),
         (ASK, {"use_cache": False}),
         (ASK, {"cache_implementation": "static", "disable_compile": True}),
-        (ASK, {"do_sample": True, "min_p": 0.2}),
+        (ASK, {"do_sample": True, "min_p": 0.2, "min_new_tokens": 1}),
         (BATCH, {"num_beams": 3, "num_return_sequences": 2}),
         (BATCH, {"do_sample": True, "typical_p": 0.5, "num_return_sequences": 2}),
     ],

@@ -7,6 +7,8 @@ import torch
 
 from masking import CallEnd, Choice, Conversation, RejectedCall, ToolMask
 from masking.agent.observations import rejection
+from masking.backends.transformers.backend import Transformers
+from masking.decoding.guard import Arguments, Pressure
 from tests.decoding.models import (
     KINDS,
     MASK,
@@ -14,6 +16,7 @@ from tests.decoding.models import (
     build,
     fed,
     header,
+    probabilities,
     reference_mass,
     scripted,
     watching,
@@ -190,3 +193,80 @@ def test_the_limit_itself_is_allowed():
     mass = MASK.generate(model, ASK, ONLY_CLOSE).masked_mass
     assert MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=mass).calls
     assert not MASK.generate(model, ASK, ONLY_CLOSE, max_masked_mass=mass * 0.99).calls
+
+
+DELETE = tool("delete", {"path": {"type": "string"}, "n": {"type": "integer"}}, ["path"])
+DELETER = ToolMask(TOKENIZER, [DELETE, tool("move", {"to": {"enum": ["up", "down", "left"]}})])
+PATHS = {"path": {"enum": ["thesis.docx", "notes.txt"]}}
+
+
+def narrowed(text, narrow, strength=60.0, kind="full", name="delete", **options):
+    """The choice, the model and the turn when a model that wants `text` meets `narrow`."""
+    choice = Choice.specified(name, narrow={name: narrow}, max_calls=1)
+    model = scripted(text, ASK, strength, kind, DELETER)
+    return choice, model, DELETER.generate(model, ASK, choice, max_new_tokens=90, **options)
+
+
+@pytest.mark.parametrize("options", LOOPS[:3], ids=str)
+@pytest.mark.parametrize(
+    ("wanted", "narrow", "shown"),
+    [
+        ({"path": "temp.log"}, PATHS, '"temp.log"'),
+        ({"path": "notes.txt.bak"}, PATHS, '"notes.txt.bak"'),
+        ({"path": "a", "n": 500}, {"n": {"maximum": 60}}, "500"),
+        ({"path": "a", "n": 5}, {"n": False, "path": {"const": "a"}}, '"a",'),
+    ],
+    ids=["string", "longer string", "number", "key"],
+)
+def test_an_argument_that_narrow_substitutes_is_rejected(wanted, narrow, shown, options):
+    *_, unguarded = narrowed(call("delete", wanted), narrow, **options)
+    assert unguarded.calls[0].arguments != wanted and unguarded.masked_mass > 0.99
+    *_, turn = narrowed(call("delete", wanted), narrow, max_masked_mass=0.5, **options)
+    (rejected,) = turn.rejected
+    assert (rejected.reason, rejected.name, turn.calls) == ("substitution", "delete", [])
+    assert shown in rejected.message and turn.ids == unguarded.ids
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_arguments_that_narrow_allows_pass_the_guard(kind):
+    text = call("delete", {"path": "notes.txt", "n": 3})
+    *_, turn = narrowed(text, PATHS, kind=kind, max_masked_mass=0.01)
+    assert turn.calls[0].arguments == {"path": "notes.txt", "n": 3}
+
+
+def test_what_the_tools_own_schema_takes_is_not_counted_against_narrow():
+    text, narrow = call("move", {"to": "sideways"}), {"to": {"enum": ["up"]}}
+    *_, turn = narrowed(text, narrow, name="move", max_masked_mass=0.5)
+    assert turn.calls[0].arguments == {"to": "up"} and turn.masked_mass < 0.5
+
+
+@pytest.mark.parametrize("options", LOOPS[:3], ids=str)
+def test_the_mass_that_narrow_takes_is_what_its_definition_says(options):
+    text = call("delete", {"path": "notes.txt"})
+    choice, model, turn = narrowed(text, PATHS, strength=12.0, **options)
+    prompt = header(ASK, DELETER)
+    taken = DELETER.allowed(prompt + turn.ids, Choice.specified("delete", max_calls=1))
+    taken &= ~DELETER.allowed(prompt + turn.ids, choice)
+    expected = 1 - (1 - (probabilities(model, prompt, turn.ids) * taken).sum(-1)).prod().item()
+    name = reference_mass(model, prompt, turn.ids, choice, DELETER)
+    assert name < expected < 0.99 and turn.masked_mass == pytest.approx(expected, abs=1e-4)
+
+
+def test_other_tokens_for_an_allowed_value_are_no_substitution():
+    arguments = Arguments(MASK._bind("required"), "browser_open")
+    (he,), (h,) = TOKENIZER.encode("he"), TOKENIZER.encode("h")
+    arguments.add(he, Pressure(0.9, h, first=True))
+    for rest, vetoed in [("e", False), ("o", True)]:
+        model = build()
+        letters = iter([*(TOKENIZER.encode(letter)[0] for letter in rest), TOKENIZER.eos_token_id])
+        model.lm_head.register_forward_hook(
+            lambda *io, letters=letters: io[2].index_fill(2, torch.tensor(next(letters)), 99)
+        )
+        runner = Transformers(model, TOKENIZER).runner()
+        assert bool(arguments.judge(0.5, header(ASK), runner.branch)) == vetoed
+
+
+def test_a_wrong_name_is_reported_before_wrong_arguments():
+    text = call("remove", {"path": "temp.log"})
+    *_, turn = narrowed(text, PATHS, max_masked_mass=0.5)
+    assert [one.name for one in turn.rejected] == ["remove"]

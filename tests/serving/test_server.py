@@ -82,10 +82,12 @@ def test_a_batch_is_asked_for_at_once_and_comes_back_in_order(serve, mask):
         ({"temperature": 0.5, "do_sample": False}, {"temperature": 0}),
         ({"do_sample": True, "top_p": 0.9}, {"temperature": None, "top_p": 0.9}),
         ({"min_new_tokens": 2, "max_new_tokens": 9}, {"min_tokens": 2, "max_tokens": 9}),
+        ({"presence_penalty": 1, "stop": "x"}, {"presence_penalty": 1, "stop": None}),
         ({"cache_salt": "mine"}, {"cache_salt": "mine", "priority": 1}),
         ({}, {"cache_salt": "ours", "priority": 1}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Decoding is greedy")
 def test_options_become_fields(serve, mask, options, fields):
     fake, server = serve(client={"cache_salt": "ours", "extra_body": {"priority": 1}})
     mask.generate(server, ASK, "auto", **options)
@@ -97,6 +99,7 @@ def test_options_become_fields(serve, mask, options, fields):
     [
         ({"num_beams": 2}, "num_beams can't be used with a Server"),
         ({"max_masked_mass": 0.5}, "max_masked_mass can't be used"),
+        ({"logprobs": True}, "logprobs can't be used"),
         ({"max_new_tokens": 0}, "1 or more"),
         ({"temperature": "hot"}, "must be a number"),
         ({"num_return_sequences": 2}, "the same turn 2 times"),
@@ -116,6 +119,22 @@ def test_options_that_change_no_turn_change_no_request(serve, mask):
     mask.generate(server, ASK, "none")
     mask.generate(server, ASK, "none", num_beams=1, pad_token_id=0, use_cache=True)
     assert fake.bodies[0] == fake.bodies[1]
+
+
+def test_a_sampling_option_without_sampling_warns(serve, mask):
+    _, server = serve()
+    with pytest.warns(UserWarning, match="top_p, seed can have no effect"):
+        mask.generate(server, ASK, "none", top_p=0.5, seed=1)
+
+
+def test_stop_acts_on_the_text_alone(serve, mask, small):
+    _, server = serve("Say example, and more", "Say example, and more", OPEN)
+    *events, streamed = mask.stream(server, ASK, "auto", stop="example")
+    turn = mask.generate(server, ASK, "auto", stop="example")
+    assert turn == streamed and (turn.text, turn.finish) == ("Say ", "stop")
+    assert "".join(event.text for event in events) == "Say "
+    assert small.decode(turn.ids) == "Say example"
+    assert "example" in OPEN and mask.generate(server, ASK, "auto", stop="example").calls
 
 
 def test_the_limit_is_cut_to_the_servers_window(serve, mask):

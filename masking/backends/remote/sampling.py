@@ -17,10 +17,13 @@ _FIELDS = {
     "repetition_penalty": "repetition_penalty",
     "min_new_tokens": "min_tokens",
     "seed": "seed",
+    "frequency_penalty": "frequency_penalty",
+    "presence_penalty": "presence_penalty",
 }
-_KNOWN = (*COUNTS, *_FIELDS, "do_sample", "cache_salt", "prefill")
+_KNOWN = (*COUNTS, *_FIELDS, "do_sample", "stop", "cache_salt", "prefill")
 # Code that was written for a local model passes these, and none of them changes a turn.
 _INERT = ("pad_token_id", "bos_token_id", "use_cache")
+_OFF = (("num_beams", 1), ("logprobs", False))
 # In extra_body, these would be overwritten without a word, or change what a reply means.
 _OURS = (
     *("model", "prompt", "response_format", "stop_token_ids", "max_tokens", "temperature"),
@@ -37,7 +40,7 @@ def read_options(keywords: Mapping[str, Any]) -> Options:
             "For a field of the server's own API, pass extra_body to Server."
         )
     check_salt(given.get("cache_salt"))
-    return Options.read({"do_sample": "temperature" in given} | given)
+    return Options.read(given, {"do_sample": "temperature" in given})
 
 
 def sampling_fields(options: Options, copy: int) -> dict[str, Any]:
@@ -79,4 +82,4 @@ def check_extra_body(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _is_inert(name: str, value: object) -> bool:
-    return value is None or name in _INERT or (name == "num_beams" and value == 1)
+    return value is None or name in _INERT or (name, value) in _OFF

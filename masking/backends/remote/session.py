@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
@@ -11,13 +11,14 @@ from masking.backends.remote.audit import Audit
 from masking.backends.remote.client import Client, Reply
 from masking.backends.remote.identity import Sample
 from masking.backends.remote.sampling import read_options, sampling_fields
-from masking.backends.session import OutOfRoom, Request
+from masking.backends.session import Request, Session
 from masking.constraint import Constraint
 from masking.decoding.options import Options, room_within
+from masking.decoding.stops import StopFilter
 from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.turn import Event, Turn, Usage
+from masking.turn import Event, Progress, Turn, Usage
 
 _MOST_AT_ONCE = 64
 
@@ -44,11 +45,10 @@ class _Job(NamedTuple):
     request: Request
     prefill: list[int]
     fields: dict[str, Any]
-    cramped: bool
-    """Whether the request's room lowered the limit."""
+    options: Options
 
 
-class ServerSession:
+class ServerSession(Session):
     """The `Session` of a server. The cache is the server's, so there is nothing to keep here.
 
     Args:
@@ -68,18 +68,18 @@ class ServerSession:
     def known_window(self) -> int | None:
         return self._client.windows.get(tuple(self._sample.ids))
 
-    def mark(self, ids: Sequence[int]) -> None:
+    def mark(self, ids: Sequence[int], head: int | None = None) -> None:
         """A server keeps every prefix that it has room for."""
 
-    def fork(self, ids: Sequence[int], key: str) -> ServerSession:
+    def fork(self, ids: Sequence[int], key: str, head: int | None = None) -> ServerSession:
         return ServerSession(self._client, self._sample, key)
 
-    def stream(self, request: Request, /, **keywords: Any) -> Iterator[Event]:
+    def work(self, request: Request, /, **keywords: Any) -> Generator[Event | Progress, None, None]:
         options = read_options(keywords)
         options.refuse_copies()
         job = self._job(request, options)
         if not request.streamed:
-            return iter(self._whole(job))
+            return (event for event in self._whole(job))
         parts = self._client.stream([*request.prompt, *job.prefill], job.fields, self._key)
         return self._read(parts, job)
 
@@ -92,7 +92,7 @@ class ServerSession:
             replies = list(pool.map(self._whole, jobs)) if jobs[1:] else [self._whole(jobs[0])]
         return [event for events in replies for event in events if isinstance(event, Turn)]
 
-    def _whole(self, job: _Job) -> list[Event]:
+    def _whole(self, job: _Job) -> list[Event | Progress]:
         reply = self._client.complete([*job.request.prompt, *job.prefill], job.fields, self._key)
         return list(self._read([reply], job))
 
@@ -101,35 +101,42 @@ class ServerSession:
         constraint = request.constraint
         prefill = list(constraint.think_prefill) if options.prefill else []
         length = len(request.prompt) + len(prefill)
-        wanted = options.limit(length)
-        limit = request.fit(wanted, len(prefill))
+        limit = request.fit(options.limit(length), len(prefill))
         fields = sampling_fields(options, copy) | {
             # Servers refuse a limit past their window, however short the turn would be.
             "max_tokens": min(limit, room_within(self.window, length)) if self.window else limit,
             "response_format": constraint.structural_tag(prefilled=options.prefill),
             "stop_token_ids": sorted(constraint.ends),
         }
-        return _Job(request, prefill, fields, limit < wanted)
+        return _Job(request, prefill, fields, options)
 
-    def _read(self, parts: Iterable[Reply], job: _Job) -> Iterator[Event]:
+    def _read(self, parts: Iterable[Reply], job: _Job) -> Generator[Event | Progress, None, None]:
         constraint, offset, held = job.request.constraint, len(job.request.prompt), job.prefill
         parser, audit = constraint.parser(offset), Audit(constraint)
+        # A server would find stop strings in thoughts and calls too, so they are searched here.
+        stop = StopFilter(job.options.stop)
         for part in parts:
             ids, held = self._settle(constraint, [*held, *part.ids], part.finish)
-            for event in parser.feed(ids) + (parser.close() if part.finish else []):
+            events: list[Event] = []
+            for some in [[token] for token in ids] if job.options.stop else [ids]:
+                events += [] if stop.stopped else stop.filter(parser.feed(some))
+            if part.finish or stop.stopped:
+                events += stop.filter(parser.close())
+            for event in events:
                 if breach := audit.breach(event):
                     raise MaskingError(
                         f"{self._client!r} ignored the constraint: under {constraint.choice!r} it "
                         f"wrote {self._client.transport.quote(breach)}. Run it with the xgrammar "
                         "backend and no reasoning parser, and let response_format through to it."
                     )
-                if not isinstance(event, Turn):
-                    yield event
-                elif event.finish == "length" and job.cramped:
-                    raise OutOfRoom
-                else:
+                if isinstance(event, Turn):
+                    limit = job.options.limit(offset + len(job.prefill))
+                    job.request.check_room(event, limit, len(job.prefill))
                     cached = min(max(part.cached, 0), offset)
                     yield replace(event, usage=Usage(offset, cached, len(event.ids)))
+                    return
+                yield event
+            yield Progress(offset, offset)
 
     def _settle(
         self, constraint: Constraint, ids: list[int], finish: str | None

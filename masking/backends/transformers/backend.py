@@ -1,26 +1,77 @@
 """The backend of a transformers model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from masking.backends.local import LocalBackend
-from masking.backends.transformers.cache import KVCache, language_model
+from transformers import PreTrainedModel
+
+from masking.backends.local.session import LocalBackend, make_writers
+from masking.backends.local.store import DEFAULT_BYTES, Store
+from masking.backends.session import Request
+from masking.backends.transformers.cache import KVCache, Uncached
 from masking.backends.transformers.delegate import Delegate
 from masking.backends.transformers.settings import Settings
+from masking.backends.transformers.soundness import can_splice
+from masking.backends.transformers.traits import Traits, language_model
 from masking.decoding.loop import Decoder, Loop
+from masking.decoding.writer import Writer
+from masking.errors import MaskingError
+
+
+class Local:
+    """A transformers model with a store of computed prefixes. It goes wherever a model goes.
+
+    All conversations and calls that are given it share the store, from any number of threads.
+    The least recently used is dropped first. After a change of weights or adapters, make another.
+
+    Args:
+        cache_bytes: the most memory that the store holds, on the model's device.
+    """
+
+    def __init__(self, model: PreTrainedModel, cache_bytes: int = DEFAULT_BYTES) -> None:
+        language_model(model)
+        if not isinstance(cache_bytes, int | float) or not 0 <= cache_bytes < 2**63:
+            raise MaskingError(f"cache_bytes must be a number, 0 or more, not {cache_bytes!r:.60}.")
+        self._model, self._store = model, Store(int(cache_bytes))
+
+    def __repr__(self) -> str:
+        store, name = self._store, type(self._model).__name__
+        return f"<Local {name}, with {store.used:,} of {store.budget:,} bytes cached>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty store."""
+        return type(self), (self._model, self._store.budget)
 
 
 class Transformers(LocalBackend):
-    """Each call runs in our own loop if that honours its options, and else in `model.generate`."""
+    """Each call runs in our own loop where that is sure to match `model.generate`, else there."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        config = language_model(model).config.get_text_config()
-        self.model, self.tokenizer = model, tokenizer
-        self.window = getattr(config, "max_position_embeddings", None)
+        self.model: Any = model._model if isinstance(model, Local) else model
+        self.store = model._store if isinstance(model, Local) else None
+        self._tokenizer, self._traits = tokenizer, Traits(self.model)
+        self.window = self._traits.window
+        self._empty = (Uncached if self._traits.reads_whole_input else KVCache)(
+            self.model, self._traits
+        )
 
-    def runner(self) -> KVCache:
-        return KVCache(self.model)
+    @property
+    def splices(self) -> bool:
+        return can_splice(self.model, self._traits)
 
-    def decoder(self, keywords: Mapping[str, Any]) -> Decoder:
-        settings = Settings(self.model, keywords)
-        return Loop(settings.options) if settings.fast else Delegate(settings, self.tokenizer)
+    def runner(self, head: int | None = None) -> KVCache:
+        return self._empty.branch(0) if head is None else KVCache(self.model, self._traits, -head)
+
+    def prepare(
+        self, requests: Sequence[Request], keywords: Mapping[str, Any]
+    ) -> tuple[Decoder, list[Writer]]:
+        settings, traits = Settings(self.model, keywords), self._traits
+        writers = make_writers(requests, settings.options, self._empty)
+        loop = Loop(settings.options)  # It refuses bad sampling options for both.
+        longest = max(len(writer.prompt) + writer.most for writer in writers)
+        # In a batch, the longest row sets the rotation of all.
+        steady = traits.drifts_after or (traits.long_after if writers[1:] else None)
+        fresh = traits.reads_whole_input or longest > (steady or longest)
+        if settings.fast and not fresh and not traits.own_generate:
+            return loop, writers
+        return Delegate(settings, self._tokenizer, resumes=settings.resumes and not fresh), writers

@@ -10,29 +10,31 @@ from masking.decoding.options import COUNTS, Options
 from masking.errors import MaskingError, did_you_mean
 
 # Options of this library, which transformers never gets.
-_OURS = ("prefill", "max_masked_mass", "cache_salt")
+_OURS = (
+    *("prefill", "max_masked_mass", "cache_salt", "seed", "stop", "logprobs", "top_logprobs"),
+    *("frequency_penalty", "presence_penalty"),
+)
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # What our own loop implements of transformers' options.
-_FAST = {
-    *COUNTS,
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-    "eos_token_id",
-}
+_FAST = {*COUNTS, *_SAMPLING, "do_sample", "eos_token_id", "stop_strings"}
 # Settings that can't change a turn: it holds no padding, and its prompt is never empty.
-_INERT = {"pad_token_id", "bos_token_id", "transformers_version"}
+_INERT = {"pad_token_id", "bos_token_id", "transformers_version", "tokenizer"}
 # Values that switch an option off. Many a generation_config.json spells them out.
 _OFF: dict[str, Any] = {
     "use_cache": True,
     "cache_implementation": "dynamic",
     **dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "typical_p"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "min_p"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty"), 0),
     **dict.fromkeys(("early_stopping", "return_dict_in_generate", "output_scores"), False),
     **dict.fromkeys(("output_logits", "output_attentions", "output_hidden_states"), False),
 }
+# With these, transformers can't start from a filled cache, or feeds the prompt again on top of it.
+_OWN_CACHE = (
+    *("cache", "past_key_values", "use_cache", "cache_implementation", "prefill_chunk_size"),
+    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
+    *("custom_generate", "token_healing"),
+)
 # A config may carry entries of its publisher's own, which transformers doesn't read either.
 _KNOWN = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
 _FOR_GENERATE = (
@@ -52,22 +54,37 @@ class Settings:
 
     def __init__(self, model: Any, keywords: Mapping[str, Any]) -> None:
         given = dict(keywords)
-        ours = {name: given.pop(name, None) for name in _OURS}
+        ours = {name: given.pop(name) for name in _OURS if name in given}
         config = given.pop("generation_config", None)
         if not isinstance(config, GenerationConfig | None):
             raise MaskingError(
                 f"generation_config is a transformers.GenerationConfig, not a "
                 f"{type(config).__name__}. You can also pass its options as keywords."
             )
+        defaults = {"top_k": 50} | _set_in(model.generation_config) | _set_in(config)
+        self.options = Options.read(given | ours, defaults)
+        self.values: dict[str, Any] = defaults | given
+        if self.values.get("cache_implementation") == "hybrid":  # transformers reads it as unset.
+            del self.values["cache_implementation"]
+        # transformers refuses a 2 for a 2.0, which is how JSON delivers it, and an empty list.
+        read = {name: getattr(self.options, name) for name in _SAMPLING}
+        read["stop_strings"] = list(self.options.stop_strings) or None
+        if type(penalty := self.values.get("encoder_repetition_penalty")) is int:
+            read["encoder_repetition_penalty"] = float(penalty)
         self.given = _set_in(config) | given
-        self.values: dict[str, Any] = {"top_k": 50} | _set_in(model.generation_config) | self.given
-        self.options = Options.read(self.values | ours)
+        set_anywhere = self.given.keys() | _set_in(model.generation_config)
+        self.given |= {name: value for name, value in read.items() if name in set_anywhere}
         self._check(model)
 
     @property
     def fast(self) -> bool:
         """Whether our own loop honours all of them."""
         return not any(self.uses(name) for name in self.values.keys() - _FAST - _INERT)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether `model.generate` can start from a filled cache."""
+        return not any(map(self.uses, _OWN_CACHE))
 
     def uses(self, name: str) -> bool:
         """Whether this option is set, and not to the value that switches it off."""

@@ -1,0 +1,1 @@
+"""What all backends that run in this process share: sessions, and the caches that they keep."""
