@@ -27,9 +27,13 @@ class Schema(dict[str, Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, pointer: str, keywords: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, pointer: str, keywords: dict[str, Any] | None = None, draft: int | None = None
+    ) -> None:
         super().__init__(keywords or {})
         self.pointer = pointer
+        self.draft = draft or 20
+        """The draft that it was written in. A few keywords mean something else in older ones."""
         self.spelled: dict[str, str] = {}
         """The document's own name for each keyword that was renamed."""
 
@@ -103,7 +107,7 @@ class _Reader:
         if key not in self.schemas:
             if len(self.schemas) > 10 * _MAX_APPLIED:
                 raise explodes()
-            self.schemas[key] = Schema(site.pointer)
+            self.schemas[key] = Schema(site.pointer, draft=site.draft)
             self.pending.append((self.schemas[key], site, scope))
         return self.schemas[key]
 
@@ -111,7 +115,7 @@ class _Reader:
         targets = []
         for name in ["$ref"] if _hides_siblings(site.value, site.draft) else site.value:
             keyword = KEYWORDS.get(name)
-            if not keyword or (site.draft and not keyword.since <= site.draft <= keyword.until):
+            if not keyword or not keyword.counts_in(site.draft):
                 continue
             value = site.value[name]
             if not keyword.test(value):
@@ -171,6 +175,14 @@ def _check_patterns(schema: Schema) -> None:
 
 def _upgrade(schema: Schema) -> None:
     """Respell the keywords of older drafts."""
+    if "divisibleBy" in schema:
+        schema["multipleOf"] = schema.pop("divisibleBy")
+        schema.spelled["multipleOf"] = "divisibleBy"
+    if "disallow" in schema:
+        types = Schema(schema.pointer, {"type": schema.pop("disallow")}, schema.draft)
+        schema["not"], schema.spelled["not"] = types, "disallow"
+    if (bases := schema.pop("extends", None)) is not None:
+        schema["allOf"] = schema.get("allOf", []) + (bases if isinstance(bases, list) else [bases])
     more = schema.pop("additionalItems", None)
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
@@ -220,7 +232,8 @@ def _hides_siblings(schema: dict[str, Any], draft: int | None) -> bool:
 
 
 def _identifier(schema: dict[str, Any], draft: int | None) -> str:
-    identifier = schema.get("id" if draft == 4 or (not draft and "$id" not in schema) else "$id")
+    is_old = draft <= 4 if draft else "$id" not in schema
+    identifier = schema.get("id" if is_old else "$id")
     # A whole document keeps its name beside a `$ref`, or it couldn't be pasted into another.
     hidden = _hides_siblings(schema, draft) and "$schema" not in schema
     return identifier if isinstance(identifier, str) and not hidden else ""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-DRAFTS = {"draft-03": 4, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 19, "2020-12": 20}
+DRAFTS = {"draft-03": 3, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 19, "2020-12": 20}
 
 
 def _is_number(value: Any) -> bool:
@@ -40,8 +40,12 @@ def _is_map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 class Keyword(NamedTuple):
     expected: str
     test: Callable[[Any], bool]
-    since: int = 4
+    since: int = 3
     until: int = 20
+
+    def counts_in(self, draft: int | None) -> bool:
+        """A schema that declares no draft may mix the keywords of all from draft 4 on."""
+        return self.since <= draft <= self.until if draft else self.until >= 4
 
 
 ONE = Keyword("a schema", _is(dict, bool))
@@ -49,23 +53,28 @@ LIST = Keyword("a list of schemas", lambda value: isinstance(value, list) and bo
 MAP = Keyword("an object of schemas", _is(dict))
 _NUMBER = Keyword("a number", _is_number)
 _COUNT = Keyword("a whole number from 0", _is_count)
+_STEP = Keyword("a number above 0", lambda value: _is_number(value) and 0 < value < math.inf)
+_TYPES = Keyword(f"one of {', '.join(TYPES)}, or a list of them", _is_types)
+_SOME = Keyword("a schema or a list of schemas", _is(dict, bool, list))
 _STRING = Keyword("a string", _is(str))
 _EXCLUSIVE = Keyword("a number", lambda value: isinstance(value, bool) or _is_number(value))
 
 KEYWORDS = {
-    "type": Keyword(f"one of {', '.join(TYPES)}, or a list of them", _is_types),
+    "type": _TYPES,
+    "disallow": _TYPES._replace(until=3),
     "enum": Keyword("a list", _is(list)),
     "const": Keyword("a value", _is(object), since=6),
     "minimum": _NUMBER,
     "maximum": _NUMBER,
     "exclusiveMinimum": _EXCLUSIVE,
     "exclusiveMaximum": _EXCLUSIVE,
-    "multipleOf": Keyword("a number above 0", lambda v: _is_number(v) and 0 < v < math.inf),
+    "multipleOf": _STEP,
+    "divisibleBy": _STEP._replace(until=3),
     "minLength": _COUNT,
     "maxLength": _COUNT,
     "pattern": _STRING,
     "format": _STRING,
-    "items": Keyword("a schema or a list of schemas", _is(dict, bool, list)),
+    "items": _SOME,
     "prefixItems": LIST._replace(since=20),
     "additionalItems": ONE,
     "unevaluatedItems": ONE._replace(since=19),
@@ -91,6 +100,7 @@ KEYWORDS = {
     "dependentRequired": Keyword("an object of lists of key names", _is_map_of(_is_names), 19),
     "dependentSchemas": MAP._replace(since=19),
     "allOf": LIST,
+    "extends": _SOME._replace(until=3),
     "anyOf": LIST,
     "oneOf": LIST,
     "not": ONE,
@@ -104,7 +114,7 @@ KEYWORDS = {
 _MAPS = {name for name, keyword in KEYWORDS.items() if keyword.test is MAP.test}
 MAPS = frozenset({*_MAPS, "dependencies", "$defs", "definitions"})
 """Keywords that hold schemas by name."""
-HOLDERS = frozenset({"items", *(n for n, k in KEYWORDS.items() if k.test in (ONE.test, LIST.test))})
+HOLDERS = frozenset(n for n, k in KEYWORDS.items() if k.test in (ONE.test, LIST.test, _SOME.test))
 """Keywords that hold a schema or a list of them."""
 
 

@@ -14,7 +14,7 @@ from masking.schema import regular
 from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Ranges, Regular, merged, outside
 
 _SEARCH_SECONDS = 0.25
-_MAX_SIZE, _LONG = 5_000, 16
+_MAX_SIZE, _MAX_NESTING, _LONG = 5_000, 200, 16
 _MAX_UNROLLED = 100_000  # The `regex` package unrolls repeats, with no timeout.
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
@@ -266,7 +266,7 @@ def _translated(tree: Group) -> tuple[Regular, bool]:
     for counting in (True, False):
         translator = _Translator(counting)
         language = translator.search(tree)
-        if language.size > _MAX_SIZE:
+        if language.size > _MAX_SIZE or language.depth > _MAX_NESTING:
             break
         if not translator.counted or not regular.swells(language):
             return language, translator.exact

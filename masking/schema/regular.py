@@ -40,6 +40,7 @@ class Regular:
     longest: float
     """Bounds on the length of its strings, which are tight if it is plain."""
     size: int
+    depth: int
     plain: bool
     """Whether it needs neither intersection nor complement."""
 
@@ -69,9 +70,9 @@ def _make(
             facts = not nullable[0], int(nullable[0]), math.inf
         case "repeat":
             facts = low == 0 or nullable[0], low * shortest[0], high * (longest[0] or 1)
-    size = 1 + sum(p.size for p in parts)
+    size, depth = 1 + sum(p.size for p in parts), 1 + max((p.depth for p in parts), default=0)
     plain = op not in ("and", "not") and all(p.plain for p in parts)
-    made = Regular(op, parts, ranges, low, high, facts[0], facts[1], facts[2], size, plain)
+    made = Regular(op, parts, ranges, low, high, *facts, size, depth, plain)
     return _INTERNED.setdefault(key, made)
 
 

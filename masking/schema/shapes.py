@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from masking.schema import regular
@@ -95,7 +96,11 @@ class Choices:
     origin: Origin = NOWHERE
 
     def admits(self, value: Any) -> bool:
-        return value in self.values and identity(value) in map(identity, self.values)
+        return not isinstance(value, dict | list) and identity(value) in self._identities
+
+    @cached_property
+    def _identities(self) -> frozenset[object]:
+        return frozenset(map(identity, self.values))
 
 
 Bound: TypeAlias = tuple[float, int]

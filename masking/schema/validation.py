@@ -1,7 +1,8 @@
 """Validating a value with jsonschema, in bounded time.
 
 The keywords that match patterns are ours: jsonschema's use `re`, which can't be interrupted and
-doesn't read ECMA's dialect.
+doesn't read ECMA's dialect. So are those that it checks in quadratic time, and those whose meaning
+depends on the draft.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -20,7 +22,7 @@ from masking.schema.document import Schema, Subschema
 from masking.schema.formats import conforms
 from masking.schema.keywords import escaped
 from masking.schema.patterns import pattern
-from masking.schema.shapes import exact
+from masking.schema.shapes import exact, identity
 
 _SECONDS, _SECONDS_PER_BYTE = 0.5, 2e-5
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -60,6 +62,36 @@ def _all_of(validator: Any, schemas: list[Subschema], value: Any, _: Schema) -> 
         yield from validator.descend(value, schema)
 
 
+def _type(validator: Any, types: str | list[str], value: Any, schema: Schema) -> _Errors:
+    names = [types] if isinstance(types, str) else types
+    # Up to draft 4, an integer is written without a fraction: 2.0 is none.
+    fraction = schema.draft <= 4 and isinstance(value, float)
+    if not any(validator.is_type(value, n) and not (fraction and n == "integer") for n in names):
+        yield ValidationError(f"{value!r} is not of type {', '.join(map(repr, names))}")
+
+
+def _hashable(value: Any) -> Hashable:
+    """A key that two values share if JSON Schema calls them equal."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(each)) for key, each in value.items())
+    return ("array", *map(_hashable, value)) if isinstance(value, list) else identity(value)
+
+
+def _unique(validator: Any, unique: bool, value: Any, _: Schema) -> _Errors:
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError(f"{value!r} has non-unique elements")
+
+
+@lru_cache(maxsize=256)
+def _enumerated(schema: Schema) -> frozenset[Hashable]:
+    return frozenset(map(_hashable, schema["enum"]))
+
+
+def _enum(validator: Any, values: list[Any], value: Any, schema: Schema) -> _Errors:
+    if _hashable(value) not in _enumerated(schema):
+        yield ValidationError(f"{value!r} is not one of {values!r}")
+
+
 def _pattern(validator: Any, source: str, value: Any, _: Schema) -> _Errors:
     if isinstance(value, str) and not _search(source, value):
         yield ValidationError(f"{value!r} does not match {source!r}")
@@ -92,12 +124,23 @@ def _unevaluated(validator: Any, others: Subschema, value: Any, schema: Schema) 
         yield from _remaining(validator, others, value, _evaluated(validator, schema, value))
 
 
-def _remaining(validator: Any, others: Subschema, value: dict[str, Any], done: set[str]) -> _Errors:
-    for key in value:
-        if key not in done and others is False:
-            yield ValidationError(f"{key!r} is not an allowed key")
-        elif key not in done:
-            yield from validator.descend(value[key], others, path=key)
+def _unevaluated_items(validator: Any, others: Subschema, value: Any, schema: Schema) -> _Errors:
+    if isinstance(value, list):
+        yield from _remaining(validator, others, value, _evaluated(validator, schema, value))
+
+
+def _steps(value: Any) -> Any:
+    """The keys of an object, or the indices of an array."""
+    return value if isinstance(value, dict) else range(len(value))
+
+
+def _remaining(validator: Any, others: Subschema, value: Any, done: set[Any]) -> _Errors:
+    for step in _steps(value):
+        if step not in done and others is False:
+            keyed = isinstance(step, str)
+            yield ValidationError(f"{step!r} is not an allowed {'key' if keyed else 'index'}")
+        elif step not in done:
+            yield from validator.descend(value[step], others, path=step)
 
 
 def _declared(schema: Schema, value: dict[str, Any]) -> set[str]:
@@ -105,30 +148,39 @@ def _declared(schema: Schema, value: dict[str, Any]) -> set[str]:
     return {key for key in value if key in names or any(_search(s, key) for s in sources)}
 
 
-def _evaluated(validator: Any, schema: Schema, value: dict[str, Any]) -> set[str]:
-    """The keys that the schema, or a subschema that the value passes, says something about."""
+def _evaluated(validator: Any, schema: Schema, value: Any) -> set[Any]:
+    """The keys or indices that the schema, or a subschema that the value passes, speaks of."""
 
-    def passes(inner: Subschema) -> bool:
-        return next(validator.descend(value, inner), None) is None
+    def passes(inner: Subschema, tested: Any = value) -> bool:
+        return next(validator.descend(tested, inner), None) is None
 
-    if "additionalProperties" in schema:
-        return set(value)
+    keyed = isinstance(value, dict)
+    if ("additionalProperties" if keyed else "items") in schema:
+        return set(_steps(value))
     applied = [inner for name in ("allOf", "anyOf", "oneOf") for inner in schema.get(name, ())]
-    applied += [inner for key, inner in schema.get("dependentSchemas", {}).items() if key in value]
     if "if" in schema:
         applied += [schema["if"], schema.get("then" if passes(schema["if"]) else "else")]
-    keys = _declared(schema, value)
+    steps: set[Any] = set(range(len(schema.get("prefixItems", ()))))
+    if keyed:
+        steps = _declared(schema, value)
+        applied += [s for key, s in schema.get("dependentSchemas", {}).items() if key in value]
+    elif "contains" in schema and schema.draft >= 20:
+        steps |= {i for i, item in enumerate(value) if passes(schema["contains"], item)}
     for inner in applied:
         if isinstance(inner, Schema) and passes(inner):
-            every = "unevaluatedProperties" in inner
-            keys |= set(value) if every else _evaluated(validator, inner, value)
-    return keys
+            every = ("unevaluatedProperties" if keyed else "unevaluatedItems") in inner
+            steps |= set(_steps(value)) if every else _evaluated(validator, inner, value)
+    return steps
 
 
 _Validator: Any = validators.extend(  # type: ignore[no-untyped-call]
     Draft202012Validator,
     {
         "allOf": _all_of,
+        "type": _type,
+        "enum": _enum,
+        "uniqueItems": _unique,
+        "unevaluatedItems": _unevaluated_items,
         "pattern": _pattern,
         "format": _format,
         "multipleOf": _multiple_of,

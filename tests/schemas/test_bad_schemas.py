@@ -1,6 +1,7 @@
 """Invalid schemas, the limits, and `narrow`."""
 
 import json
+import pickle
 import socket
 
 import pytest
@@ -84,6 +85,25 @@ def test_the_error_names_the_file_the_tool_and_the_path(schema, pointer, cause, 
 def test_past_a_limit(schema, cause):
     with pytest.raises(MaskingError, match=cause):
         Probe(schema)
+
+
+@pytest.mark.parametrize("keyword", ["default", "const", "type", "x-extension"])
+def test_a_value_of_any_depth_in_a_schema_works_or_is_refused(keyword):
+    value = 1
+    for depth in range(1, 1001):
+        value = [value] if depth % 2 else {"a": value}
+        if depth == 250 and keyword in ("default", "x-extension"):
+            mask = mask_of(tool("t", {"v": {keyword: value}}))
+            assert mask.prompt(support.ASK, "auto") and pickle.dumps(mask) and not mask.check()
+        elif depth in (260, 600) or depth > 900:
+            with pytest.raises(MaskingError, match="nests deeper than the limit"):
+                mask_of(tool("t", {"v": {keyword: value}}))
+
+
+def test_a_pattern_that_nests_too_deeply_for_the_mask_is_still_validated():
+    probe = Argument({"type": "string", "pattern": "^" + "(?=a)." * 400})
+    assert [gap.keyword for gap in probe.gaps] == ["pattern"]
+    assert probe.accepts("a" * 400) and not probe.accepts("a" * 399)
 
 
 def test_at_the_limits():

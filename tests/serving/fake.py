@@ -35,6 +35,8 @@ class FakeServer(ThreadingHTTPServer):
         text_prompts: "echoed" as ids, "taken" without that, or "refused".
 
     Attributes:
+        models: what /v1/models lists, or None to hide that path.
+        tokenizer_limit: the `max_model_len` of /tokenize, which on SGLang is not the window.
         requests: the headers and the body of each completion that was asked for.
     """
 
@@ -49,6 +51,8 @@ class FakeServer(ThreadingHTTPServer):
         self.text_prompts = text_prompts
         self.script = [reply if isinstance(reply, Reply) else Reply(reply) for reply in script]
         self.default = lambda request: Reply()
+        self.models = [{"id": MODEL, "max_model_len": window}]
+        self.tokenizer_limit = window
         self.requests, self.paths, self.cache = [], [], []
         self.lock, self.over = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -85,6 +89,11 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_GET(self):
+        if self.path != "/v1/models" or self.server.models is None:
+            return self.answer(404, {"detail": "Not Found"})
+        return self.answer(200, {"object": "list", "data": self.server.models})
+
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -97,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/tokenize":
             ids = server.encode(body["prompt"])
             return self.answer(
-                200, {"count": len(ids), "max_model_len": server.window, "tokens": ids}
+                200, {"count": len(ids), "max_model_len": server.tokenizer_limit, "tokens": ids}
             )
         if self.path != "/v1/completions":
             return self.answer(404, {"detail": "Not Found"})
@@ -169,7 +178,9 @@ class _Handler(BaseHTTPRequestHandler):
         return self.write(b"")
 
     def fail(self, fault):
-        self.close_connection = True
+        # After a body that ends properly, the client sends its retry on the same connection.
+        # Closing that would lose the retry whenever it won the race.
+        self.close_connection = fault in ("drop", "stall")
         if fault == "stall":
             self.server.over.wait(20)
         elif fault == "garbage":

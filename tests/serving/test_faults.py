@@ -1,13 +1,17 @@
 """The client, against a server that doesn't behave."""
 
+import html
+import json
 import logging
 import pickle
+import sys
 import traceback
 from base64 import b64encode
+from urllib.parse import quote
 
 import pytest
 
-from masking import Choice, Conversation, MaskingError, Server
+from masking import Choice, Conversation, MaskingError, Server, ToolMask
 from masking.turn import CallEnd, TextDelta
 from tests import support
 from tests.serving.fake import MODEL, Reply
@@ -220,3 +224,56 @@ def test_bad_settings_are_refused(url, options, cause):
     with pytest.raises(MaskingError, match=cause) as raised:
         Server(url, MODEL, **options)
     assert KEY not in str(raised.value)
+
+
+ESCAPES = {
+    "PHP's JSON": lambda key: json.dumps(key).replace("/", "\\/"),
+    "Go's JSON": lambda key: json.dumps(key).replace("&", "\\u0026"),
+    ".NET's JSON": lambda key: json.dumps(key).replace("+", "\\u002B"),
+    "JSON in JSON": lambda key: json.dumps(json.dumps(key).replace("/", "\\/")),
+    "a URL": lambda key: quote(key, safe=""),
+    "HTML": lambda key: html.escape(key).replace("/", "&#x2F;"),
+}
+
+
+@pytest.mark.parametrize("escape", ESCAPES.values(), ids=ESCAPES)
+def test_a_key_is_not_shown_however_the_server_escapes_it(serve, mask, escape):
+    key = 'made/up+"key&s3cret'
+    _, server = serve(Reply(status=401, body=f"Bad key {escape(key)}."), client={"api_key": key})
+    with pytest.raises(MaskingError, match=r"Bad key \W*\*\*\*") as raised:
+        mask.generate(server, ASK, "auto")
+    assert "s3cret" not in str(raised.value)
+
+
+def test_a_login_that_the_server_repeats_in_base64_is_not_shown(serve, mask):
+    fake, _ = serve(key="Basic another")
+    with (
+        Server(fake.url.replace("//", f"//me:{KEY}@"), MODEL) as server,
+        pytest.raises(MaskingError, match=r"Unauthorized: Basic \*\*\*'"),
+    ):
+        mask.generate(server, ASK, "none")
+
+
+def test_the_refusal_of_sglangs_gateway_is_explained(serve, mask):
+    said = (  # As sglang-router 0.3.2 answers a prompt of ids.
+        "Failed to deserialize the JSON body into the target type: prompt: data did not match any "
+        "variant of untagged enum StringOrArray at line 1 column 28"
+    )
+    _, server = serve(Reply(status=422, body=said), tokenize=404)
+    with pytest.raises(MaskingError, match=r"SGLang's gateway.*one of its workers"):
+        mask.generate(server, ASK, "auto")
+
+
+def test_arguments_too_deep_to_check_are_rejected(serve, small):
+    lists = {"type": "array", "items": {"$ref": "#/properties/x"}}
+    _, server = serve(call("t", {"x": 0}).replace("0", "[" * 250 + "]" * 250))
+    mask = ToolMask(small, [support.tool("t", {"x": lists})])
+    turn = mask.generate(server, ASK, "required", max_new_tokens=999)
+    assert not turn.calls and "deep" in turn.rejected[0].message
+
+
+def test_without_httpx_only_making_a_server_fails(monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx", None)
+    assert "httpx" not in vars(sys.modules["masking.backends.remote.transport"])
+    with pytest.raises(MaskingError, match="pip install httpx"):
+        Server("http://localhost", MODEL)

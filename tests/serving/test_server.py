@@ -137,6 +137,36 @@ def test_stop_acts_on_the_text_alone(serve, mask, small):
     assert "example" in OPEN and mask.generate(server, ASK, "auto", stop="example").calls
 
 
+@pytest.mark.parametrize("tokenizer_limit", [16, 10**30])
+@pytest.mark.parametrize(
+    "models",
+    [
+        lambda window: [{"id": "other", "max_model_len": 9}, {"id": MODEL, **window}],
+        lambda window: [{"id": "/the/path/that/SGLang/loaded", **window}],
+        lambda window: [
+            {"id": "other", "max_model_len": 9},
+            {"id": "base", **window},
+            {"id": MODEL, "parent": "base", "max_model_len": None},
+        ],
+    ],
+    ids=["by name", "under another name", "an adapter"],
+)
+def test_the_window_is_the_models_and_not_the_tokenizers(serve, mask, models, tokenizer_limit):
+    window = len(prompt_of(mask)) + 50
+    fake, server = serve(window=window)
+    fake.models, fake.tokenizer_limit = models({"max_model_len": window}), tokenizer_limit
+    assert mask.generate(server, ASK, "none").text == "Hello."
+    assert fake.bodies[0]["max_tokens"] == 50
+
+
+@pytest.mark.parametrize("models", [None, "none", [7, {"id": MODEL}]])
+def test_a_server_that_shows_no_window_still_serves(serve, mask, models):
+    fake, server = serve()
+    fake.models, fake.tokenizer_limit = models, 16
+    assert mask.generate(server, ASK, "none", max_new_tokens=99).text == "Hello."
+    assert fake.bodies[0]["max_tokens"] == 99
+
+
 def test_the_limit_is_cut_to_the_servers_window(serve, mask):
     fake, server = serve(window=len(prompt_of(mask)) + 50)
     assert mask.generate(server, ASK, "none").text == "Hello."

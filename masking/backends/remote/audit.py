@@ -5,6 +5,7 @@ it would be locally. A reply that the tag doesn't match is the server's doing, a
 """
 
 import json
+from contextlib import suppress
 
 from jsonschema import Draft202012Validator, validators
 
@@ -64,8 +65,9 @@ class Audit:
             return "a call that is not a name and its arguments"
         if not (isinstance(name := written["name"], str) and self._constraint.allows(name)):
             return f"a call to {name}"
-        if not _Enforced(self._constraint.tag_schema(name)).is_valid(written["arguments"]):
-            return f"arguments that {name} doesn't take"
+        with suppress(RecursionError):  # The call is rejected anyway, as nesting too deeply.
+            if not _Enforced(self._constraint.tag_schema(name)).is_valid(written["arguments"]):
+                return f"arguments that {name} doesn't take"
         return None
 
 

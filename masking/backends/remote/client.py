@@ -7,11 +7,11 @@ from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from masking.backends.remote.identity import Sample, identify
+from masking.backends.remote.identity import Sample, same_tokenizer, window_of
 from masking.backends.remote.transport import Fault, Transport
 from masking.errors import MaskingError
 
-# vLLM's router and SGLang's gateway each keep a conversation on one worker by their own header.
+# A router keeps a conversation on one worker by such a header: vLLM's router by the first.
 _AFFINITY_HEADERS = ("x-session-id", "x-smg-routing-key")
 
 
@@ -44,15 +44,15 @@ class Client:
         """Make sure, once, that the server has the sample's tokenizer. Returns its window."""
         known = tuple(sample.ids)
         if known not in self.windows:
-            found = identify(self.transport, {**self.defaults, "model": self.model}, sample)
-            if found is None:
+            same = same_tokenizer(self.transport, {**self.defaults, "model": self.model}, sample)
+            if same is None:
                 raise self._no_ids()
-            if not found.same_tokenizer:
+            if not same:
                 raise MaskingError(
                     f"{self!r} has another tokenizer than the mask: it has other ids for a sample "
                     "text. Build the mask with the tokenizer of the model that it serves."
                 )
-            self.windows[known] = found.window
+            self.windows[known] = window_of(self.transport, self.model)
         return self.windows[known]
 
     def complete(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import html
 import json
 import random
+import re
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -60,7 +63,10 @@ class Transport:
             raise MaskingError(
                 "The API key has a character that no HTTP header can hold. Check it."
             )
-        self._secrets = [secret for secret in (key, login and (login[1] or login[0])) if secret]
+        secrets = [key]
+        if login:
+            secrets += [login[1] or login[0], b64encode(":".join(login).encode()).decode()]
+        self._secrets = [_however_escaped(secret) for secret in secrets if secret]
         self._timeout, self._retries = timeout, retries
         self._client = httpx.Client(
             auth=None if key else login,
@@ -73,6 +79,11 @@ class Transport:
 
     def close(self) -> None:
         self._client.close()
+
+    def get(self, path: str) -> Any:
+        """One try: the JSON of the reply."""
+        with self._request(path, None, {}) as response:
+            return self._decode(response.read())
 
     def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Iterator[Any]:
         """One try: the JSON of each server-sent event, or of the one plain reply."""
@@ -112,23 +123,21 @@ class Transport:
         """What a server said, fit for an error: on one line, short, and without the key."""
         text = str(said)
         for secret in self._secrets:
-            for form in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
-                text = text.replace(form, "***")
+            text = secret.sub("***", text)
         return repr(" ".join(text.split())[:300])
 
     @contextmanager
     def _request(
-        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
+        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]
     ) -> Iterator[httpx.Response]:
         import httpx
 
         if self._client.is_closed:
             raise MaskingError(f"The Server for {self.url} was closed. Make a new one.")
-        content = json.dumps(body, separators=(",", ":"))
+        method, url = "GET" if body is None else "POST", self.url + path
+        content = None if body is None else json.dumps(body, separators=(",", ":"))
         try:
-            with self._client.stream(
-                "POST", self.url + path, content=content, headers=headers
-            ) as r:
+            with self._client.stream(method, url, content=content, headers=headers) as r:
                 if not r.is_success:
                     wait = r.headers.get("retry-after", "")
                     seconds = float(wait) if wait.replace(".", "", 1).isdecimal() else 0.0
@@ -160,8 +169,26 @@ class Transport:
         if status in (408, 429) or (status >= 500 and status != 501):
             return Fault(cause, retry_after)
         hint = _HINTS.get(status, "Change what it objects to.")
+        if "prompt" in complaint and "StringOrArray" in complaint:  # The gateway's type for it.
+            hint = (
+                "This looks like SGLang's gateway, which takes no prompt of token ids. "
+                "Give Server the URL of one of its workers."
+            )
         kind = MaskingError if status == 401 else Refusal
         return kind(f"The server at {self.url} refused the request with {cause}. {hint}")
+
+
+def _however_escaped(secret: str) -> re.Pattern[str]:
+    r"""Finds `secret` as JSON, `repr`, a URL or HTML may write it: `/` as `\/` or `%2F`, say."""
+
+    def forms(character: str) -> str:
+        code, quoted = ord(character), json.dumps(character)[1:-1]
+        plain = dict.fromkeys([character, quoted, html.escape(character)])
+        percent = "".join(f"%{byte:02x}" for byte in character.encode())
+        coded = rf"\\u{code:04x}|{percent}|&#0*{code};|&#x0*{code:x};"
+        return rf"\\{{0,3}}(?:{'|'.join(map(re.escape, plain))}|(?i:{coded}))"
+
+    return re.compile("".join(map(forms, secret)))
 
 
 def _complaint(body: bytes) -> str:
