@@ -12,6 +12,15 @@ class MaskingError(Exception):
         return " ".join(line.strip() for line in super().__str__().splitlines())
 
 
+def too_many_tools(tools: int, tokens: int, window: int, history: int = 0) -> MaskingError:
+    """The error for a list of tools that focus can't fit into the context window."""
+    beside = f" beside a history of {history:,}" if history else ""
+    return MaskingError(
+        f"Listing these {tools:,} tools takes {tokens:,} tokens, which{beside} leaves no room in a "
+        f"window of {window:,}. Allow fewer, as with Choice.auto(mask.search(request))."
+    )
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to `word`, however far they are."""
     by_folded = {name.casefold(): name for name in known}

@@ -18,7 +18,7 @@ from masking.backends.remote.hosted import tool_choice
 from masking.backends.session import Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import Constraint, Constraints, Ids
-from masking.errors import MaskingError
+from masking.errors import MaskingError, too_many_tools
 from masking.formats.call_format import CallFormat
 from masking.prompt.call_ids import call_ids, turn_with_unused_ids, with_unused_ids
 from masking.prompt.chat import Chat
@@ -56,6 +56,7 @@ class ToolMask:
         strict: validate all schemas now, and refuse any keyword that the mask can't enforce.
         engine: "llguidance", "outlines", or None to mask the names only.
         eos_token_id: ids that end a turn, beside the template's and the tokenizer's own.
+        focus: list only a choice's tools in its prompt. A `Conversation` still keeps its cache.
     """
 
     def __init__(
@@ -69,7 +70,11 @@ class ToolMask:
         strict: bool = False,
         engine: str | None = "llguidance",
         eos_token_id: int | Sequence[int] | None = None,
+        focus: bool = False,
     ) -> None:
+        if not isinstance(focus, bool):
+            raise MaskingError(f"focus is True or False, not {focus!r:.60}. A choice names tools.")
+        self._focus = focus
         self._tokenizer = tokenizer
         self._catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
         self._chat = Chat(tokenizer, self._catalog.tools, template)
@@ -83,6 +88,7 @@ class ToolMask:
             "extra_keys": extra_keys,
             "engine": engine,
             "eos_token_id": ends,
+            "focus": focus,
         }
         if strict and (gaps := self.check()):
             more = f" (and {len(gaps) - 1} more)" if gaps[1:] else ""
@@ -159,7 +165,7 @@ class ToolMask:
         """
         histories = _histories(messages)
         requests = self._requests(histories, choice, template_kwargs)
-        turns = self._session(model, None).generate(requests, **options)
+        turns = self._session_for(model, requests).generate(requests, **options)
         used, each = [*map(call_ids, histories)], len(turns) // len(histories)
         turns = [turn_with_unused_ids(turn, used[n // each]) for n, turn in enumerate(turns)]
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
@@ -178,7 +184,7 @@ class ToolMask:
         request = replace(
             self._request(history, self._bind(choice), template_kwargs), streamed=True
         )
-        events = self._session(model, None).stream(request, **options)
+        events = self._session_for(model, [request]).stream(request, **options)
         return with_unused_ids(events, call_ids(history))
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
@@ -247,6 +253,14 @@ class ToolMask:
     def _session(self, model: Model, key: str | None) -> Session:
         return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)
 
+    def _session_for(self, model: Model, requests: list[Request]) -> Session:
+        """A session for one call, once it is sure that each list of tools fits its window."""
+        session = self._session(model, None)
+        for request in requests:
+            if request.head and (window := session.window) and request.head >= window:
+                raise too_many_tools(len(request.constraint.names), request.head, window)
+        return session
+
     def _requests(
         self,
         histories: list[list[Message]],
@@ -265,8 +279,17 @@ class ToolMask:
     def _request(
         self, history: list[Message], bound: Constraint, template_kwargs: Mapping[str, Any] | None
     ) -> Request:
+        chat = self._chat.over(bound.names) if self._focus else self._chat
         think = bool(bound.choice.think)
-        return Request(self._chat.encode(history, template_kwargs, think=think), bound)
+        prompt = chat.encode(history, template_kwargs, think=think)
+        if not (self._focus and chat.has_head):
+            return Request(prompt, bound)
+        system = history[0]["content"] if history[0]["role"] == "system" else None
+        variables = {**(chat.think_variables if think else {}), **(template_kwargs or {})}
+        head = chat.opening(system, variables)
+        # The system text can also depend on later messages, and then the head is no prefix.
+        is_prefix = head and prompt[: len(head)] == head
+        return Request(prompt, bound, head=len(head) if is_prefix else None)
 
 
 def _histories(messages: Any) -> list[list[Message]]:

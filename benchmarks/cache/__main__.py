@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.cache import measure, plot
-from benchmarks.cache.workload import make_steps
+from benchmarks.cache.workload import make_restless_steps, make_steps
 
-_STEPS = {"tokens": 50, "latency": 6, "overhead": 500}
+_STEPS = {"tokens": 50, "restless": 50, "latency": 6, "overhead": 500}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,13 +29,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.part == "latency":
         model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
         result = measure.latency(model.to(args.device), tokenizer, steps)
+    elif args.part == "restless":
+        arms = ("mask", "focus", "remove")
+        result = measure.tokens(tokenizer, make_restless_steps(len(steps)), arms)
     else:
         result = getattr(measure, args.part)(tokenizer, steps)
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"{args.part}.json"
     path.write_text(json.dumps({"model": args.model, **result}) + "\n")
     for name, figures in result.get("arms", result).items():
-        if args.part == "tokens":
+        if "arms" in result:
             figures = {key: value for key, value in figures.items() if key != "steps"}
         print(f"{name}: {figures}")
     saved = {file.stem: json.loads(file.read_text()) for file in args.out.glob("*.json")}

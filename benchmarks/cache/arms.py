@@ -1,4 +1,4 @@
-"""Three ways to drive the same run. Each has one KV cache, and reuses all of it that still fits."""
+"""Four ways to drive the same run. Each has one KV cache, and reuses all of it that still fits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -13,11 +13,11 @@ Arm = Callable[[Any, Any, Sequence[Step]], Iterator[tuple[Tokens, list[int], Tur
 """Takes a model, its tokenizer and the steps. Gives each step's counts, prompt and turn."""
 
 
-def masked(
-    model: Any, tokenizer: Any, steps: Sequence[Step]
+def _conversation(
+    model: Any, tokenizer: Any, steps: Sequence[Step], *, focus: bool
 ) -> Iterator[tuple[Tokens, list[int], Turn]]:
-    """Every tool stays in the prompt, and a choice masks those that aren't allowed."""
-    conversation = Conversation(model, ToolMask(tokenizer, TOOLS), system=SYSTEM)
+    """A choice masks the tools that aren't allowed. Under focus they aren't listed either."""
+    conversation = Conversation(model, ToolMask(tokenizer, TOOLS, focus=focus), system=SYSTEM)
     conversation.add_user(TASK)
     for step in steps:
         turn = conversation.step(Choice.specified(*step.allowed), do_sample=False)
@@ -50,7 +50,8 @@ def _rendered_anew(
 
 
 ARMS: dict[str, Arm] = {
-    "mask": masked,
+    "mask": partial(_conversation, focus=False),
+    "focus": partial(_conversation, focus=True),
     "remove": partial(_rendered_anew, remove=True),
     "timestamp": partial(_rendered_anew, remove=False),
 }

@@ -2,9 +2,8 @@
 
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib.metadata import version
 from itertools import pairwise
 from statistics import median
@@ -17,20 +16,20 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.cache.arms import ARMS
 from benchmarks.cache.scripted import Script
 from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
-from masking import Choice, Conversation, ToolMask
+from masking import Choice, Conversation, ToolMask, Turn
 from masking.agent import Tokens
 from masking.agent.stats import total
 from masking.decoding.runner import shared_length
 
 
-def tokens(tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]:
+def tokens(tokenizer: Any, steps: Sequence[Step], names: Iterable[str] = ARMS) -> dict[str, Any]:
     """Each arm's token counts. They don't depend on the weights, so a tiny model stands in."""
     arms = {}
-    for name, arm in ARMS.items():
+    for name in names:
         model, counts, ideal = _stand_in(tokenizer), [], []
         past: list[list[int]] = []
         with _scripted(model, tokenizer, steps) as script:
-            run = tqdm(arm(model, tokenizer, steps), name, len(steps), disable=None)
+            run = _run(name, model, tokenizer, steps, script)
             for step, (count, prompt, turn) in zip(steps, run, strict=True):
                 if tokenizer.decode(turn.ids[:-1]) != step.turn:
                     raise RuntimeError(f"The model left the script in the arm {name!r}.")
@@ -52,21 +51,23 @@ def tokens(tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]:
 
 def latency(model: Any, tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]:
     """Seconds from asking for each step until the logits of its first token are there."""
-    passes: list[float] = []
+    passes: list[tuple[int, float]] = []  # The cache's length after each pass, and the time.
 
-    def clock(_: Any, __: Any, output: Any) -> None:
+    def clock(_: Any, __: Any, kwargs: dict[str, Any], output: Any) -> None:
         output.logits[0, -1, 0].item()  # Waits for an accelerator.
-        passes.append(time.perf_counter())
+        passes.append((kwargs["cache"].get_seq_length(), time.perf_counter()))
 
     with torch.no_grad():
         model(torch.arange(64, device=model.device)[None])  # Pages the weights in.
     tokens(tokenizer, steps[:1])  # Builds what all masks over a tokenizer share.
     seconds: dict[str, list[float]] = {name: [] for name in ARMS}
-    with _scripted(model, tokenizer, steps), model.register_forward_hook(clock):
-        for name, arm in ARMS.items():
+    timed = model.register_forward_hook(clock, with_kwargs=True)
+    with _scripted(model, tokenizer, steps) as script, timed:
+        for name in ARMS:
             started = time.perf_counter()
-            for _ in tqdm(arm(model, tokenizer, steps), name, len(steps), disable=None):
-                seconds[name].append(round(passes[0] - started, 3))
+            for _, prompt, _ in _run(name, model, tokenizer, steps, script):
+                first = next(at for length, at in passes if length >= len(prompt))
+                seconds[name].append(round(first - started, 3))
                 passes.clear()
                 started = time.perf_counter()
     return {"seconds": seconds, **_conditions()}
@@ -97,9 +98,18 @@ def overhead(tokenizer: Any, steps: Sequence[Step]) -> dict[str, Any]:
     return {"steps": len(own), "context": len(conversation.ids), "ms": medians, **_conditions()}
 
 
+def _run(
+    name: str, model: Any, tokenizer: Any, steps: Sequence[Step], script: Script
+) -> Iterator[tuple[Tokens, list[int], Turn]]:
+    arm = ARMS[name](model, tokenizer, steps)
+    for n in tqdm(range(len(steps)), name, disable=None):
+        script.turn = n
+        yield next(arm)
+
+
 def _summary(counts: Sequence[Tokens]) -> dict[str, float]:
     stats = total(tuple(counts))
-    sums = asdict(Tokens(stats.computed, stats.reused, stats.written))
+    sums = {"computed": stats.computed, "reused": stats.reused, "written": stats.written}
     return {**sums, "hit_rate": round(stats.hit_rate, 4), "cost": round(stats.cost(), 5)}
 
 

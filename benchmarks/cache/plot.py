@@ -12,6 +12,7 @@ from masking.agent import Tokens
 _STYLES = {
     "timestamp": ("Timestamp at the top", "#999999"),
     "remove": ("Remove tools", "#D55E00"),
+    "focus": ("Focus", "#009E73"),
     "mask": ("Mask", "#0072B2"),
 }
 
@@ -30,8 +31,10 @@ def draw(tokens: dict[str, Any], latency: dict[str, Any] | None, path: Path) -> 
     figure = Figure(figsize=(3.8 * len(panels), 3.3), layout="constrained")
     for axes, (title, series) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for arm, (label, colour) in _STYLES.items():
-            steps = range(1, len(series[arm]) + 1)
-            axes.plot(steps, series[arm], ".-", label=label, color=colour, markersize=4)
+            values = series.get(arm, [])
+            axes.plot(
+                range(1, len(values) + 1), values, ".-", label=label, color=colour, markersize=4
+            )
         axes.set(title=title, xlabel="Step", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)

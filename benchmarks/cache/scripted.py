@@ -13,10 +13,13 @@ class Script:
 
     Attributes:
         fed: how many tokens have gone into the model.
+        turn: if set, the index of the turn to write. Focus needs it: a splice adds past turns to
+            the cache without a forward pass, and so they can't be counted.
     """
 
     def __init__(self, model: Any, mask: ToolMask, turns: Sequence[str]) -> None:
         self.fed = 0
+        self.turn: int | None = None
         self._turns = turns
         self._vocabulary, self._end = mask._vocabulary, mask._bind("none").end
         self._header = _as_text(mask._chat.header("user")).lstrip(_as_text(self._encode("\n")))
@@ -30,11 +33,12 @@ class Script:
         new, cache = kwargs["input_ids"][0].tolist(), kwargs["cache"]
         self.fed += len(new)
         # The ids ride on the cache, so that they follow it through forks and rewinds.
-        held = getattr(cache, "scripted_ids", "")[: cache.get_seq_length() - len(new)]
+        before = cache.get_seq_length() - len(new)
+        held = getattr(cache, "scripted_ids", "")[:before].ljust(before, "\0")
         seen = cache.scripted_ids = held + _as_text(new)
-        turn = seen.count(self._header) - 1
-        if turn < 0:
+        if not (headers := seen.count(self._header)):
             return
+        turn = headers - 1 if self.turn is None else self.turn
         text = self._turns[turn % len(self._turns)].encode()
         said = [ord(c) for c in seen.rpartition(self._header)[2]]
         for back in range(min(output.logits.shape[1], len(said) + 1)):

@@ -2,7 +2,9 @@
 
 import json
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 SYSTEM = "You are a research assistant. Work step by step, with one tool call at a time."
@@ -54,9 +56,19 @@ def make_steps(count: int, seed: int = 0) -> list[Step]:
         phase = tuple(rng.sample(groups, 2))
         tools = [tool for tool in _TOOLS if tool[0].startswith(phase)]
         for _ in range(rng.randint(1, 3)):
-            name, _, argument, _ = rng.choice(tools)
-            body = {"name": name, "arguments": {argument: " ".join(rng.choices(_WORDS, k=6))}}
-            turn = f"<tool_call>\n{json.dumps(body)}\n</tool_call>"
-            result = " ".join(rng.choices(_WORDS, k=rng.randint(50, 150)))
-            steps.append(Step(tuple(tool[0] for tool in tools), turn, result))
+            steps.append(_step(tools, rng))
     return steps[:count]
+
+
+def make_restless_steps(count: int, seed: int = 0) -> list[Step]:
+    """Each step allows six tools, in a list that no earlier step had."""
+    rng, lists = random.Random(seed), list(combinations(_TOOLS, 6))
+    return [_step(tools, rng) for tools in rng.sample(lists, min(count, len(lists)))]
+
+
+def _step(tools: Sequence[tuple[str, str, str, str]], rng: random.Random) -> Step:
+    name, _, argument, _ = rng.choice(tools)
+    body = {"name": name, "arguments": {argument: " ".join(rng.choices(_WORDS, k=6))}}
+    result = " ".join(rng.choices(_WORDS, k=rng.randint(50, 150)))
+    turn = f"<tool_call>\n{json.dumps(body)}\n</tool_call>"
+    return Step(tuple(tool[0] for tool in tools), turn, result)

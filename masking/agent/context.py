@@ -13,6 +13,8 @@ from masking.agent.observations import Observations, failure, rejection
 from masking.agent.policy import StateMachine
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
+from masking.agent.workspace import require_file_tools
+from masking.constraint import Constraint
 from masking.errors import MaskingError, did_you_mean
 from masking.mask import ToolMask
 from masking.prompt.chat import Chat
@@ -32,6 +34,7 @@ class MaskParts(NamedTuple):
     chat: Chat
     catalog: Catalog
     vocabulary: Vocabulary
+    focus: bool
 
     @classmethod
     def of(cls, mask: ToolMask) -> MaskParts:
@@ -39,14 +42,26 @@ class MaskParts(NamedTuple):
             raise MaskingError(
                 f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
             )
-        return cls(mask._chat, mask._catalog, mask._vocabulary)
+        return cls(mask._chat, mask._catalog, mask._vocabulary, mask._focus)
+
+    def keeps(self, listed: frozenset[str] | None) -> frozenset[str] | None:
+        """What this mask lists of the tools that a conversation has listed so far."""
+        return (
+            frozenset(filter(self.catalog.index.__contains__, listed or ())) if self.focus else None
+        )
+
+
+class Mark(NamedTuple):
+    """A breakpoint: how many parts the transcript had there, and which tools it listed."""
+
+    parts: int
+    listed: frozenset[str] | None = None
 
 
 class Context:
     """A transcript, the policy that follows it, and the window that it has to fit.
 
     Attributes:
-        marks: the number of the transcript's parts before each breakpoint.
         steps: what the latest turns cost, one for each step that this conversation took.
     """
 
@@ -61,7 +76,7 @@ class Context:
         template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self.mask, self.policy, self.observations, self.window = mask, policy, observations, window
-        self.marks = {SYSTEM: 1}
+        self.marks = {SYSTEM: Mark(1)}
         self.steps: tuple[Tokens, ...] = ()
         self.compactions: tuple[Compaction, ...] = ()
         past = _as_json(read_messages(messages), "messages", default=str) if messages else []
@@ -76,7 +91,9 @@ class Context:
             dict(template_kwargs) if isinstance(template_kwargs, Mapping) else template_kwargs
         )
         variables = _as_json(variables or {}, "template_kwargs")
-        self.transcript = Transcript.begin(mask.chat, first, variables, policy.start)
+        self.transcript = Transcript.begin(
+            mask.chat, first, variables, mask.keeps(None), policy.start
+        )
         if history := exchanges(past, {t.name: t.original_name for t in mask.catalog.tools}):
             self.transcript = self.transcript.append_history(history, policy.follow(history))
 
@@ -98,12 +115,20 @@ class Context:
         self.window.admit(used, longer.length - used)
         self.transcript = longer
 
-    def before_step(self) -> Transcript:
+    def listing_for(self, constraint: Constraint) -> Transcript:
+        """The transcript with the tools that a step under `constraint` sees."""
+        if not self.mask.focus or constraint.choice.mode == "none":
+            return self.transcript
+        return self.transcript.listing(frozenset(constraint.names))
+
+    def before_step(self, constraint: Constraint) -> Transcript:
         """What the model reads in the next step. It is kept only if `add_turn` follows."""
-        todo = self.observations.recital(self.transcript.turns)
-        recited = self.transcript.append([todo], self.state) if todo else self.transcript
+        read = self.listing_for(constraint)
+        self.window.admit_list(read, self.transcript)
+        todo = self.observations.recital(read.turns)
+        recited = read.append([todo], self.state) if todo else read
         # It is due again at each try, so one that leaves no room would stop every later step.
-        return self.transcript if self.window.is_cramped(recited.length) else recited
+        return read if self.window.is_cramped(recited.length) else recited
 
     def add_turn(
         self,
@@ -129,7 +154,7 @@ class Context:
         transcript = read.append_turn(turn.to_message(), ids, made, state)
         if made and not turn.calls:
             transcript = self._with_results(transcript, made)
-        self.transcript, self.steps = transcript, (*self.steps, spent_on(turn))
+        self.transcript, self.steps = transcript, (*self.steps, spent_on(turn, self.mask.focus))
 
     def observe(self, given: ToolCall | str, result: object, source: str | None = None) -> None:
         """Give a call its result. With the turn's last, they all join the transcript."""
@@ -167,16 +192,34 @@ class Context:
             )
         if type(keep) is not int or keep < 0:
             raise MaskingError(f"keep is a number of steps, 0 or more, not {keep!r}.")
-        return self._adopt(*self._compacted(keep))
+        return self._adopt(self.transcript, *self._compacted(self.transcript, keep))
 
-    def compact_if_due(self) -> Compaction | None:
-        """Compact if the window is nearly full, and the room gained is worth the cache lost."""
-        used = self.transcript.length
-        if not (self.observations.workspace and self.window.is_nearly_full(used)):
+    def compact_if_due(self, transcript: Transcript) -> Compaction | None:
+        """Compact if the window is nearly full, and the room gained is worth the cache lost.
+
+        Args:
+            transcript: ours, or ours with the list of tools that the next step needs.
+        """
+        if not (self.observations.workspace and self.window.is_nearly_full(transcript.length)):
             return None
-        shorter, swapped = self._compacted(keep=1)
-        worth_it = self.window.is_worth_compacting(used, shorter.length)
-        return self._adopt(shorter, swapped) if worth_it else None
+        shorter, swapped = self._compacted(transcript, keep=1)
+        self.window.admit_list(shorter, self.transcript)
+        worth_it = self.window.is_worth_compacting(transcript.length, shorter.length)
+        return self._adopt(transcript, shorter, swapped) if worth_it else None
+
+    def use(self, mask: MaskParts) -> None:
+        """Go on with another catalog. Without focus, the opening lists all of it."""
+        old = self.transcript
+        if mask.vocabulary.pieces != self.mask.vocabulary.pieces:
+            raise MaskingError("This mask has another tokenizer. Make it with the conversation's.")
+        if mask.chat.format != old.chat.format:
+            raise MaskingError("This mask has another chat template. Give it the conversation's.")
+        if workspace := self.observations.workspace:
+            require_file_tools(workspace, mask.catalog)
+        listed = frozenset(self.mask.catalog.names) if old.listed is None else old.listed
+        new = old.listing(mask.keeps(listed if old.turns else old.listed), mask.chat)
+        self.window.admit_list(new, old)
+        self.mask, self.transcript = mask, new
 
     def mark(self, name: str) -> None:
         self.refuse_while_owed("mark")
@@ -184,7 +227,11 @@ class Context:
             raise MaskingError(
                 f"A breakpoint's name is any string other than {SYSTEM!r}, not {name!r}."
             )
-        self.marks[name] = len(self.transcript.parts)
+        self.marks[name] = Mark(len(self.transcript.parts), self.transcript.listed)
+
+    def at_mark(self, name: str) -> Transcript:
+        parts, listed = self.marks[name]
+        return self.transcript.cut(parts).listing(self.mask.keeps(listed))
 
     def fork(self, at: str | None) -> Context:
         """A copy of how things stand now, or stood at a breakpoint, with nothing spent yet."""
@@ -193,8 +240,8 @@ class Context:
                 f"There is no breakpoint {at!r}. {did_you_mean(str(at), self.marks)}"
             )
         fork = copy(self)
-        fork.transcript = self.transcript if at is None else self.transcript.cut(self.marks[at])
-        fork.marks = {name: n for name, n in self.marks.items() if n <= len(fork.transcript.parts)}
+        fork.transcript = self.transcript if at is None else self.at_mark(at)
+        fork.marks = {n: m for n, m in self.marks.items() if m.parts <= len(fork.transcript.parts)}
         fork.steps, fork.compactions = (), ()
         return fork
 
@@ -231,26 +278,26 @@ class Context:
     def _pending_names(self) -> str:
         return ", ".join(f"{call.name} ({call.id})" for call in self.transcript.pending)
 
-    def _compacted(self, keep: int) -> tuple[Transcript, int]:
+    def _compacted(self, transcript: Transcript, keep: int) -> tuple[Transcript, int]:
         """While no step could be taken, the latest results go too, and at last the errors."""
 
         def size(entry: Entry) -> int:
-            return len(self.transcript.encode([entry], "assistant"))
+            return len(transcript.encode([entry], "assistant"))
 
         def shorten(entry: Entry, errors: bool) -> Entry:
             wanted = entry.swappable or (errors and entry.message.get("is_error"))
             return self.observations.shortened(entry, size) if wanted else entry
 
         for turns, errors in (keep, False), (0, False), (0, True):
-            shorter, swapped = self.transcript.compact(partial(shorten, errors=errors), turns)
+            shorter, swapped = transcript.compact(partial(shorten, errors=errors), turns)
             if not self.window.is_cramped(shorter.length):
                 break
         return shorter, swapped
 
-    def _adopt(self, shorter: Transcript, swapped: int) -> Compaction | None:
+    def _adopt(self, longer: Transcript, shorter: Transcript, swapped: int) -> Compaction | None:
         if not swapped:
             return None
-        record = Compaction(len(self.steps), swapped, self.transcript.length, shorter.length)
+        record = Compaction(len(self.steps), swapped, longer.length, shorter.length)
         self.transcript, self.compactions = shorter, (*self.compactions, record)
         return record
 

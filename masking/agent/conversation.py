@@ -16,7 +16,7 @@ from masking.agent import saved
 from masking.agent.context import SYSTEM, Context, MaskParts
 from masking.agent.loop import Outcome, Run, RunEvent
 from masking.agent.observations import Observations, Variation
-from masking.agent.policy import Chooser, Policy, as_policy, machine_of
+from masking.agent.policy import Chooser, Policy, as_policy, machine_of, policy_of
 from masking.agent.stats import Compaction, Stats, total
 from masking.agent.window import Window
 from masking.agent.workspace import Folder, Workspace, as_workspace, require_file_tools
@@ -29,7 +29,7 @@ from masking.mask import ToolMask
 from masking.prompt.call_ids import with_unused_ids
 from masking.prompt.transcript import Transcript
 from masking.tools.toolbox import Tools
-from masking.turn import CallEnd, Event, ToolCall, Turn
+from masking.turn import CallEnd, Event, Progress, ToolCall, Turn
 
 
 class Conversation:
@@ -38,7 +38,7 @@ class Conversation:
     Whatever raises leaves the conversation as it was. Use one from one thread at a time.
 
     Args:
-        model: a transformers model or a `Server`.
+        model: a transformers model, a `Local` or a `Server`.
         messages: a history to start from. Calls that it leaves unanswered are `pending`.
         policy: picks the choice when `step` is given none: a `Policy`, a function from the
             conversation to a choice, or one choice. By default, `Choice.auto()`.
@@ -48,7 +48,7 @@ class Conversation:
         max_masked_mass: the guard of `ToolMask.generate`, for each step that doesn't set its own.
         window: the most tokens that the context may hold, if fewer than the model's.
         key: names the conversation to a server's router. It is random by default.
-        cache_salt: a server shares cached prefixes only between equal salts. It is never saved.
+        cache_salt: cached prefixes are shared only between equal salts. It is never saved.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Conversation:
 
     @property
     def ids(self) -> list[int]:
-        """A copy of the context. It only ever grows, except in `compact`."""
+        """A copy of the context. It only grows, except in `compact` and where its tools change."""
         return self._context.transcript.ids()
 
     @property
@@ -155,7 +155,8 @@ class Conversation:
         self, choice: ChoiceLike | None = None, **options: Any
     ) -> Generator[Event, None, None]:
         """`step`, as events. The turn joins the context just before the last, the `Turn`."""
-        return self._step(choice, True, options)
+        events = self._step(choice, True, options)
+        return (event for event in events if not isinstance(event, Progress))
 
     def observe(self, call: ToolCall | str, result: object, *, source: str | None = None) -> None:
         """Give a call, or the call with this id, its result: any value, or an exception.
@@ -222,10 +223,22 @@ class Conversation:
             self._keep_marks()
         return compaction
 
+    def use(self, mask: ToolMask) -> None:
+        """Go on with another catalog, for the same tokenizer and template. The policy must fit it.
+
+        Under focus, the history's cache is kept. Without, the next step computes it all again.
+        """
+        parts = MaskParts.of(mask)
+        policy_of(self._context.policy).check(mask)
+        self._measure()
+        self._context.use(parts)
+        self._mask = mask
+        self._keep_marks()
+
     def mark(self, name: str) -> None:
         """Set a breakpoint here, to `fork` from later."""
         self._context.mark(name)
-        self._session.mark(self.ids)
+        self._session.mark(self.ids, _head(self._context.transcript))
 
     def fork(
         self, at: str | None = None, *, workspace: Workspace | str | os.PathLike[str] | None = None
@@ -246,7 +259,7 @@ class Conversation:
             context.window = replace(context.window, compacts=True)
         # Only one server has this history cached, so a fork follows its parent there. Every server
         # soon has the system prompt, so forks from there can spread out.
-        if len(context.transcript.parts) == context.marks[SYSTEM]:
+        if len(context.transcript.parts) == context.marks[SYSTEM].parts:
             key = uuid4().hex
         return copy(self)._take_over(context, key)
 
@@ -277,27 +290,35 @@ class Conversation:
 
     def _step(
         self, choice: ChoiceLike | None, streamed: bool, options: dict[str, Any]
-    ) -> Generator[Event, None, None]:
+    ) -> Generator[Event | Progress, None, None]:
         """The events of one step. Misuse is refused here, and not at the first event."""
         self._context.refuse_while_owed("step")
         if "template_kwargs" in options:
             raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
-        if choice is None:
-            choice = self._context.policy.choose(self.state, self)
+        constraint = self._bind(choice)
         guard = {} if self._guard is None else {"max_masked_mass": self._guard}
         options = {"cache_salt": self._salt, **guard, **options}
-        return self._events(self._context.transcript, self._mask._bind(choice), streamed, options)
+        return self._events(self._context.transcript, constraint, streamed, options)
+
+    def _bind(self, choice: ChoiceLike | None) -> Constraint:
+        # The policy chooses first, since its function may change the mask with `use`.
+        choice = self._context.policy.choose(self.state, self) if choice is None else choice
+        return self._mask._bind(choice)
 
     def _events(
         self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]
-    ) -> Generator[Event, None, None]:
+    ) -> Generator[Event | Progress, None, None]:
         """Nothing changes until the model's turn is complete, and then all changes at once."""
-        read, window = self._context.before_step(), self._measure()
-        prompt = read.prompt()
-        request = Request(prompt, constraint, window.room_for_turn(len(prompt)), streamed)
+        window = self._measure()
+        read = self._context.before_step(constraint)
+        prompt, head = read.prompt(), _head(read)
+        reread = range(0) if head is None else read.latest_request()
+        request = Request(
+            prompt, constraint, window.room_for_turn(len(prompt)), streamed, head, reread
+        )
         calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
         try:
-            for event in with_unused_ids(self._session.stream(request, **options), read.call_ids):
+            for event in with_unused_ids(self._session.work(request, **options), read.call_ids):
                 if isinstance(event, CallEnd):
                     calls[event.call.id] = event.call
                 if isinstance(event, Turn):
@@ -311,16 +332,24 @@ class Conversation:
                     self._context.add_turn(read, event, ids, calls.values(), constraint.names)
                 yield event
         except OutOfRoom:
-            raise window.full(before.length) from None
+            raise window.full(read.length) from None
 
     def _step_of_run(
         self, choice: ChoiceLike | None = None, **options: Any
-    ) -> Iterator[Event | Compaction]:
+    ) -> Iterator[Event | Progress | Compaction]:
+        yield from self._compact_if_due(self._context.transcript)
+        constraint = self._bind(choice)
+        if self._context.mask.focus and self.workspace:  # This step's list may be a longer one.
+            listed = self._context.listing_for(constraint)
+            if listed.head > self._context.transcript.head:
+                yield from self._compact_if_due(listed)
+        yield from self._step(constraint.choice, False, options)
+
+    def _compact_if_due(self, transcript: Transcript) -> Iterator[Compaction]:
         self._measure()
-        if compaction := self._context.compact_if_due():
+        if compaction := self._context.compact_if_due(transcript):
             self._keep_marks()
             yield compaction
-        yield from self._step(choice, False, options)
 
     def _measure(self) -> Window:
         """The window, with the model's own size in it. A server is asked for that once."""
@@ -329,19 +358,24 @@ class Conversation:
 
     def _keep_marks(self) -> None:
         """Have the cache keep each breakpoint within reach."""
-        for parts in self._context.marks.values():
-            self._session.mark(self._context.transcript.ids(parts))
+        for transcript in map(self._context.at_mark, self._context.marks):
+            self._session.mark(transcript.ids(), _head(transcript))
 
     def _take_over(self, context: Context, key: str) -> Conversation:
         """Turn this copy of a conversation into its fork."""
         self._context, self._key = context, key
-        self._session = self._session.fork(self.ids, key)
+        self._session = self._session.fork(self.ids, key, _head(context.transcript))
         return self
 
     def _restore(self, file: saved.SavedFile) -> Conversation:
         file.restore(self._context)
         self._keep_marks()
         return self
+
+
+def _head(transcript: Transcript) -> int | None:
+    """How many ids a backend may swap for another list of tools: none without focus."""
+    return None if transcript.listed is None else transcript.head
 
 
 def _is_share(value: Any) -> bool:

@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from copy import deepcopy
@@ -18,7 +18,7 @@ from masking.agent.context import Context
 from masking.agent.stats import Compaction
 from masking.errors import MaskingError
 from masking.tools.toolbox import Toolbox, Tools
-from masking.turn import Event, ToolCall, Turn
+from masking.turn import Event, Progress, ToolCall, Turn
 
 Reason: TypeAlias = Literal["reply", "final", "max_steps", "rejections"]
 
@@ -65,16 +65,16 @@ class Run:
     def __init__(
         self,
         context: Context,
-        step: Callable[[], Iterable[Event | Compaction]],
+        step: Callable[[], Iterable[Event | Progress | Compaction]],
         tools: Tools,
         max_steps: int,
         max_rejections: int | None,
         on_event: Callback,
         approve: Approver,
     ) -> None:
-        workspace = context.observations.workspace
-        file_tools = workspace.tools if workspace else ()
-        self._toolbox = Toolbox(tools, context.mask.catalog.tools, file_tools)
+        self._context, self._step = context, step
+        self._tools = list(tools) if isinstance(tools, Iterator) else tools
+        self._mask, self._toolbox = context.mask, self._new_toolbox()
         if type(max_steps) is not int or max_steps < 0:
             raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
         if max_rejections is not None and (type(max_rejections) is not int or max_rejections < 1):
@@ -85,7 +85,6 @@ class Run:
             raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
         if approve is not None and not callable(approve):
             raise MaskingError(f"approve must be a function of one call, not {approve!r:.60}.")
-        self._context, self._step = context, step
         self._max_steps, self._max_rejections = max_steps, max_rejections
         self._on_event = on_event or (lambda event: None)
         self._approve = approve
@@ -97,10 +96,12 @@ class Run:
 
         with closing(self._drive()) as items:
             while not isinstance(item := next(items), Outcome):
+                if isinstance(item, Progress):
+                    continue
                 if not isinstance(item, list):
                     emit(item)
                     continue
-                for call, function in self._toolbox.bind(item):
+                for call, function in self._bind(item):
                     verdict = self._approve(deepcopy(call)) if self._approve else True
                     _refuse_awaitable(verdict, "approve")
                     result = self._refusal(verdict) or _attempt(function)
@@ -115,10 +116,12 @@ class Run:
             submit = partial(asyncio.get_running_loop().run_in_executor, thread)
             try:
                 while not isinstance(item := await submit(next, items), Outcome):
+                    if isinstance(item, Progress):  # A point at which the step can be cancelled.
+                        continue
                     if not isinstance(item, list):
                         await _settled(self._on_event(item))
                         continue
-                    bound = self._toolbox.bind(item)
+                    bound = self._bind(item)
                     for group in [bound] if concurrent else [[one] for one in bound]:
                         await self._answer_together(group)
             finally:
@@ -165,7 +168,7 @@ class Run:
                 self._observe(call, MaskingError(_LEFT_RUNNING))
             raise
 
-    def _drive(self) -> Generator[RunEvent | list[ToolCall] | Outcome, None, None]:
+    def _drive(self) -> Generator[RunEvent | Progress | list[ToolCall] | Outcome, None, None]:
         """The events, the calls that must be answered before it goes on, and last the outcome."""
         context, turn, steps, rejections = self._context, None, 0, 0
         while True:
@@ -185,6 +188,16 @@ class Run:
             if turn and not (turn.calls or turn.rejected or (goes_on and turn.finish != "length")):
                 yield Outcome("reply", turn, steps)
                 return
+
+    def _bind(self, calls: list[ToolCall]) -> list[_Bound]:
+        # After `use`, a dict of tools may hold new functions for the new catalog.
+        if self._mask is not self._context.mask:
+            self._mask, self._toolbox = self._context.mask, self._new_toolbox()
+        return self._toolbox.bind(calls)
+
+    def _new_toolbox(self) -> Toolbox:
+        workspace, catalog = self._context.observations.workspace, self._context.mask.catalog
+        return Toolbox(self._tools, catalog.tools, workspace.tools if workspace else ())
 
     def _reason_to_end(self, steps: int, rejections: int) -> Reason | None:
         if self._context.state in self._context.policy.final:

@@ -11,15 +11,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter, ValidationError
 
-from masking.agent.context import SYSTEM, Context, MaskParts
+from masking.agent.context import SYSTEM, Context, Mark, MaskParts
 from masking.agent.policy import Chooser, Policy, StateMachine, Transition, Trigger, policy_of
-from masking.agent.stats import Compaction, Tokens
+from masking.agent.stats import Compaction, Tokens, Way
 from masking.agent.workspace import Workspace, built_in, write_atomically
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.errors import MaskingError
@@ -106,6 +107,13 @@ class _Compaction:
 
 
 @dataclass
+class _Focus:
+    listed: list[str] | None
+    marks: dict[str, list[str]]
+    steps: list[Way | None]
+
+
+@dataclass
 class _Saved:
     tokenizer: str
     header: str
@@ -124,9 +132,10 @@ class _Saved:
     ids: list[int]
     # Version 2. A file that needs none of these is written as version 1, without them.
     max_masked_mass: float | None = None
+    focus: _Focus | None = None
 
 
-_NEW_IN_2 = ("max_masked_mass",)
+_NEW_IN_2 = ("max_masked_mass", "focus")
 
 
 def write(
@@ -147,11 +156,12 @@ def write(
         variation_templates=observations.variation.sources,
         workspace=_save_workspace(observations.workspace, target.parent),
         policy=_save_policy(context.policy),
-        marks=context.marks,
+        marks={name: mark.parts for name, mark in context.marks.items()},
         compactions=[_convert(compaction, _Compaction) for compaction in context.compactions],
         parts=_save_parts(context),
         ids=context.transcript.ids(),
         max_masked_mass=max_masked_mass,
+        focus=_save_focus(context),
     )
     body = {"format": FORMAT, "version": 2, **json.loads(json.dumps(saved, default=vars))}
     if all(body[name] is None for name in _NEW_IN_2):
@@ -199,9 +209,20 @@ class SavedFile:
             CallAndResult(_convert(slot.call, ToolCall), _convert(slot.result, Entry))
             for slot in saved.parts[-1].slots
         ]
-        context.transcript = context.transcript.with_parts(self._parts(context.policy), calls)
-        context.marks = saved.marks
-        context.steps = tuple(_convert(part.usage, Tokens) for part in saved.parts if part.usage)
+        focus, mask = saved.focus or _Focus(None, {}, []), context.mask
+        listed = None if focus.listed is None else frozenset(focus.listed)
+        if mask.focus and listed is None:  # It was saved without focus, and lists every tool.
+            listed = frozenset(mask.catalog.names)
+        transcript = replace(context.transcript, listed=listed)
+        transcript = transcript.with_parts(self._parts(context.policy), calls)
+        context.transcript = transcript.listing(mask.keeps(listed))
+        context.marks = {
+            name: Mark(parts, frozenset(focus.marks.get(name, ())))
+            for name, parts in saved.marks.items()
+        }
+        steps = [_convert(part.usage, Tokens) for part in saved.parts if part.usage]
+        ways = chain(focus.steps, repeat(None))
+        context.steps = tuple(replace(step, focus=next(ways)) for step in steps)
         context.compactions = tuple(_convert(record, Compaction) for record in saved.compactions)
 
     def _parts(self, policy: StateMachine) -> Iterator[Part]:
@@ -282,6 +303,14 @@ def _parse(name: str) -> _Saved:
     if not marked or ends != sorted(ends) or ends[-1] != len(saved.ids):
         raise damaged("its parts, marks and ids don't agree")
     return saved
+
+
+def _save_focus(context: Context) -> _Focus | None:
+    listed, ways = context.transcript.listed, [step.focus for step in context.steps]
+    if listed is None and not any(ways):
+        return None
+    marks = {name: sorted(mark.listed) for name, mark in context.marks.items() if mark.listed}
+    return _Focus(None if listed is None else sorted(listed), marks, ways)
 
 
 def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:

@@ -1,8 +1,11 @@
 """What a conversation's steps cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from masking.turn import Turn
+
+Way: TypeAlias = Literal["splice", "exact"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Tokens:
     """Prompt tokens that the cache held."""
     written: int
     """Tokens of the model's own turn, the prefill included."""
+    focus: Way | None = field(default=None, kw_only=True)
+    """Under focus, "splice" if a history that was computed under other tools was reused."""
 
     @property
     def hit_rate(self) -> float:
@@ -49,20 +54,24 @@ class Stats(Tokens):
         return (
             f"<{len(self.steps):,} steps: {self.computed:,} tokens computed, {self.reused:,} "
             f"reused, {self.written:,} written; hit rate {self.hit_rate:.1%}, "
-            f"cost ${self.cost():.4f}, compactions {len(self.compactions)}>"
+            f"cost ${self.cost():.4f}, compactions {len(self.compactions)}"
+            f"{f', focus {self.focus}' if self.focus else ''}>"
         )
 
 
-def spent_on(turn: Turn) -> Tokens:
+def spent_on(turn: Turn, focus: bool) -> Tokens:
     """What the step that gave `turn` cost."""
     assert turn.usage, "Only a turn that was parsed, and not generated, has no usage."
     reused = turn.usage.cached_tokens
-    return Tokens(turn.usage.prompt_tokens - reused, reused, len(turn.ids))
+    way: Way | None = "splice" if turn.usage.spliced else "exact" if focus else None
+    return Tokens(turn.usage.prompt_tokens - reused, reused, len(turn.ids), focus=way)
 
 
 def total(steps: tuple[Tokens, ...], compactions: tuple[Compaction, ...] = ()) -> Stats:
     """Add up `steps`."""
+    ways = {step.focus for step in steps}
     return Stats(
+        focus="splice" if "splice" in ways else "exact" if "exact" in ways else None,
         computed=sum(step.computed for step in steps),
         reused=sum(step.reused for step in steps),
         written=sum(step.written for step in steps),

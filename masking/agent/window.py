@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from masking.errors import MaskingError
+from masking.errors import MaskingError, too_many_tools
+from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 
 _LONG_TURN = 1024  # As many tokens as `ToolMask.generate` allows by default.
@@ -49,6 +50,19 @@ class Window:
         size, pieces = self.size, vocabulary.pieces
         if size is not None and len(text) > size and len(text) > size * max(map(len, pieces)):
             raise self._too_long(used, f"{len(text):,} characters")
+
+    def admit_list(self, new: Transcript, old: Transcript) -> None:
+        """Refuse a longer list of tools that leaves no room for a step."""
+        if self.size is None or new.head <= old.head or new.length + _SHORTEST_TURN <= self.size:
+            return
+        if new.listed is None:
+            raise MaskingError(
+                f"This catalog takes {new.head:,} tokens, which beside a history of "
+                f"{new.length - new.head:,} leaves no room in a window of {self.size:,}. "
+                "Make the mask with focus=True, to list only the tools that a step allows."
+            )
+        history = new.length - new.head if new.head < self.size else 0
+        raise too_many_tools(len(new.listed), new.head, self.size, history)
 
     def room_for_turn(self, prompt: int) -> int | None:
         """The most ids that can follow a prompt, less one to end a turn that is cut off."""

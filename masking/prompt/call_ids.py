@@ -7,6 +7,7 @@ from typing import TypeVar
 from masking.prompt.messages import Message
 from masking.turn import ArgumentsDelta, CallEnd, CallStart, Event, RejectedCall, ToolCall, Turn
 
+Other = TypeVar("Other")
 Named = TypeVar("Named", bound=ToolCall | RejectedCall | CallStart | ArgumentsDelta)
 
 
@@ -19,7 +20,9 @@ def call_ids(messages: Iterable[Message]) -> set[str]:
     return found
 
 
-def with_unused_ids(events: Iterable[Event], used: Container[str]) -> Iterator[Event]:
+def with_unused_ids(
+    events: Iterable[Event | Other], used: Container[str]
+) -> Iterator[Event | Other]:
     """A turn's events, with a suffix on each call id that is used already.
 
     An id derives from the prompt's length, which recurs when a history is compacted or cut.

@@ -72,11 +72,14 @@ class Transcript:
 
     It never changes: each method gives a new one that shares its parts. So a change takes effect
     whole or not at all, and a fork costs nothing. What a model wrote keeps the ids that it was
-    sampled as, and only new messages are encoded.
+    sampled as, and only new messages are encoded. The history's ids don't depend on the tools, so
+    the opening can be swapped for one with another list.
     """
 
     chat: Chat
     template_kwargs: Mapping[str, Any]
+    listed: frozenset[str] | None = None
+    """Under focus, the names of the tools that the opening lists. None means the whole catalog."""
     parts: tuple[Part, ...] = ()
     open_calls: tuple[CallAndResult, ...] = ()
     """The last turn's calls, while a result is owed. Results wait here, to join in this order."""
@@ -87,15 +90,24 @@ class Transcript:
 
     @classmethod
     def begin(
-        cls, chat: Chat, system: Message | None, template_kwargs: Mapping[str, Any], state: str = ""
+        cls,
+        chat: Chat,
+        system: Message | None,
+        template_kwargs: Mapping[str, Any],
+        listed: frozenset[str] | None = None,
+        state: str = "",
     ) -> Transcript:
-        ids = chat.opening(system["content"] if system else None, template_kwargs)
-        opening = Part("opening", (Entry(system),) if system else (), tuple(ids), state)
-        return cls(chat, template_kwargs).with_parts([opening])
+        empty, entries = cls(chat, template_kwargs, listed), (Entry(system),) if system else ()
+        return empty.with_parts([Part("opening", entries, empty.encode_opening(entries), state)])
 
     @property
     def last(self) -> Part:
         return self.parts[-1]
+
+    @property
+    def head(self) -> int:
+        """The number of ids in the opening."""
+        return len(self.parts[0].ids)
 
     @property
     def pending(self) -> list[ToolCall]:
@@ -112,9 +124,48 @@ class Transcript:
         """All ids, and then those that open an assistant's turn."""
         return self.ids() + self.chat.header(self.last.role)
 
+    def latest_request(self) -> range:
+        """Where the user's latest message stands in `ids()`. A recital of the plan is none."""
+        end = self.length
+        for part in reversed(self.parts):
+            start = end - len(part.ids)
+            for at in reversed(range(len(part.entries))):
+                entry = part.entries[at]
+                if entry.message["role"] != "user" or entry.swappable or entry.file:
+                    continue
+                if len(part.entries) == 1:
+                    return range(start, end)
+                wanted = self.encode(
+                    [entry], part.entries[at - 1].message["role"] if at else "opening"
+                )
+                # Its first id can be a gap that a whole history splits in another way.
+                found = _as_text(part.ids).rfind(_as_text(wanted[1:]))
+                first = start + max(found - 1, 0)
+                return range(first, start + found + len(wanted) - 1 if found >= 0 else end)
+            end = start
+        return range(0)
+
+    def listing(self, listed: frozenset[str] | None, chat: Chat | None = None) -> Transcript:
+        """With an opening that lists these tools, of this chat's catalog or of another's."""
+        if listed == self.listed and chat is None:
+            return self
+        new = replace(self, chat=chat or self.chat, listed=listed)
+        old, *history = self.parts
+        opening = replace(old, ids=new.encode_opening(old.entries))
+        new = replace(
+            new, parts=(opening, *history), length=self.length - self.head + len(opening.ids)
+        )
+        # Some templates write no opening at all without tools, and then no gap after it either.
+        if history and bool(old.ids) != bool(opening.ids):
+            first = history[0]
+            if first.given or first.role != "assistant":
+                first = replace(first, ids=new.encode_history(first.entries))
+            return new.with_parts([opening, first, *history[1:]], self.open_calls)
+        return new
+
     def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
         """With these messages, which are a user's, or all the results of the last turn."""
-        ids = self.encode(entries, self.last.role)
+        ids = self.encode(entries, self.last.role) if self.length else self.encode_history(entries)
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
 
     def append_turn(
@@ -132,7 +183,7 @@ class Transcript:
         for exchange in (*earlier, Exchange(message, [] if owed else calls)):
             entries += [Entry(exchange.message)] if exchange.message else []
             entries += [result for _, result in exchange.calls if result]
-        ids = self._encode_history(entries)
+        ids = self.encode_history(entries)
         part = Part(entries[-1].message["role"], tuple(entries), ids, state, given=True)
         return _extended(self, (part,), calls if owed else ())
 
@@ -152,7 +203,7 @@ class Transcript:
                 entries.append(shorten(entry) if old else entry)
                 swapped += entries[-1] is not entry
             if swapped > before and part.given:
-                part = replace(part, entries=tuple(entries), ids=self._encode_history(entries))
+                part = replace(part, entries=tuple(entries), ids=self.encode_history(entries))
             elif swapped > before:
                 ids = self.encode(entries, parts[-1].role)
                 part = replace(part, entries=tuple(entries), ids=ids)
@@ -163,24 +214,34 @@ class Transcript:
         self, parts: Iterable[Part], open_calls: Iterable[CallAndResult] = ()
     ) -> Transcript:
         """A transcript of these parts, in place of this one's."""
-        return _extended(Transcript(self.chat, self.template_kwargs), tuple(parts), open_calls)
+        return _extended(
+            Transcript(self.chat, self.template_kwargs, self.listed), tuple(parts), open_calls
+        )
 
     def encode(self, entries: Sequence[Entry], after: Role) -> tuple[int, ...]:
         """The ids that these messages have after one with this role."""
         messages = [entry.message for entry in entries]
         return tuple(self.chat.continuation(messages, after, self.template_kwargs))
 
-    def _encode_history(self, entries: Sequence[Entry]) -> tuple[int, ...]:
-        system = [entry.message for entry in self.parts[0].entries]
-        ids = self.chat.history([*system, *(e.message for e in entries)], self.template_kwargs)
+    @property
+    def _listing_chat(self) -> Chat:
+        return self.chat if self.listed is None else self.chat.over(self.listed)
+
+    def encode_opening(self, system: Sequence[Entry]) -> tuple[int, ...]:
+        text = system[0].message["content"] if system else None
+        return tuple(self._listing_chat.opening(text, self.template_kwargs))
+
+    def encode_history(self, entries: Sequence[Entry]) -> tuple[int, ...]:
+        messages = [entry.message for entry in (*self.parts[0].entries, *entries)]
+        ids = tuple(self._listing_chat.history(messages, self.template_kwargs))
         # Not our own opening: a loaded one may list the tools in another order or wording.
-        start = self.chat.opening(system[0]["content"] if system else None, self.template_kwargs)
+        start = self.encode_opening(self.parts[0].entries)
         if ids[: len(start)] != start:
             raise MaskingError(
                 "The chat template changes the system prompt for these messages, so the "
                 "conversation can't grow by appending. Give the mask template='hermes'."
             )
-        return tuple(ids[len(start) :])
+        return ids[len(start) :]
 
 
 def _extended(
@@ -194,6 +255,11 @@ def _extended(
         turns=base.turns + sum(part.turns for part in parts),
         call_ids=base.call_ids | call_ids(e.message for part in parts for e in part.entries),
     )
+
+
+def _as_text(ids: Sequence[int]) -> str:
+    """One character for each id, since strings can be searched quickly."""
+    return "".join(map(chr, ids))
 
 
 def exchanges(messages: Sequence[Message], original_names: Mapping[str, str]) -> list[Exchange]:

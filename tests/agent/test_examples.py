@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.cache import measure
 from benchmarks.cache.__main__ import main
 from benchmarks.cache.scripted import Script
-from benchmarks.cache.workload import make_steps
+from benchmarks.cache.workload import make_restless_steps, make_steps
 from examples import granite_agent, mcp_agent
 from tests import support
 from tests.agent.support import plain_mask, results
@@ -56,7 +56,15 @@ def test_the_benchmark_counts_what_each_arm_computes(tmp_path):
     assert (tmp_path / "cache.png").stat().st_size
 
 
+def test_with_a_new_list_at_each_step_focus_has_removings_prompts_and_computes_less(granite):
+    result = measure.tokens(granite, make_restless_steps(4), ("focus", "remove"))
+    focus, remove = (arm["steps"] for arm in result["arms"].values())
+    assert result["subset_changes"] == 3
+    assert [sum(step[:2]) for step in focus] == [sum(step[:2]) for step in remove]
+    assert focus[-1][0] < remove[-1][0]
+
+
 def test_the_benchmark_times_every_step(granite):
     seconds = measure.latency(tiny_model(granite), granite, make_steps(2))["seconds"]
-    assert [len(times) for times in seconds.values()] == [2, 2, 2]
+    assert [len(times) for times in seconds.values()] == [2, 2, 2, 2]
     assert len(measure.overhead(granite, make_steps(10))["ms"]) == 10
