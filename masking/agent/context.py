@@ -91,6 +91,9 @@ class Context:
             dict(template_kwargs) if isinstance(template_kwargs, Mapping) else template_kwargs
         )
         variables = _as_json(variables or {}, "template_kwargs")
+        # Some templates switch thinking on in the system prompt, which can't change later.
+        if isinstance(variables, dict) and policy.thinks:
+            variables = {**mask.chat.think_variables, **variables}
         self.transcript = Transcript.begin(
             mask.chat, first, variables, mask.keeps(None), policy.start
         )
@@ -134,9 +137,8 @@ class Context:
         self,
         read: Transcript,
         turn: Turn,
-        ids: Sequence[int],
         calls: Iterable[ToolCall | RejectedCall],
-        available: Sequence[str],
+        constraint: Constraint,
     ) -> None:
         """Append the turn that the model wrote after `read`, and answer its rejected calls.
 
@@ -146,11 +148,12 @@ class Context:
         made = [
             CallAndResult(deepcopy(call))
             if isinstance(call, ToolCall)
-            else CallAndResult(None, rejection(call, available))
+            else CallAndResult(None, rejection(call, constraint.names))
             for call in calls
         ]
         replied = not made and turn.finish != "length"
         state = (replied and self.policy.after(self.state, "reply")) or self.state
+        ids = read.chat.end_turn(turn.ids, bool(made), constraint.ends)
         transcript = read.append_turn(turn.to_message(), ids, made, state)
         if made and not turn.calls:
             transcript = self._with_results(transcript, made)
@@ -282,7 +285,8 @@ class Context:
         """While no step could be taken, the latest results go too, and at last the errors."""
 
         def size(entry: Entry) -> int:
-            return len(transcript.encode([entry], "assistant"))
+            as_text = Entry({"role": "user", "content": entry.message["content"]})
+            return len(transcript.encode([as_text], "assistant"))
 
         def shorten(entry: Entry, errors: bool) -> Entry:
             wanted = entry.swappable or (errors and entry.message.get("is_error"))

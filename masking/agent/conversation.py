@@ -25,6 +25,7 @@ from masking.backends.session import OutOfRoom, Request
 from masking.choice import ChoiceLike
 from masking.constraint import Constraint
 from masking.errors import MaskingError
+from masking.formats.template import HERMES
 from masking.mask import ToolMask
 from masking.prompt.call_ids import with_unused_ids
 from masking.prompt.transcript import Transcript
@@ -285,6 +286,10 @@ class Conversation:
             workspace: where the workspace is now, if it has moved.
         """
         file = saved.SavedFile(path, MaskParts.of(mask))
+        if file.needs_our_template:
+            make, arguments = mask.__reduce__()
+            mask = make(*arguments, template=HERMES)
+        file.check_template(MaskParts.of(mask))
         conversation = cls(model, mask, cache_salt=cache_salt, **file.settings(policy, workspace))
         return conversation._restore(file)
 
@@ -327,9 +332,7 @@ class Conversation:
                             "The conversation changed during this step. Take it again."
                         )
                     calls |= {call.id: call for call in event.rejected}
-                    ended = bool(event.ids) and event.ids[-1] in constraint.ends
-                    ids = event.ids if ended else [*event.ids, constraint.end]
-                    self._context.add_turn(read, event, ids, calls.values(), constraint.names)
+                    self._context.add_turn(read, event, calls.values(), constraint)
                 yield event
         except OutOfRoom:
             raise window.full(read.length) from None

@@ -51,6 +51,10 @@ class StateMachine:
         self._out = {name: self._leaving(name, transitions) for name in self.names}
         self.check_reachable(lambda transition: True)
 
+    @property
+    def thinks(self) -> bool:
+        return any(isinstance(choice, Choice) and choice.think for choice in self.choices.values())
+
     def choose(self, state: str, conversation: object) -> Choice:
         if state not in self.choices:
             raise MaskingError(

@@ -177,12 +177,25 @@ def write(
 
 
 class SavedFile:
-    """A saved conversation that has been read, and found to fit a mask."""
+    """A saved conversation that has been read, and found to fit a mask's tokenizer and tools.
+
+    Attributes:
+        needs_our_template: whether it was written with the built-in template, which the first
+            release put in place of some models' own.
+    """
 
     def __init__(self, path: str | os.PathLike[str], mask: MaskParts) -> None:
         self._name = _named(path)
         self._saved = _parse(self._name)
         _check_mask(self._saved, mask, self._name)
+        self.needs_our_template = mask.chat.needs_ours(self._saved.ids[: self._saved.parts[0].end])
+
+    def check_template(self, mask: MaskParts) -> None:
+        if self._saved.header != mask.chat.format.after_user.header:
+            raise MaskingError(
+                f"{self._name} was saved with another chat template, whose turns open with "
+                f"{self._saved.header!r}. Give the mask the same template."
+            )
 
     def settings(
         self,
@@ -213,7 +226,9 @@ class SavedFile:
         listed = None if focus.listed is None else frozenset(focus.listed)
         if mask.focus and listed is None:  # It was saved without focus, and lists every tool.
             listed = frozenset(mask.catalog.names)
-        transcript = replace(context.transcript, listed=listed)
+        transcript = replace(
+            context.transcript, template_kwargs=saved.template_kwargs, listed=listed
+        )
         transcript = transcript.with_parts(self._parts(context.policy), calls)
         context.transcript = transcript.listing(mask.keeps(listed))
         context.marks = {
@@ -319,11 +334,8 @@ def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
             f"{name} was saved with another tokenizer, so its ids would be read as other text. "
             "Load it with a mask for the same model."
         )
-    if saved.header != mask.chat.format.after_user.header:
-        raise MaskingError(
-            f"{name} was saved with another chat template, whose turns open with "
-            f"{saved.header!r}. Give the mask the same template."
-        )
+    if not all(0 <= token < mask.vocabulary.size for token in set(saved.ids)):
+        raise MaskingError(f"{name} is damaged: it has ids of no token. Load an earlier copy.")
     tools = _tool_digests(mask)
     for each in mask.catalog.tools:  # An earlier version may have read its definition otherwise.
         if saved.tools.get(each.name) in {_digest(reading)[:16] for reading in each.readings()}:

@@ -165,7 +165,11 @@ class Transcript:
 
     def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
         """With these messages, which are a user's, or all the results of the last turn."""
-        ids = self.encode(entries, self.last.role) if self.length else self.encode_history(entries)
+        ids = (
+            self.encode(entries, self.last.role, self.parts)
+            if self.length
+            else self.encode_history(entries)
+        )
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
 
     def append_turn(
@@ -205,7 +209,7 @@ class Transcript:
             if swapped > before and part.given:
                 part = replace(part, entries=tuple(entries), ids=self.encode_history(entries))
             elif swapped > before:
-                ids = self.encode(entries, parts[-1].role)
+                ids = self.encode(entries, parts[-1].role, parts)
                 part = replace(part, entries=tuple(entries), ids=ids)
             parts.append(part)
         return self.with_parts(parts, self.open_calls), swapped
@@ -218,10 +222,13 @@ class Transcript:
             Transcript(self.chat, self.template_kwargs, self.listed), tuple(parts), open_calls
         )
 
-    def encode(self, entries: Sequence[Entry], after: Role) -> tuple[int, ...]:
-        """The ids that these messages have after one with this role."""
+    def encode(
+        self, entries: Sequence[Entry], after: Role, past: Sequence[Part] = ()
+    ) -> tuple[int, ...]:
+        """The ids of these messages after one with this role. Results need their calls' `past`."""
         messages = [entry.message for entry in entries]
-        return tuple(self.chat.continuation(messages, after, self.template_kwargs))
+        earlier = (entry.message for part in reversed(past) for entry in reversed(part.entries))
+        return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
 
     @property
     def _listing_chat(self) -> Chat:
