@@ -317,7 +317,7 @@ class Conversation:
         window = self._measure()
         read = self._context.before_step(constraint)
         prompt, head = read.prompt(), _head(read)
-        reread = range(0) if head is None else read.latest_request()
+        reread = read.latest_request() if head else range(0)
         request = Request(
             prompt, constraint, window.room_for_turn(len(prompt)), streamed, head, reread
         )
@@ -377,8 +377,10 @@ class Conversation:
 
 
 def _head(transcript: Transcript) -> int | None:
-    """How many ids a backend may swap for another list of tools: none without focus."""
-    return None if transcript.listed is None else transcript.head
+    """Under focus, how many ids a backend may swap. With 0, each list gets a cache of its own."""
+    if transcript.listed is None:
+        return None
+    return transcript.head if transcript.chat.has_head else 0
 
 
 def _is_share(value: Any) -> bool:

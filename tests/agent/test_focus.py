@@ -184,6 +184,16 @@ def test_a_model_with_learned_positions_stays_exact_with_a_cache_for_each_list(m
     assert conversation.stats.steps[2].reused >= conversation.stats.steps[0].computed
 
 
+def test_a_template_that_lists_the_tools_last_stays_exact_with_a_cache_for_each_list(model):
+    listing, loop, rest = support.TEMPLATE_WITH_EMPTY_THINK.partition("{% for m in messages %}")
+    history, prompt, end = rest.partition("{% if add_generation_prompt %}")
+    mask = ToolMask(TOKENIZER, TOOLS, template=loop + history + listing + prompt + end, focus=True)
+    conversation = started(model, mask)
+    assert max(error_of_a_step(model, conversation, c) for c in (SCROLL, KILL, SCROLL)) < 2e-3
+    assert conversation.stats.focus == "exact"
+    assert conversation.stats.steps[2].reused >= conversation.stats.steps[0].computed
+
+
 def test_a_server_is_sent_the_prompt_of_removing(mask):
     turns = call("browser_scroll", {"direction": "up"}), call("shell_kill", {"pid": 7})
     with FakeServer(TOKENIZER, *turns) as fake, Server(fake.url, MODEL, api_key="") as server:
