@@ -1,6 +1,7 @@
 """The `masking call` and `masking demo` commands."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -66,6 +67,17 @@ def test_call_guards_against_a_substitution(masking):
     assert len(json.loads(masking("call", "--max-masked-mass", "1", *args)[1])["calls"]) == 1
 
 
+def test_call_lists_only_the_best_allowed_tools(masking):
+    def ask(*args):
+        _, out, err = masking("call", "--tools", "tools.json", "--max-new-tokens", "40", *args)
+        return out, err, int(re.search(r"prompt of ([\d,]+)", err)[1].replace(",", ""))
+
+    out, err, length = ask("--top", "1", "--deny", "shell_*", "--max-calls", "1", "Kill or close")
+    assert "Focusing on browser_close ..." in err and out.startswith("call     browser_close {}")
+    same = ("--allow", "browser_close", "--max-calls", "1", "Kill or close")
+    assert ask("--focus", *same)[2] == length < ask(*same)[2] / 2
+
+
 def test_a_warning_is_one_line(masking, tmp_path):
     (tmp_path / "page.json").write_text(json.dumps({"tools": TOOLS, "nextCursor": "2"}))
     code, _, err = masking("check", "page.json")
@@ -92,6 +104,8 @@ def test_call_says_when_it_was_cut_off(masking):
         (["--tools", "tools.json", "--model", "."], "tokenizer.json"),
         (["--tools", "tools.json", "--server", ""], "URL"),
         (["--tools", "tools.json", "--max-new-tokens", "0"], "1 or more"),
+        (["--tools", "tools.json", "--top", "0"], "--top must be 1 or more"),
+        (["--tools", "tools.json", "--top", "2", "--mode", "none"], "allows no tool"),
     ],
 )
 def test_an_error_is_one_line(masking, args, says):
@@ -114,6 +128,7 @@ def test_the_demo_shows_every_mode(masking):
         assert part in out
     assert """prefill  '<tool_call>\\n{"name": "shell_'""" in out
     assert "'shell' of 1" in out
+    assert "finish" in out.partition("focus=True")[2]
 
 
 def test_model_text_cannot_steer_the_terminal():

@@ -58,6 +58,13 @@ def _parser() -> argparse.ArgumentParser:
         choices=["auto", "required", "specified", "none"],
         help="default: specified with --allow, and required without",
     )
+    call.add_argument("--focus", action="store_true", help="show the model only the allowed tools")
+    call.add_argument(
+        "--top",
+        type=int,
+        metavar="K",
+        help="focus on the K allowed tools that best match the request",
+    )
     call.add_argument("--max-calls", type=int, metavar="N", help="the most calls in the turn")
     call.add_argument("--think", type=int, default=0, metavar="N", help="a budget for thinking")
     call.add_argument("--max-new-tokens", type=int, default=1024, metavar="N")

@@ -3,45 +3,72 @@
 import argparse
 import json
 import warnings
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 
-from masking.backends.models import Model
+from tqdm import tqdm
+
 from masking.choice import Choice
-from masking.cli.setup import describe, load_mask, load_model, progress, read_tools
+from masking.cli.setup import describe, load_mask, load_model, printable, progress, read_tools
 from masking.errors import MaskingError
+from masking.turn import Event, Progress, Turn
 
 
 def run(args: argparse.Namespace) -> None:
     choice = _choice(args)
-    mask = load_mask(args, read_tools(args.tools))
-    messages = [{"role": "user", "content": args.request}]
-    if args.system is not None:
-        messages.insert(0, {"role": "system", "content": args.system})
+    tools = read_tools(args.tools)
+    mask = load_mask(args, tools, focus=args.focus or args.top is not None)
+    from masking.backends.remote.server import Server
+    from masking.prompt.messages import read_messages
+
     # Whatever is wrong with the tools or the choice is said before the model loads.
     mask.check()
-    mask.prefill(choice)
-    length = len(mask._chat.encode(messages))
-    if args.server is not None:
-        from masking.backends.remote.server import Server
+    if args.top is not None:
+        allowed = set(mask._bind(choice).names)
+        best = [name for name in mask.search(args.request, len(tools)) if name in allowed]
+        choice = _among(best[: args.top], choice)
+        progress(printable(f"Focusing on {', '.join(choice.patterns)}"))
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    messages = read_messages([*system, {"role": "user", "content": args.request}])
+    request = mask._request(messages, mask._bind(choice), None)
 
-        model: Model = Server(args.server, args.model)
-    else:
-        model = load_model(args.model, args.device)
-    progress(f"Reading a prompt of {length:,} tokens")
+    remote = args.server is not None
+    model = Server(args.server, args.model) if remote else load_model(args.model, args.device)
+    progress(f"Reading a prompt of {len(request.prompt):,} tokens")
     options = {"max_new_tokens": args.max_new_tokens, "max_masked_mass": args.max_masked_mass}
-    turn = mask.generate(model, messages, choice, **options)
+    turn = _watch(mask._session_for(model, [request]).work(request, **options))
     print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
+
+
+def _among(names: list[str], choice: Choice) -> Choice:
+    mode = "auto" if choice.mode == "auto" else "specified"
+    return replace(choice, mode=mode, patterns=tuple(names), deny=())
+
+
+def _watch(events: Iterable[Event | Progress]) -> Turn:
+    """The turn. A terminal gets a bar if the prompt takes more than a few seconds."""
+    with tqdm(unit=" tokens", delay=2, leave=False, disable=None) as bar:
+        for event in events:
+            if isinstance(event, Progress):
+                bar.total = event.total
+                bar.update(event.done - bar.n)
+    assert isinstance(event, Turn)
+    return event
 
 
 def _choice(args: argparse.Namespace) -> Choice:
     if args.max_new_tokens < 1:
         raise MaskingError(f"--max-new-tokens must be 1 or more, not {args.max_new_tokens}.")
+    if args.top is not None and args.top < 1:
+        raise MaskingError(f"--top must be 1 or more, not {args.top}.")
     keywords = {"deny": args.deny, "max_calls": args.max_calls, "think": args.think}
     if args.mode == "auto":
         return Choice.auto(*args.allow, **keywords)
     if args.mode == "none":
-        if args.allow or args.deny:
-            raise MaskingError("--mode none allows no tool. Drop --allow and --deny, or the mode.")
+        if args.allow or args.deny or args.top:
+            raise MaskingError(
+                "--mode none allows no tool. Drop --allow, --deny and --top, or the mode."
+            )
         return Choice.none(think=args.think)
     if args.allow:
         return Choice.specified(args.allow, **keywords)

@@ -1,4 +1,4 @@
-"""`masking demo`: one request, without a mask and then under each mode."""
+"""`masking demo`: one request, without a mask, under each mode, and with focus."""
 
 import argparse
 import json
@@ -23,6 +23,8 @@ CHOICES = [
     Choice.specified("shell_*"),
     Choice.none(),
 ]
+UNFIT = Choice.auto("shell_kill", max_calls=1)
+"""It allows no tool that suits the request, so the best turn makes no call."""
 _MAX_NEW_TOKENS = 48
 
 
@@ -59,8 +61,17 @@ def run(args: argparse.Namespace) -> None:
         for name in _name_steps(mask, ids, choice):
             print(labelled("allowed", name))
         print(*describe(mask.parse(ids, choice)), sep="\n")
+
+    print(f"\n{UNFIT!r}, with all {len(tools)} tools in the prompt", flush=True)
+    print(*describe(mask.parse(generate(UNFIT, [mask.processor(UNFIT)]), UNFIT)), sep="\n")
+    print("\nThe same with focus=True, which lists only the allowed tool", flush=True)
+    focused = ToolMask(mask._tokenizer, tools, focus=True)
+    turn = focused.generate(model, messages, UNFIT, max_new_tokens=_MAX_NEW_TOKENS, do_sample=False)
+    print(*describe(turn), sep="\n")
     print(
-        f"\nThe mask took {mean(seconds) * 1e3:.2f} ms a step on average, with compiling "
+        "\nMask if the catalog is small. Focus if it is large, or if the model should decline "
+        "what no allowed tool can do.\n"
+        f"The mask took {mean(seconds) * 1e3:.2f} ms a step on average, with compiling "
         f"(median {median(seconds) * 1e3:.2f} ms, {len(seconds)} steps)."
     )
 

@@ -31,12 +31,17 @@ def read_tools(specs: list[str]) -> list[Tool]:
     return tools
 
 
-def load_mask(args: argparse.Namespace, tools: list[Tool]) -> ToolMask:
+def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = False) -> ToolMask:
     from masking.mask import ToolMask
 
     engine = None if args.engine == "none" else args.engine
     return ToolMask.from_pretrained(
-        args.model, tools, template=args.template, engine=engine, extra_keys=args.extra_keys
+        args.model,
+        tools,
+        template=args.template,
+        engine=engine,
+        extra_keys=args.extra_keys,
+        focus=focus,
     )
 
 
