@@ -39,17 +39,18 @@ _NESTED_AS_WRITTEN = re.compile(
 )
 _ESCAPES: dict[str, Literal["json", "python"]] = {'"': "json", "'": "python"}
 
-# Each list is one turn. Where a turn holds one call, each call is one.
 _AWKWARD = 'say "hi" & <b>\n  it\'s C:\\new, {x} [y]\n'
+# Each list is one turn. Where a turn holds one call, each call is one.
+# The keys are in order, since some templates sort them.
 _HARDER_TURNS = (
     [Call("no_arguments", {}, "harderIdA")],
     [
-        Call("ns.write-file", {"text": _AWKWARD, "mode": 420, "append": True}, "harderIdB"),
+        Call("ns.write-file", {"append": True, "text": _AWKWARD, "umask": 420}, "harderIdB"),
         Call("no_arguments", {}, "harderIdC"),
-        Call("find", {"where": {"tags": ["a b", _AWKWARD], "in": {}, "n": None}}, "harderIdD"),
+        Call("find", {"where": {"in": {}, "n": None, "tags": ["a b", _AWKWARD]}}, "harderIdD"),
     ],
-    [Call("spell", {"s": "123", "e": "", "u": " é ", "f": -1.5, "no": False}, "harderIdE")],
-    [Call("spell", {"z": None, "list": [1, [], {"k": "é", "b": True}], "l": []}, "harderIdF")],
+    [Call("spell", {"e": "", "f": -1.5, "no": False, "s": "123", "u": " é "}, "harderIdE")],
+    [Call("spell", {"l": [], "list": [1, [], {"b": True, "k": "é"}], "z": None}, "harderIdF")],
 )
 
 
@@ -84,17 +85,23 @@ class CallReader:
 
     def check(self, format: CallFormat) -> None:
         """Write harder turns in `format`, and insist that the template writes the same."""
+        # The mask takes JSON wherever it takes Python, so a template may write either.
+        is_python = format.notation.escapes == "python"
+        spellings = [format, replace(format, notation=Notation())] if is_python else [format]
         for turn in _HARDER_TURNS:
             for calls in [turn] if format.between_calls is not None else [[c] for c in turn]:
                 theirs = self._turn(*calls).rpartition(format.end_of_calls)[0]
-                # A template may sort the keys, and may escape what isn't ASCII.
-                ours = [write_calls(format, each) for each in (calls, list(map(_sorted, calls)))]
-                if format.notation.escapes == "json":
+                ours = [write_calls(spelling, calls) for spelling in spellings]
+                if format.notation.escapes == "json":  # A template may escape what isn't ASCII.
                     theirs = theirs.replace("\\u00e9", "é")
                 if theirs not in ours:
                     raise Unreadable(
                         "it doesn't write a harder call as it writes simple ones. By those it "
                         f"would be {ours[0]!r}, but the template writes {theirs!r}"
+                    )
+                if ends := [end for end in (format.end, format.end_of_calls) if end in theirs]:
+                    raise Unreadable(
+                        f"the model would stop at {ends[0]!r} inside the call {theirs!r:.200}"
                     )
 
     def _update(self, **fields: Any) -> None:
@@ -186,7 +193,7 @@ class CallReader:
         boolean, true = self._cut(True, "true")
         null, none = self._cut(None, "null|none")
         scalars = replace(scalars, true=true, false=self._cut(False, "false")[1], null=none)
-        notation = self._read_notation()
+        notation = self._read_notation(_NESTED)
         types = {
             "number": other,
             "boolean": boolean,
@@ -199,13 +206,15 @@ class CallReader:
         parameters = replace(parameters, string=string, other=other, scalars=scalars, typed=typed)
         if wrapped != string:
             parameters = replace(parameters, wrapped_string=wrapped)
+        if notation == Notation():  # Some write an object as JSON, but an array as Python.
+            notation = self._read_notation([_NESTED])
         self._update(parameters=parameters, notation=notation, no_arguments=empty)
 
-    def _read_notation(self) -> Notation:
-        written = self._parameter(_NESTED)
+    def _read_notation(self, value: Any) -> Notation:
+        written = self._parameter(value)
         found = _NESTED_AS_WRITTEN.search(written)
         if found is None:
-            raise Unreadable(_unknown_spelling(_NESTED, written))
+            raise Unreadable(_unknown_spelling(value, written))
         parts: dict[str, Any] = found.groupdict()
         bare_keys = not parts.pop("key_quote")
         return Notation(**parts, escapes=_ESCAPES.get(parts["quote"], "none"), bare_keys=bare_keys)
@@ -269,7 +278,3 @@ def _unknown_spelling(value: Any, written: str) -> str:
         f"it writes the value {json.dumps(value)} as {written!r:.300}, which is none of the "
         "notations that the mask knows"
     )
-
-
-def _sorted(call: Call) -> Call:
-    return call._replace(arguments=json.loads(json.dumps(call.arguments, sort_keys=True)))

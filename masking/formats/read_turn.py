@@ -35,6 +35,7 @@ _SWITCHES = (
 _THINK_TOKENS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
+    ("<|channel>", "<channel|>"),
     ("<|inner_prefix|>", "<|inner_suffix|>"),
 )
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)

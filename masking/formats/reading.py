@@ -63,6 +63,7 @@ _LISTS_BY_TOKEN = (
     ("<|tool_call_start|>", "<|tool_call_end|>", _PYTHON_LIST),
     ("<|tool_call|>", "<|/tool_call|>", _JSON_LIST),
 )
+_OR_IMPOSE = f" With template={HERMES!r}, the model is asked for Hermes calls instead."
 _END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>")
 
 
@@ -98,17 +99,18 @@ def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) ->
         return _read_own(probe, whose)
     except (Unreadable, TemplateFailure) as error:
         if lists_tools and (writes_calls(probe) or not _asks_for_hermes(probe)):
-            raise _refusal(error) if isinstance(error, Unreadable) else error from None
+            raise _refusal(error, _OR_IMPOSE) from None
         reading = _read_ours(Probe(own, tokens), f"{whose} can't be completed")
         warnings.warn(f"Our Hermes template is used in place of {whose}: {error}", stacklevel=2)
         return reading
 
 
-def _refusal(error: Unreadable) -> MaskingError:
+def _refusal(error: Unreadable | TemplateFailure, last_resort: str = "") -> MaskingError:
+    if isinstance(error, TemplateFailure):
+        return MaskingError(f"{error}{last_resort}")
     return MaskingError(
         f"Can't read a call format from this chat template: {error}. Check that the tokenizer "
-        f"belongs to the template, or pass another as template=. With template={HERMES!r}, the "
-        "model is asked for Hermes calls instead."
+        f"belongs to the template, or pass another as template=.{last_resort}"
     )
 
 
@@ -154,6 +156,9 @@ def _read_calls(probe: Probe, format: CallFormat) -> CallFormat:
             stacklevel=2,
         )
         parts: dict[str, Any] = hermes.groupdict()
+        twice = probe.attempt(*exchange(CALL, CALL))
+        if gap := re.search(rf"{re.escape(hermes[0])}(\s*)<tool_call>", twice):
+            parts["between_calls"] = gap[1]
         return replace(format, **parts)
     return read
 
@@ -168,6 +173,7 @@ def _calls_by_rule(probe: Probe, format: CallFormat) -> CallFormat:
             around["after_calls"] += closer if closer in probe.tokens else ""
             fields: dict[str, Any] = {**literals, **around}
             return replace(format, **fields, opener=opener, closer="", after_text="")
+    probe.after_question(*exchange(CALL))  # If it fails on a call, that is the thing to report.
     raise Unreadable(
         "it lists tools but writes no calls, and neither its prompt nor the tokenizer's tokens "
         "show their format"
@@ -231,7 +237,7 @@ def _read_ours(own: Probe, why: str) -> Reading:
         except Unreadable:
             # What is wrong with the model's own template, and not with ChatML in its place.
             if own.template.source:
-                raise _refusal(error) if isinstance(error, Unreadable) else error from None
+                raise _refusal(error) from None
             raise MaskingError(
                 "This tokenizer has no chat template, and lacks the special tokens <|im_start|> "
                 "and <|im_end|> that ours needs. Use an instruction-tuned model's, or pass "

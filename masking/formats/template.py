@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 HERMES = "hermes"
-_THOUGHT = "reasoning_content"
 # A template that prints the date would give another prompt, and miss the cache, every midnight.
 _TODAY = datetime(2025, 1, 1)
 
@@ -48,8 +47,7 @@ class Template:
         }
         variables = {**defaults, **self.variables, **extra}
         filled, tools = self.filling.apply(messages, tools)
-        # As in `apply_chat_template`, a thought is also there under the name that gpt-oss reads.
-        filled = [{"thinking": m[_THOUGHT], **m} if _THOUGHT in m else m for m in filled]
+        filled = [*map(_with_thought_by_all_names, filled)]
         try:
             rendered = _compile_jinja_template(self.source).render(
                 variables, messages=filled, tools=tools
@@ -58,9 +56,16 @@ class Template:
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             raise TemplateFailure(
                 f"The chat template failed ({cause!r}). Change what it objects to, "
-                f"or pass template={HERMES!r} to use ours."
+                "or pass another as template=."
             ) from None
         return restore_stand_ins(rendered)
+
+
+def _with_thought_by_all_names(message: Message) -> Message:
+    """Templates don't agree on the key of a past thought."""
+    if (thought := message.get("reasoning_content")) is None:
+        return message
+    return {"thinking": thought, "reasoning": thought, **message}
 
 
 @cache

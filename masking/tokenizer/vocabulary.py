@@ -15,8 +15,8 @@ from masking.errors import MaskingError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_MARKUP = re.compile(r"<.+>|\[.+\]", re.DOTALL)
-_IN_SYMBOLS = re.compile(r"[^\w\s].*\w.*[^\w\s]")  # Such as `]~b]`.
+# Text in brackets, or a word between brackets and bars of any kind, such as `]~b]` and `｜DSML｜`.
+_MARKUP = re.compile(r"<.+>|\[.+\]|[][<>|｜〈〉].*\w.*[][<>|｜〈〉]", re.DOTALL)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SHARED: WeakKeyDictionary[Any, dict[object, Vocabulary]] = WeakKeyDictionary()
 
@@ -46,7 +46,7 @@ class Vocabulary:
         markup = {
             i
             for i, token in added.items()
-            if (token.special or _MARKUP.fullmatch(token.content))
+            if _is_markup(token)
             and not (_BYTE_TOKEN.fullmatch(token.content) and len(self.pieces[i]) == 1)
         }
         unknown = backend.token_to_id(getattr(backend.model, "unk_token", None) or "")
@@ -127,16 +127,12 @@ class Vocabulary:
 
 def markup_tokens(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:
     """The added tokens that could be markers: the special ones, and all others but words."""
-    return frozenset(
-        token.content
-        for token in _added_tokens(tokenizer).values()
-        if (
-            token.special
-            or _MARKUP.fullmatch(token.content)
-            or _IN_SYMBOLS.fullmatch(token.content)
-        )
-        and not _BYTE_TOKEN.fullmatch(token.content)
-    )
+    texts = (token.content for token in _added_tokens(tokenizer).values() if _is_markup(token))
+    return frozenset(text for text in texts if not _BYTE_TOKEN.fullmatch(text))
+
+
+def _is_markup(token: AddedToken) -> bool:
+    return bool(token.special or _MARKUP.fullmatch(token.content))
 
 
 def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]:

@@ -190,6 +190,32 @@ def test_nested_tags_are_refused():
         chat_for("MiniMax-M3")
 
 
+def test_a_call_that_holds_the_end_of_the_turn_is_refused():
+    with pytest.raises(MaskingError, match="would stop at '<.im_end.>' inside the call"):
+        edited("pythonic", '"<|calls|>["', '"<|im_end|>calls["')
+
+
+def test_a_template_that_fails_on_a_call_is_reported_as_failing():
+    with pytest.raises(MaskingError, match=r"failed.*No calls"):
+        edited("pythonic", "call.function.name", "raise_exception('No calls')")
+
+
+def test_a_template_may_sort_only_its_outer_keys():
+    sorting = edited("tagged", "arguments | items", "arguments | dictsort")
+    assert sorting.format == chat_for("tagged").format
+
+
+def test_a_template_may_write_objects_as_json_and_arrays_as_python():
+    mixed = edited("pythonic", "if value is iterable", "if value is mapping")
+    assert mixed.format.notation == Notation("'", "python", "True", "False", "None")
+
+
+@pytest.mark.parametrize("key", ["thinking", "reasoning"])
+def test_a_past_thought_is_found_under_any_key(key):
+    chat = edited("addressed", "m.thinking", f"m.{key}")
+    assert chat.format == chat_for("addressed").format
+
+
 def test_a_template_may_escape_what_is_not_ascii():
     ascii_only = edited("name_then_json", "arguments | tojson", "arguments | tojson(true)")
     assert ascii_only.format == chat_for("name_then_json").format
@@ -211,11 +237,15 @@ def test_a_template_without_tools_whose_calls_are_unreadable_stays_accepted_with
 
 
 def test_a_hermes_template_that_garbles_hard_calls_stays_accepted():
-    source = support.TEMPLATE_WITH_EMPTY_THINK
+    source = support.TEMPLATE_WITH_EMPTY_THINK.replace(
+        '"\\n" if m.content', '"\\n\\n" if m.content'
+    )
     sloppy = source.replace("arguments | tojson", "arguments | tojson | replace('&', '+')")
     tokenizer, tools = support.tokenizer("bytes"), as_tools(support.TOOLS)
     with pytest.warns(UserWarning, match="may garble"):
-        assert Chat(tokenizer, tools, sloppy).format == Chat(tokenizer, tools, source).format
+        format = Chat(tokenizer, tools, sloppy).format
+    assert format.between_calls == "\n\n"
+    assert replace(format, after_text="\n\n") == Chat(tokenizer, tools, source).format
 
 
 @pytest.mark.parametrize(
