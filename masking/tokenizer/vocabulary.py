@@ -15,7 +15,7 @@ from masking.errors import MaskingError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Text in brackets, or a word between brackets and bars of any kind, such as `]~b]` and `｜DSML｜`.
+# Text in brackets, or a word between brackets and bars of any kind, such as `]~b]`.
 _MARKUP = re.compile(r"<.+>|\[.+\]|[][<>|｜〈〉].*\w.*[][<>|｜〈〉]", re.DOTALL)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SHARED: WeakKeyDictionary[Any, dict[object, Vocabulary]] = WeakKeyDictionary()

@@ -191,7 +191,7 @@ def test_nested_tags_are_refused():
 
 
 def test_a_call_that_holds_the_end_of_the_turn_is_refused():
-    with pytest.raises(MaskingError, match="would stop at '<.im_end.>' inside the call"):
+    with pytest.raises(MaskingError, match=r"would stop at '<.im_end.>' inside the call"):
         edited("pythonic", '"<|calls|>["', '"<|im_end|>calls["')
 
 
