@@ -12,12 +12,14 @@ class MaskingError(Exception):
         return " ".join(line.strip() for line in super().__str__().splitlines())
 
 
-def too_many_tools(tools: int, tokens: int, window: int, history: int = 0) -> MaskingError:
+def too_many_tools(tools: int, tokens: int, history: int, window: int) -> MaskingError:
     """The error for a list of tools that focus can't fit into the context window."""
-    beside = f" beside a history of {history:,}" if history else ""
+    these = "this tool" if tools == 1 else f"these {tools:,} tools"
+    beside = f" beside a history of {history:,}" if history > 0 and tokens < window else ""
     return MaskingError(
-        f"Listing these {tools:,} tools takes {tokens:,} tokens, which{beside} leaves no room in a "
-        f"window of {window:,}. Allow fewer, as with Choice.auto(mask.search(request))."
+        f"Listing {these} takes {tokens:,} tokens, which{beside} leaves no room in a "
+        f"window of {window:,}. Allow fewer, as with Choice.auto(mask.search(request))"
+        f"{', or shorten the history' if beside else ''}."
     )
 
 

@@ -212,6 +212,7 @@ class ToolMask:
         from masking.decoding.rank import rank
 
         request = self._request(_one_history(messages), self._bind(choice), template_kwargs)
+        self._check_lists(self._session(model, None), [request])
         return rank(as_backend(model, self._tokenizer).runner(), request.prompt, request.constraint)
 
     def search(self, text: str, k: int = 8) -> list[str]:
@@ -254,12 +255,18 @@ class ToolMask:
         return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)
 
     def _session_for(self, model: Model, requests: list[Request]) -> Session:
-        """A session for one call, once it is sure that each list of tools fits its window."""
         session = self._session(model, None)
-        for request in requests:
-            if request.head and (window := session.window) and request.head >= window:
-                raise too_many_tools(len(request.constraint.names), request.head, window)
+        self._check_lists(session, requests)
         return session
+
+    def _check_lists(self, session: Session, requests: list[Request]) -> None:
+        """Under focus, refuse a list of tools with which a prompt doesn't fit the window."""
+        window = session.window if self._focus else None
+        for request in requests:
+            names, length = request.constraint.names, len(request.prompt)
+            if window and names and length >= window:
+                head = request.head or len(self._chat.over(names).opening(None))
+                raise too_many_tools(len(names), head, length - head, window)
 
     def _requests(
         self,

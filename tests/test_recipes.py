@@ -26,6 +26,11 @@ CHECKS = {
     "Approval before a write": lambda conversation, orders, **_: (
         "order_cancel" in called(conversation) and orders == {"A17": "open"}
     ),
+    "A large catalog": lambda turn, mask, search, **_: (
+        [(call.name, call.arguments) for call in turn.calls] == [("archive_ticket", {"id": 42})]
+        and "delete_photo" in search("Erase picture 7.", 3)
+        and "delete_photo" not in mask.search("Erase picture 7.", 3)
+    ),
     "A batch for evaluation": lambda right, **_: right == 2,
 }
 

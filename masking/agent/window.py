@@ -61,8 +61,7 @@ class Window:
                 f"{new.length - new.head:,} leaves no room in a window of {self.size:,}. "
                 "Make the mask with focus=True, to list only the tools that a step allows."
             )
-        history = new.length - new.head if new.head < self.size else 0
-        raise too_many_tools(len(new.listed), new.head, self.size, history)
+        raise too_many_tools(len(new.listed), new.head, new.length - new.head, self.size)
 
     def room_for_turn(self, prompt: int) -> int | None:
         """The most ids that can follow a prompt, less one to end a turn that is cut off."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from masking import Choice, Conversation, MaskingError, Policy, Server, ToolMask, Workspace
+from masking import Choice, Conversation, Local, MaskingError, Policy, Server, ToolMask, Workspace
 from tests import support
 from tests.agent.support import count_inputs, results, snapshot
 from tests.drive import hurried
@@ -106,17 +106,20 @@ def test_a_first_step_under_none_lists_no_tool(mask, model):
     assert conversation.ids[: len(prompt)] == prompt
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_one_layer_gives_the_fresh_logits_after_any_changes_forks_and_compactions(seed, tmp_path):
     """With one layer, a key depends only on its token and position, so a splice must be exact."""
     rng, workspace = random.Random(seed), Workspace(tmp_path)
     model = tiny_model(TOKENIZER, seed, num_hidden_layers=1)
     masks = [ToolMask(TOKENIZER, [*t, *workspace.tools], focus=True) for t in (TOOLS, TOOLS[::-1])]
-    conversations, ways = [started(model, masks[0], workspace=workspace)], set()
+    backend = Local(model, cache_bytes=1_000_000) if seed % 2 else model  # It holds a few heads.
+    conversations, ways = [started(backend, masks[0], workspace=workspace)], set()
     conversations[0].mark("here")
     for _ in range(14):
         one = rng.choice(conversations[-2:])
-        match rng.choice(["step", "user", "mark", "fork", "compact", "use", "load"]):
+        match rng.choice(["step", "abandon", "user", "mark", "fork", "compact", "use", "load"]):
+            case "abandon":
+                next(one.stream(Choice.specified(rng.choice(NAMES))))
             case "user":
                 one.add_user(rng.choice(["Now this.", PAGE * 3]))
             case "mark":
@@ -130,7 +133,7 @@ def test_one_layer_gives_the_fresh_logits_after_any_changes_forks_and_compaction
             case "load":
                 one.save(tmp_path / "run.json")
                 conversations.append(
-                    one := Conversation.load(tmp_path / "run.json", model, masks[0])
+                    one := Conversation.load(tmp_path / "run.json", backend, masks[0])
                 )
         choices = [SCROLL, KILL, Choice.auto(*rng.sample(NAMES, 3)), Choice.none()]
         assert error_of_a_step(model, one, rng.choice(choices)) < 2e-3
@@ -242,8 +245,11 @@ def test_a_catalog_may_exceed_the_window_but_a_list_that_does_is_refused():
     before, message = snapshot(conversation), r"these 45 tools takes [\d,]+ tokens.*1,500.*search"
     with pytest.raises(MaskingError, match=message):
         conversation.step("auto")
-    with pytest.raises(MaskingError, match=message):
-        mask.generate(model, ASK, "auto")
+    for method in mask.generate, mask.stream, mask.rank:
+        with pytest.raises(MaskingError, match=message):
+            method(model, ASK, "auto")
+    with pytest.raises(MaskingError, match=r"this tool takes .* beside a history of 1,.* shorten"):
+        mask.generate(model, [says("user", "é" * 600)], KILL)
     with pytest.raises(MaskingError, match="focus=True"):
         conversation.use(ToolMask(TOKENIZER, tools))
     assert snapshot(conversation) == before and act(conversation, KILL, "ok").calls
