@@ -64,8 +64,14 @@ def value_literals(parameters: Parameters, value: Any) -> ValueLiterals:
 
 def ends_name(format: CallFormat, name: str) -> str | None:
     """The part of a tool's name that would be read as its end, if there is one."""
+    found = name_end(format).search(name)
+    return found[0] if found else None
+
+
+def name_end(format: CallFormat) -> re.Pattern[str]:
+    """What `ends_name` searches for. Making it once saves time over a whole catalog."""
     before_key = format.parameters.before_key if format.parameters else ""
-    return _delimiter_in(name, format, format.after_name + before_key, format.no_arguments or "")
+    return _delimiters(format, format.after_name + before_key, format.no_arguments or "")
 
 
 def ends_key(format: CallFormat, key: str, *, nested: bool = False) -> str | None:
@@ -92,10 +98,13 @@ def delimiter(format: CallFormat, literal: str) -> str:
 
 
 def _delimiter_in(text: str, format: CallFormat, *literals: str) -> str | None:
-    for literal in filter(None, literals):
-        if found := re.search(re.escape(delimiter(format, literal)).replace(NUMBER, r"\d"), text):
-            return found[0]
-    return None
+    found = _delimiters(format, *literals).search(text)
+    return found[0] if found else None
+
+
+def _delimiters(format: CallFormat, *literals: str) -> re.Pattern[str]:
+    each = (re.escape(delimiter(format, literal)) for literal in literals if literal)
+    return re.compile("|".join(each).replace(NUMBER, r"\d") or "(?!)")
 
 
 def _call(format: CallFormat, call: Call, number: int) -> str:

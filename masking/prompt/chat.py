@@ -13,7 +13,7 @@ from masking.formats.call_format import HERMES_TAGS
 from masking.formats.probe import Probe
 from masking.formats.reading import Reading, read
 from masking.formats.template import HERMES, Template, given_source, own_source
-from masking.formats.writer import ends_name
+from masking.formats.writer import name_end
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
 from masking.prompt.past_calls import PastCalls
@@ -91,11 +91,12 @@ class Chat:
         self._tokenizer, self._tools = tokenizer, tools
         self._bound = bound = bound or _bind(tokenizer, self.given)
         self.format = self._bound.reading.format
+        ending = name_end(self.format)
         for tool in tools:
-            if end := ends_name(self.format, tool.name):
+            if end := ending.search(tool.name):
                 raise MaskingError(
                     f"The tool {tool.name!r} can't be called in this model's format, where "
-                    f"{end!r} ends a name, as in {self.format.sample!r:.80}. Rename the tool."
+                    f"{end[0]!r} ends a name, as in {self.format.sample!r:.80}. Rename the tool."
                 )
         self._listing = ToolListing(bound.reading.template, bound.escaper, tools)
         self._subset = lru_cache(_MAX_SUBSETS)(self._make_subset)

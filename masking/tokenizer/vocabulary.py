@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -98,12 +99,21 @@ class Vocabulary:
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """`encode` for many texts at once."""
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
-        return [self._exact(e.ids, text.encode()) for e, text in zip(encodings, texts, strict=True)]
+        splits = [encoding.ids for encoding in encodings]
+        together = list(chain.from_iterable(splits))
+        if self._renumber.keys().isdisjoint(together) and self._spell(
+            together, "".join(texts).encode()
+        ):
+            return splits
+        return [self._exact(ids, text.encode()) for ids, text in zip(splits, texts, strict=True)]
+
+    def _spell(self, ids: list[int], data: bytes) -> bool:
+        return self.control.isdisjoint(ids) and b"".join(map(self.pieces.__getitem__, ids)) == data
 
     def _exact(self, ids: list[int], data: bytes) -> list[int]:
         if not self._renumber.keys().isdisjoint(ids):
             ids = [self._renumber.get(i, i) for i in ids]
-        if self.control.isdisjoint(ids) and b"".join(map(self.pieces.__getitem__, ids)) == data:
+        if self._spell(ids, data):
             return ids
         # Keep the tokens that do match, and spell the bytes between them one by one.
         exact, at = [], 0
