@@ -30,6 +30,8 @@ HERMES_TAGS = (
     *("<think>", "</think>"),
 )
 
+KeyOrder = Literal["given", "sorted", "sorted, ignoring case"]
+
 
 @dataclass(frozen=True)
 class Notation:
@@ -121,6 +123,8 @@ class CallFormat:
     """Follows the name in a call without arguments. None if `parameters` is."""
     notation: Notation = Notation()
     """Spells arrays and objects, and all that is in them."""
+    key_order: KeyOrder = "given"
+    """How the template orders keys. The mask takes any order, but a structural tag only one."""
 
     opener: str = "<tool_call>"
     """The start of `before_calls + before_name`, less whitespace, that turns text into a call.

@@ -11,6 +11,7 @@ from masking.errors import MaskingError
 from masking.formats.call_format import (
     HERMES_TAGS,
     CallFormat,
+    KeyOrder,
     Notation,
     Opening,
     Parameters,
@@ -197,9 +198,17 @@ def _completed(probe: Probe, format: CallFormat, origin: str) -> CallFormat:
         format,
         tags=tuple(sorted(tags - ends)) if tags - ends != set(HERMES_TAGS) else HERMES_TAGS,
         other_ends=other_ends,
+        key_order=_key_order(probe),
         origin=origin,
         sample=write_calls(format, [_SAMPLE]).strip(),
     )
+
+
+def _key_order(probe: Probe) -> KeyOrder:
+    keys = dict.fromkeys(["probe_key_b", "probe_key_a", "probe_key_C"], _VALUE)
+    text = probe.attempt(*exchange(CALL._replace(arguments=keys)))
+    orders: dict[str, KeyOrder] = {"Cab": "sorted", "abC": "sorted, ignoring case"}
+    return orders.get("".join(re.findall(r"probe_key_(\w)", text)), "given")
 
 
 def _strings(value: Any) -> Iterator[str]:

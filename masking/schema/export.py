@@ -10,18 +10,21 @@ their limits. Whatever is left out is validated afterwards.
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from masking.schema import regular
 from masking.schema.formats import format_pattern
 from masking.schema.patterns import pattern
-from masking.schema.regular import ANYTHING, NOTHING, Regular
+from masking.schema.regular import ANYTHING, NOTHING, Ranges, Regular
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, reachable
 
 Json = dict[str, Any]
 
 _INT64 = 2**63
 _LONGEST_NAME = 256
+_MOST_UNROLLED = 100
 _MOST_REPEATS = 128  # xgrammar 0.2.8 fails on more.
 
 
@@ -64,6 +67,61 @@ def plain_schema(root: Node) -> Json:
     return {**define(root), "$defs": definitions} if definitions else define(root)
 
 
+def branches(schema: Json, definitions: Json) -> list[Json]:
+    """A plain schema as alternatives that each have a `type` or an `enum`."""
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    if not schema:
+        kinds = ("string", "number", "array", "object")
+        return [*({"type": kind} for kind in kinds), {"enum": [True, False, None]}]
+    options: list[Json] = schema.get("anyOf", [])
+    return [leaf for option in options for leaf in branches(option, definitions)] or [schema]
+
+
+def unrolled(root: Json) -> Json:
+    """A plain schema without `$ref`. Where it would never end or grow too large, anything goes."""
+    budget = count(_MOST_UNROLLED, -1)
+
+    def unroll(schema: Json, path: tuple[str, ...]) -> Json:
+        if "$ref" not in schema:
+            return _mapped(schema, lambda inner: unroll(inner, path))
+        name = schema["$ref"].rpartition("/")[2]
+        stop = name in path or next(budget) <= 0
+        return {} if stop else unroll(root["$defs"][name], (*path, name))
+
+    return unroll({key: value for key, value in root.items() if key != "$defs"}, ())
+
+
+def in_order(schema: Json, key: Callable[[str], str]) -> Json:
+    """A plain schema with each object's properties sorted."""
+    schema = _mapped(schema, lambda inner: in_order(inner, key))
+    if properties := schema.get("properties"):
+        schema["properties"] = {name: properties[name] for name in sorted(properties, key=key)}
+    return schema
+
+
+def pattern_without(schema: Json, banned: str) -> str | None:
+    """A plain schema's pattern, if it has one that can do without the `banned` characters."""
+    if "pattern" not in schema:
+        return None
+    others = regular.outside(regular.merged((ord(c), ord(c)) for c in banned))
+    language = _within(pattern(schema["pattern"]).language, others)
+    return None if language is NOTHING else regular.source(language, _escape) or None
+
+
+def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy of a plain schema, with each schema right inside it changed."""
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs"):
+            copy[keyword] = {name: change(inner) for name, inner in value.items()}
+        elif keyword in ("anyOf", "prefixItems"):
+            copy[keyword] = [*map(change, value)]
+        elif isinstance(value, dict):
+            copy[keyword] = change(value)
+    return copy
+
+
 def _any_of(schemas: list[Json]) -> Json:
     return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
@@ -97,7 +155,7 @@ def _string(shape: String) -> Json:
         anchored = given.source.startswith("^") or given.source.endswith("$")
         usable = anchored and given.exact and given.language.plain
         if usable and given.language is not ANYTHING:
-            language = _unescaped(given.language)
+            language = _within(given.language, regular.UNESCAPED)
             if language is not NOTHING:  # xgrammar matches a pattern against the whole string.
                 return {"pattern": f"^{regular.source(language, _escape)}$"}
         if format_pattern(schema.get("format", "")):
@@ -105,11 +163,11 @@ def _string(shape: String) -> Json:
     return lengths
 
 
-def _unescaped(language: Regular) -> Regular:
-    """The strings of a plain language that need no escape, with long repeats left uncounted."""
-    parts = [_unescaped(part) for part in language.parts]
+def _within(language: Regular, alphabet: Ranges) -> Regular:
+    """The strings of a plain language over `alphabet`, with long repeats left uncounted."""
+    parts = [_within(part, alphabet) for part in language.parts]
     if language.op == "chars":
-        return regular.chars(regular.common(language.ranges, regular.UNESCAPED))
+        return regular.chars(regular.common(language.ranges, alphabet))
     if language.op == "repeat" and language.high > _MOST_REPEATS:
         return regular.repeat(parts[0], min(language.low, _MOST_REPEATS))
     return regular.with_parts(language, parts)

@@ -202,7 +202,7 @@ def test_a_template_that_fails_on_a_call_is_reported_as_failing():
 
 def test_a_template_may_sort_only_its_outer_keys():
     sorting = edited("tagged", "arguments | items", "arguments | dictsort")
-    assert sorting.format == chat_for("tagged").format
+    assert sorting.format == replace(chat_for("tagged").format, key_order="sorted, ignoring case")
 
 
 def test_a_template_may_write_objects_as_json_and_arrays_as_python():

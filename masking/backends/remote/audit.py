@@ -5,12 +5,20 @@ it would be locally. A reply that the tag doesn't match is the server's doing, a
 """
 
 import json
-from contextlib import suppress
 
 from jsonschema import Draft202012Validator, validators
 
 from masking.constraint import Constraint
-from masking.turn import CallEnd, CallStart, Event, ReasoningDelta, RejectedCall, TextDelta, Turn
+from masking.turn import (
+    ArgumentsDelta,
+    CallEnd,
+    CallStart,
+    Event,
+    ReasoningDelta,
+    RejectedCall,
+    TextDelta,
+    Turn,
+)
 
 _ALWAYS_ENFORCED = {
     *("$ref", "anyOf", "type", "enum", "const", "minimum", "maximum"),
@@ -29,6 +37,7 @@ class Audit:
         self._constraint = constraint
         self._calls_only = constraint.choice.mode in ("required", "specified")
         self._calls = 0
+        self._arguments: list[str] = []
 
     def breach(self, event: Event) -> str | None:
         """What the server wrote against the constraint, if `event` shows that it did."""
@@ -39,11 +48,13 @@ class Audit:
             case ReasoningDelta() if not choice.think:
                 return "a think block"
             case CallStart(name=name):
-                self._calls += 1
+                self._calls, self._arguments = self._calls + 1, []
                 if choice.mode == "none" or (name and not self._constraint.allows(name)):
                     return f"a call to {name}" if name else "a call"
                 if self._calls > (choice.max_calls or self._calls):
                     return f"more than {choice.max_calls} call(s)"
+            case ArgumentsDelta():
+                self._arguments.append(event.text)
             case CallEnd(RejectedCall() as call) if call.reason != "cut_off":
                 return self._in_call(call)
             case Turn() if event.finish != "length":
@@ -54,21 +65,21 @@ class Audit:
         return None
 
     def _in_call(self, call: RejectedCall) -> str | None:
+        if call.reason == "unparsable" and self._constraint.format.parameters:
+            return None  # A tag can't tell a closer's token from text that spells it.
+        if not (call.name and self._arguments):
+            return "a call that is not a name and its arguments"
+        enforced = _Enforced(self._constraint.tag_schema(call.name))
         try:
             # xgrammar lets a raw tab into a string with a length limit, but never a NaN.
-            written = json.loads(call.text, strict=False, parse_int=_capped, parse_constant=int)
-        except RecursionError:
+            text = "".join(self._arguments)
+            arguments = json.loads(text, strict=False, parse_int=_capped, parse_constant=int)
+            valid = enforced.is_valid(arguments)
+        except RecursionError:  # The call is rejected anyway, as nesting too deeply.
             return None
         except ValueError:
             return "a call that is not JSON"
-        if not isinstance(written, dict) or list(written) != ["name", "arguments"]:
-            return "a call that is not a name and its arguments"
-        if not (isinstance(name := written["name"], str) and self._constraint.allows(name)):
-            return f"a call to {name}"
-        with suppress(RecursionError):  # The call is rejected anyway, as nesting too deeply.
-            if not _Enforced(self._constraint.tag_schema(name)).is_valid(written["arguments"]):
-                return f"arguments that {name} doesn't take"
-        return None
+        return None if valid else f"arguments that {call.name} doesn't take"
 
 
 def _capped(digits: str) -> int:

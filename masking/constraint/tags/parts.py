@@ -1,0 +1,89 @@
+"""The parts that a structural tag is made of."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from masking.schema import regular
+from masking.schema.regular import Ranges, Regular
+
+Part: TypeAlias = dict[str, Any]
+
+
+def const(text: str) -> Part:
+    return {"type": "const_string", "value": text}
+
+
+def regex(pattern: str) -> Part:
+    return {"type": "regex", "pattern": pattern}
+
+
+def ebnf(grammar: str) -> Part:
+    return {"type": "grammar", "grammar": grammar}
+
+
+def json_value(schema: dict[str, Any]) -> Part:
+    # Without a cap, a model can write whitespace until the token limit.
+    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
+
+
+def text_without(banned: Iterable[str]) -> Part:
+    return {"type": "any_text", "excludes": sorted({*banned} - {""})}
+
+
+def sequence(*parts: Part | str) -> Part:
+    """One after the other. A string stands for itself."""
+    flat: list[Part] = []
+    for part in (const(part) if isinstance(part, str) else part for part in parts if part):
+        if part.get("value") != "":
+            flat += part["elements"] if part["type"] == "sequence" else [part]
+    if not flat:
+        return const("")
+    return flat[0] if len(flat) == 1 else {"type": "sequence", "elements": flat}
+
+
+def one_of(parts: Iterable[Part]) -> Part:
+    first, *others = parts
+    return {"type": "or", "elements": [first, *others]} if others else first
+
+
+def optional(*parts: Part | str) -> Part:
+    whole = sequence(*parts)
+    return whole if whole.get("value") == "" else {"type": "optional", "content": whole}
+
+
+def repeat(part: Part, low: int = 0, high: int | None = None) -> Part:
+    if high == 0:
+        return const("")
+    return {"type": "repeat", "min": low, "max": -1 if high is None else high, "content": part}
+
+
+def automaton(language: Regular, until: Regular | None = None, *, ends_early: bool = False) -> Part:
+    """A language that has a complement in it, which xgrammar's expressions lack.
+
+    Args:
+        until: take only the beginnings after which exactly this language is left.
+        ends_early: also take the language's strings that end before that.
+    """
+    numbers, states, rules = {language: 0}, [language], []
+    for state in states:
+        moves = {} if state is until else regular.moves(state)
+        for rest in moves:
+            if rest not in numbers:
+                numbers[rest] = len(states)
+                states.append(rest)
+        ways = [f"{characters(ranges)} s{numbers[rest]}" for rest, ranges in moves.items()]
+        if state is until or (state.nullable and (ends_early or until is None)):
+            ways.append('""')
+        rules.append(f"s{numbers[state]} ::= {' | '.join(ways)}")
+    return ebnf("\n".join(["root ::= s0", *rules]))
+
+
+def characters(ranges: Ranges) -> str:
+    """A class of characters in EBNF."""
+    return "[" + "".join(f"\\U{first:08x}-\\U{last:08x}" for first, last in ranges) + "]"
+
+
+def quoted(text: str) -> str:
+    """A literal in EBNF."""
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,192 @@
+"""The tag for a whole turn: its thought, its answer and the frame around its calls."""
+
+from __future__ import annotations
+
+import json
+import re
+from functools import cached_property, lru_cache
+from typing import Any
+
+from masking.choice import Choice
+from masking.constraint.tags import parts
+from masking.constraint.tags.parameters import ParameterTags, is_json
+from masking.constraint.tags.parts import Part, const, one_of, optional, repeat, sequence
+from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Opening
+from masking.schema import regular
+from masking.schema.export import Json, in_order, unrolled
+from masking.schema.patterns import pattern
+from masking.schema.regular import ANYTHING, Regular
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.tools.catalog import Catalog, effective_schema
+
+_ANY_OBJECT = {"type": "object", "additionalProperties": True}
+_BLANKS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
+_BLANK = re.compile(f"({ID}|{NUMBER})")
+_ORDERS = {"sorted": str, "sorted, ignoring case": str.lower}
+
+
+class Tags:
+    """Writes the tags of one mask.
+
+    Args:
+        names_only: let any arguments through.
+    """
+
+    def __init__(
+        self, catalog: Catalog, vocabulary: Vocabulary, form: CallFormat, *, names_only: bool
+    ) -> None:
+        self._catalog, self._vocabulary, self._format = catalog, vocabulary, form
+        self._names_only = names_only
+        self._schema = lru_cache(len(catalog.tools) + 512)(self._schema_json)
+        own = Opening(form.before_calls + form.before_name, form.after_name, form.opener)
+        self._openings = [own, *form.other_openings]
+        # A tag can ban only text, not tokens, so it bans the few that text has no use for.
+        role_markers = re.findall(r"<[^<>]+>|\[[^][]+\]", form.after_user.header)
+        self._markers = {*vocabulary.tags, *role_markers} - {form.end}
+        self._banned = self._markers | {opening.opener for opening in self._openings} - {""}
+
+    def of(self, choice: Choice, names: list[str], after: str = "") -> dict[str, Any]:
+        """The tag for the rest of a turn, `after` the think block or its start, or nothing."""
+        whole = sequence(self._think(choice, after), self._after_think(choice, names))
+        return {"type": "structural_tag", "format": whole}
+
+    def schema(self, choice: Choice, name: str) -> Json:
+        """The schema that a tag gives for a tool's arguments."""
+        narrow = json.dumps(choice.narrow.get(name, {}))
+        schema: Json = json.loads(self._schema(name, narrow))
+        return schema
+
+    def _schema_json(self, name: str, narrow: str) -> str:
+        if self._names_only:
+            return json.dumps(_ANY_OBJECT)
+        catalog, form = self._catalog, self._format
+        tool = catalog.tools[catalog.index[name]]
+        schema = effective_schema(tool, json.loads(narrow), extra_keys=catalog.extra_keys)
+        if form.key_order in _ORDERS:
+            schema = in_order(schema, _ORDERS[form.key_order])
+        return json.dumps(schema if is_json(form.notation) else unrolled(schema))
+
+    def _think(self, choice: Choice, after: str) -> Part:
+        form, think = self._format, choice.think
+        newlines = repeat(const("\n"), 0, 2)
+        if think:
+            budget = {} if think is True else {"max_tokens": think}
+            thought = parts.text_without([*self._banned, form.think_close]) | budget
+            rest = sequence(thought, self._spelled(form.think_close), newlines)
+            return rest if after else optional(self._spelled(form.think_open), rest)
+        empty = form.after_user.empty_think.rstrip()
+        return optional(self._spelled(empty), newlines) if empty and not after else const("")
+
+    def _after_think(self, choice: Choice, names: list[str]) -> Part:
+        form = self._format
+        text = sequence(self._spelled(form.before_answer), self._text)
+        answer = sequence(text, self._spelled(form.after_answer))
+        if choice.mode == "none":
+            return answer
+        calls = self._calls(choice, names)
+        if choice.mode != "auto":
+            return calls
+        if form.after_text is None:
+            return one_of([answer, calls])
+        if form.after_text.strip() or form.before_answer:
+            return one_of([answer, sequence(optional(text, self._spelled(form.after_text)), calls)])
+        if form.after_answer:
+            return sequence(text, one_of([const(self._spelled(form.after_answer)), calls]))
+        return sequence(text, optional(calls))
+
+    @property
+    def _text(self) -> Part:
+        """Any text that doesn't turn into a call."""
+        text = parts.text_without([*self._banned, self._format.think_open])
+        if self._format.before_answer or all(opening.opener for opening in self._openings):
+            return text
+        undecided, decided = self._text_starts
+        return one_of([dict(undecided), sequence(dict(decided), text)])
+
+    @cached_property
+    def _text_starts(self) -> tuple[Part, Part]:
+        """Where a call needs no opener: texts that may yet become one, and those that can't."""
+        banned = regular.either(
+            *map(regular.word, sorted({*self._banned, self._format.think_open}))
+        )
+        prose = regular.other_than(regular.seq(ANYTHING, banned, ANYTHING))
+        starts = (_start(opening) for opening in self._openings if not opening.opener)
+        call = regular.seq(_whole(r"\s*"), regular.either(*starts), ANYTHING)
+        text = regular.both(regular.other_than(call), prose)
+        return parts.automaton(text, prose, ends_early=True), parts.automaton(text, prose)
+
+    def _calls(self, choice: Choice, names: list[str]) -> Part:
+        form = self._format
+        # With several openings, each call's start moves before it, so that the calls stand once.
+        shared = form.before_name if form.other_openings else ""
+        ways = []
+        for after_name in dict.fromkeys(opening.after_name for opening in self._openings):
+            befores = [o.before for o in self._openings if o.after_name == after_name]
+            before_name = form.before_name.removeprefix(shared)
+            start = one_of(self._opening(before.removesuffix(before_name)) for before in befores)
+            calls = [self._call(choice, name, before_name, after_name) for name in names]
+            ways.append(sequence(start, self._several(calls, shared, choice.max_calls)))
+        # A server's grammar knows only the usual end, and would otherwise press for more calls.
+        end = form.end_of_calls if form.end_of_calls != form.end else ""
+        return sequence(one_of(ways), self._spelled(form.after_calls, last=True), optional(end))
+
+    def _opening(self, text: str) -> Part:
+        """Whitespace before an opener may be left out."""
+        rest = text.lstrip() if self._format.opener else text
+        return sequence(optional(text.removesuffix(rest)), self._spelled(rest))
+
+    def _several(self, calls: list[Part], before_name: str, most: int | None) -> Part:
+        between, closer = self._format.between_calls, self._format.closer
+        most = 1 if between is None else most
+        separator = self._spelled(f"{closer}{between or ''}{before_name}", last=not before_name)
+        separator = separator.removeprefix(closer)
+        one = one_of(calls)
+        if calls[0]["type"] == "tag":  # These need stand only once, however many may be made.
+            one = {
+                "type": "tags_with_separator",
+                "tags": calls,
+                "separator": separator,
+                "at_least_one": True,
+                "stop_after_first": most is not None,
+            }
+            if most is None:
+                return one
+        return sequence(one, repeat(sequence(separator, one), 0, most and most - 1))
+
+    def _call(self, choice: Choice, name: str, before_name: str, after_name: str) -> Part:
+        form, schema = self._format, self.schema(choice, name)
+
+        def literal(text: str, *, last: bool = False) -> Part:
+            pieces = _BLANK.split(self._spelled(text, last=last).replace(NAME, name))
+            return sequence(*(parts.regex(_BLANKS[p]) if p in _BLANKS else p for p in pieces))
+
+        end = literal(form.after_arguments, last=True)
+        if form.parameters is None:
+            begin, content = literal(before_name + NAME + after_name), parts.json_value(schema)
+            if "value" not in begin or "value" not in end:  # A tag's ends can hold no blank.
+                return sequence(begin, content, end)
+            return {"type": "tag", "begin": begin["value"], "content": content, "end": end["value"]}
+        banned = self._markers | {form.end, form.end_of_calls}
+        parameters = ParameterTags(form, schema, banned, self._spelled)
+        some = parameters.some()
+        ways = [sequence(literal(after_name), some, end)] if some else []
+        ways += [literal(form.no_arguments or "", last=True)] if parameters.may_be_none else []
+        return sequence(literal(before_name + NAME), one_of(ways))
+
+    def _spelled(self, text: str, *, last: bool = False) -> str:
+        """A literal as the tokenizer has it. Ordinary text follows, unless it is the `last`."""
+        spell = self._vocabulary.as_tokenized
+        return spell(text) if last else spell(text + "x")[:-1]
+
+
+def _start(opening: Opening) -> Regular:
+    """What makes the start of a turn a call: `{"name": "`, or else `[`, a name and `(`."""
+    before = opening.before.strip()
+    if len(before) > 1:
+        return regular.word(before)
+    name = _whole(r"[\w.-]+")
+    return regular.seq(regular.word(before), name, regular.word(opening.after_name[:1]))
+
+
+def _whole(source: str) -> Regular:
+    return pattern(f"^{source}$").language
