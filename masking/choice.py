@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, NoReturn, TypeAlias, cast, get_args
 
@@ -14,6 +14,7 @@ from masking.errors import MaskingError
 
 Mode: TypeAlias = Literal["auto", "required", "specified", "none"]
 Narrow: TypeAlias = Mapping[str, Mapping[str, Any]]
+AnswerSchema: TypeAlias = Mapping[str, Any] | type
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +29,7 @@ class Choice:
         max_calls: the most calls that the turn may hold.
         think: whether the turn may open with a think block, or the block's budget in tokens.
         narrow: `{tool: {argument: schema}}`, which holds as well as the tool's own schema.
+        answer: a JSON Schema or pydantic model that a reply must follow, under `auto` or `none`.
 
     >>> Choice.specified("browser_*", deny="browser_close", max_calls=1)
     Choice.specified('browser_*', deny=('browser_close',), max_calls=1)
@@ -41,6 +43,8 @@ class Choice:
     _thinks: bool = False
     _budget: int | None = None
     _narrow: str = "{}"  # As JSON, which is hashable and out of the caller's reach.
+    _answer: str | None = None
+    _answer_model: Any = None
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
@@ -59,9 +63,10 @@ class Choice:
         max_calls: int | None = None,
         think: bool | int = False,
         narrow: Narrow | None = None,
+        answer: AnswerSchema | None = None,
     ) -> Choice:
-        """Text, calls, or text and then calls."""
-        return _make("auto", patterns, deny, max_calls, think, narrow)
+        """Text, calls, or text and then calls. With `answer`, either calls or a value."""
+        return _answering(_make("auto", patterns, deny, max_calls, think, narrow), answer)
 
     @classmethod
     def required(
@@ -97,9 +102,9 @@ class Choice:
         return _make("specified", patterns, deny, max_calls, think, narrow)
 
     @classmethod
-    def none(cls, *, think: bool | int = False) -> Choice:
-        """Text only."""
-        return _make("none", (), (), None, think, None)
+    def none(cls, *, think: bool | int = False, answer: AnswerSchema | None = None) -> Choice:
+        """Text only. With `answer`, a value."""
+        return _answering(_make("none", (), (), None, think, None), answer)
 
     @property
     def think(self) -> bool | int:
@@ -112,9 +117,16 @@ class Choice:
         narrow: dict[str, dict[str, Any]] = json.loads(self._narrow)
         return narrow
 
+    @property
+    def answer(self) -> dict[str, Any] | None:
+        """A copy of the JSON Schema that a reply must follow, if there is one."""
+        return json.loads(self._answer) if self._answer else None
+
     def __repr__(self) -> str:
         keywords = {name: getattr(self, name) for name in ("deny", "max_calls", "think", "narrow")}
         given = [f"{name}={value!r}" for name, value in keywords.items() if value]
+        if self._answer:
+            given.append(f"answer={getattr(self._answer_model, '__name__', self.answer)}")
         return f"Choice.{self.mode}({', '.join([*map(repr, self.patterns), *given])})"
 
 
@@ -172,6 +184,21 @@ def _make(
             "For a turn without calls, use Choice.none()."
         )
     return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, _frozen(narrow))
+
+
+def _answering(choice: Choice, answer: Any) -> Choice:
+    if answer is None:
+        return choice
+    model = answer if isinstance(answer, type) and hasattr(answer, "model_json_schema") else None
+    if model is None and not isinstance(answer, Mapping):
+        raise MaskingError(
+            f"answer takes a JSON Schema as a dict, or a pydantic model, not {answer!r:.80}."
+        )
+    try:
+        schema = json.dumps(model.model_json_schema() if model else dict(answer), allow_nan=False)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MaskingError(f"answer must be a schema in plain JSON values: {error}") from None
+    return replace(choice, _answer=schema, _answer_model=model)
 
 
 def _patterns(given: Any) -> tuple[str, ...]:

@@ -79,7 +79,7 @@ class ToolMask:
         self._catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
         self._chat = Chat(tokenizer, self._catalog.tools, template)
         form = self._chat.format
-        ends = end_ids(tokenizer, form.end, eos_token_id)
+        ends = end_ids(tokenizer, (form.end, form.end_of_calls, *form.other_ends), eos_token_id)
         vocabulary = self._vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
         self._constraints = Constraints(self._catalog, vocabulary, form, ends, engine, key_order)
         self._options: dict[str, Any] = {
@@ -289,6 +289,7 @@ class ToolMask:
         chat = self._chat.over(bound.names) if self._focus else self._chat
         think = bool(bound.choice.think)
         prompt = chat.encode(history, template_kwargs, think=think)
+        bound = bound.after(prompt)
         if not (self._focus and chat.has_head):
             return Request(prompt, bound)
         system = history[0]["content"] if history[0]["role"] == "system" else None

@@ -7,7 +7,13 @@ from typing import Any, Literal, TypeAlias
 
 Finish: TypeAlias = Literal["stop", "tool_calls", "length"]
 Reason: TypeAlias = Literal[
-    "unknown_tool", "forbidden_tool", "invalid_arguments", "unparsable", "cut_off", "substitution"
+    "unknown_tool",
+    "forbidden_tool",
+    "invalid_arguments",
+    "unparsable",
+    "cut_off",
+    "substitution",
+    "invalid_answer",
 ]
 
 
@@ -79,6 +85,8 @@ class Turn:
     """None for a turn that was parsed, and not generated."""
     logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)
     """Under `logprobs=True`, one for each of `ids`."""
+    answer: Any = field(default=None, repr=False)
+    """Under `Choice(answer=)`, the validated value of `text`. None after calls or a cut-off."""
 
     def to_message(self) -> dict[str, Any]:
         """The turn as a chat message. Rejected calls are left out."""

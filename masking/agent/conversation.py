@@ -319,7 +319,12 @@ class Conversation:
         prompt, head = read.prompt(), _head(read)
         reread = read.latest_request() if head else range(0)
         request = Request(
-            prompt, constraint, window.room_for_turn(len(prompt)), streamed, head, reread
+            prompt,
+            constraint.after(prompt),
+            window.room_for_turn(len(prompt)),
+            streamed,
+            head,
+            reread,
         )
         calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
         try:

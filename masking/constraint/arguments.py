@@ -5,15 +5,19 @@ The engine is asked once for each state. After that, a step is a dictionary look
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import inf
 from threading import Lock
 
+import numpy as np
+
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import Grammar, Matcher
-from masking.constraint.scanner import Region, Scan, Scanner
+from masking.constraint.segments import Segments
 from masking.constraint.tokens import TokenSet, TokenTables
+from masking.constraint.transcriber import Part, Spot, Transcriber
 from masking.schema import regular
 from masking.schema.regular import Regular
 from masking.tokenizer.vocabulary import Vocabulary
@@ -32,9 +36,9 @@ class ArgumentNode:
     token: int
     depth: int
     cursor: Cursor
-    scan: Scan
-    free: bool
-    """Whether this is the inside of a string that may hold anything."""
+    spot: Spot
+    plain: bytes = b""
+    """Inside a string that may hold anything, flags the tokens that lead back here."""
     twin: ArgumentNode | None = None
     """Another length of this string, with the same mask: no token reaches a bound from either."""
     edges: dict[int, ArgumentNode | bytes] = field(default_factory=dict)
@@ -45,51 +49,83 @@ class ArgumentNode:
 
 
 class ArgumentGraph:
-    """The states of one grammar. It is shared by all rows and threads that call the tool."""
+    """The states of one grammar. It is shared by all rows and threads that call the tool.
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, scanner: Scanner) -> None:
-        self._grammar, self._scanner = grammar, scanner
-        self._pieces = vocabulary.pieces
-        self._tables = TokenTables.of(vocabulary)
-        self._plain = self._tables.plain_in_string
-        self._root = ArgumentNode(self, None, -1, 0, Cursor(), Scan(Region.CALL), False)
-        self._nodes: dict[tuple[Cursor, int], ArgumentNode] = {}
-        self._twins: dict[tuple[Cursor, int], ArgumentNode] = {}
+    Args:
+        anchors: tokens that no string may hold, since they start a turn's header.
+        begun: JSON that counts as written already.
+        ends: tokens to allow where the grammar's text may end.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        transcriber: Transcriber,
+        anchors: Collection[int],
+        begun: bytes = b"",
+        ends: Collection[int] = (),
+    ) -> None:
+        self._grammar, self.transcriber, self._vocabulary = grammar, transcriber, vocabulary
+        self._anchors, self._ends = anchors, TokenSet.of(ends, vocabulary.size)
+        self.root, self._pieces = grammar.root, vocabulary.pieces
+        tables = self._tables = TokenTables.of(vocabulary)
+        self._quoting = np.logical_or.reduce([*map(tables.containing, transcriber.marks)])
+        spot, written = transcriber.read(Spot(), begun)
+        self._start = ArgumentNode(self, None, -1, 0, Cursor().read(written, grammar), spot)
+        self._nodes: dict[tuple[Cursor, Spot, int], ArgumentNode] = {}
+        self._twins: dict[tuple[Cursor, Spot, int], ArgumentNode] = {}
         self._matchers: list[tuple[Matcher, ArgumentNode]] = []  # The last used comes last.
         self._lock = Lock()
 
-    def start(self) -> ArgumentNode:
+    def start(self, spill: bytes = b"") -> ArgumentNode:
+        """The first state, or the one after bytes that came in the name's last token."""
         if len(self._nodes) > _MAX_STATES:
-            self._nodes, self._twins, self._root.edges = {}, {}, {}
-        return self._root
+            self._nodes, self._twins, self._start.edges = {}, {}, {}
+        node = self._start
+        for byte in spill:
+            then = self._follow(node, self._vocabulary.byte_tokens[byte])
+            node = then if isinstance(then, ArgumentNode) else node
+        return node
 
     def allowed(self, node: ArgumentNode) -> TokenSet:
         """The tokens that may come next. There are none if the engine has given up."""
         if node.allowed is None and node.twin:
             node.allowed = self.allowed(node.twin)
         if node.allowed is None:
-            allowed = self._tables.token_set(self._bitmask(node) or b"\0")
-            banned = [t for t in self._may_repeat(node.cursor, allowed) if self._repeats(node, t)]
+            bitmask = self._bitmask(node) or b"\0"
+            allowed = self._tables.token_set(bitmask)
+            banned = [t for t in self._may_repeat(node, allowed) if self._repeats(node, t)]
+            banned = [*{*banned, *self._forgeries(node, allowed)}]
             # A repeat that nothing can avoid is left to validation, which beats a dead end.
-            node.allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
+            allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
+            if len(self._ends) and int.from_bytes(bitmask, "little") >> allowed.size & 1:
+                allowed = TokenSet.union(allowed, self._ends)
+            node.allowed = allowed
         return node.allowed
 
-    def allowed_in_last_call(self, node: ArgumentNode) -> TokenSet:
-        """The same, less the tokens that run past the closing tag into another call."""
+    def allowed_in_last_call(self, node: ArgumentNode, segments: Segments) -> TokenSet:
+        """The same, less the tokens that run past the end of the call into another."""
         if node.allowed_in_last_call is None:
-            allowed = self.allowed(node)
-            ending = self._tables.containing(self._scanner.closer[-1:])
-            closing = [] if node.free else allowed.among(ending)
-            overrunning = [token for token in closing if self._scan(node, token)[1]]
+            allowed, (_, after, beyond, _) = self.allowed(node), segments.surround
+            overrunning = []
+            if beyond and segments.again:
+                # From inside a string, a token has to hold all that closes a call.
+                closing = (after or "}").encode()[0 if node.spot.closer else -1 :]
+                seam = closing + beyond[-1].encode()[:1]
+                for token in allowed.among(self._tables.containing(seam)):
+                    spot, _ = self.transcriber.read(node.spot, self._pieces[token])
+                    fitting = segments.after_calls.encode().startswith(spot.held)
+                    overrunning += [token] if spot.part is Part.DONE and not fitting else []
             node.allowed_in_last_call = allowed.without(overrunning)
         return node.allowed_in_last_call
 
     def step(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes | None:
-        """The next state, or the bytes past the closing tag, or None for a banned token."""
-        if node.free and 0 <= token < len(self._plain) and self._plain[token]:
+        """The next state, or the bytes past the end of the call, or None for a banned token."""
+        if 0 <= token < len(node.plain) and node.plain[token]:
             return node
         edge = node.edges.get(token)
-        if edge is None and token in self.allowed(node):
+        if edge is None and token in self.allowed(node) and token not in self._ends:
             edge = node.edges[token] = self._follow(node, token)
         return edge
 
@@ -107,63 +143,75 @@ class ArgumentGraph:
         return node
 
     def _follow(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes:
-        at, beyond = self._scan(node, token)
-        if beyond is not None:
-            return beyond
-        cursor = node.cursor.read(self._pieces[token], self._grammar)
-        room = cursor.room(self._grammar)
+        cursor, spot = self._read(node, token)
+        if spot.part is Part.DONE:
+            return spot.held
+        room = cursor.room(self._grammar) - len(spot.held) if spot.closer else 0
         roomy = room > self._tables.longest
+        settled = not cursor.text and not spot.held.startswith(b"\\")
         # How the engine splits forced text depends on the token before it.
-        last = -1 if (roomy and not cursor.text) or cursor.in_free_number else token
-        child = self._nodes.get((cursor, last))
+        last = -1 if (roomy and settled) or (cursor.in_free_number and not spot.held) else token
+        child = self._nodes.get((cursor, spot, last))
         if child is None:
-            free = room == inf and not cursor.text
-            child = ArgumentNode(self, node, token, node.depth + 1, cursor, at, free)
+            child = ArgumentNode(self, node, token, node.depth + 1, cursor, spot)
+            if room == inf and settled and not spot.held:
+                child.plain = self._tables.plain_before(spot.closer[:1])
             if roomy:
-                first = self._twins.setdefault((cursor._replace(past=0), last), child)
+                first = self._twins.setdefault((cursor._replace(past=0), spot, last), child)
                 child.twin = None if first is child else first
-            self._nodes[cursor, last] = child
+            self._nodes[cursor, spot, last] = child
         return child
 
-    def _scan(self, node: ArgumentNode, token: int) -> tuple[Scan, bytes | None]:
-        """The position after a token and, if that closed the call, the bytes left over."""
-        at, rest = node.scan, self._pieces[token]
-        while rest:
-            _, _, marker, rest, at = self._scanner.scan(at, rest)
-            if marker == self._scanner.closer:
-                return at, rest
-        return at, None
+    def _read(self, node: ArgumentNode, token: int) -> tuple[Cursor, Spot]:
+        spot, written = self.transcriber.read(node.spot, self._pieces[token])
+        if spot.part is Part.GAP:  # Only a comma tells a cursor that a number is over.
+            return node.cursor.read(written + b",", self._grammar)._replace(text=b""), spot
+        return node.cursor.read(written, self._grammar), spot
+
+    def _forgeries(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
+        """The tokens in a string that would start a header, or spell out a tag that closes it."""
+        closer, held = node.spot.closer, node.spot.held
+        if not closer:
+            return []
+        found = [t for t in self._anchors if t in allowed and self._pieces[t] not in closer]
+        for tag in self._vocabulary.tags.values() if len(closer) > 1 else ():
+            if (at := closer.find(piece := self._pieces[tag])) >= 0 and len(held) < at + len(piece):
+                spelling = self._tables.completing(closer[: at + len(piece)], held)
+                found += [token for token in allowed.among(spelling) if token != tag]
+        return found
 
     def _repeats(self, node: ArgumentNode, token: int) -> bool:
         """Whether a token repeats a key or a set's string, or begins what can only be a repeat.
 
         No grammar can tell, so such tokens are taken out of the engine's mask.
         """
-        cursor = node.cursor.read(self._pieces[token], self._grammar)
+        cursor, _ = self._read(node, token)
         rivals = cursor.rivals
         doomed = rivals and cursor.quoted and cursor.begun[0] in _spent(*rivals)
         return bool(cursor.repeats or doomed)
 
-    def _may_repeat(self, cursor: Cursor, allowed: TokenSet) -> list[int]:
+    def _may_repeat(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
         """The few tokens that are worth testing for a repeat."""
-        tables, pieces = self._tables, self._pieces
+        cursor, pieces, marks = node.cursor, self._pieces, self.transcriber.marks
         if not (rivals := cursor.rivals):
             return []
-        quoting = allowed.among(tables.quoting)
+        quoting = allowed.among(self._quoting)
         if not cursor.quoted:
             return quoting
         begun, unfinished = cursor.begun
         if not any(text.startswith(begun) for text in rivals[1]):
             # This string is new, but a token may reach into the next one.
-            return [token for token in quoting if pieces[token].count(b'"') > 1]
+            return [token for token in quoting if sum(map(pieces[token].count, marks)) > 1]
         ways = tuple(
             text[len(begun) :].encode() for text in _spent(*rivals) if text.startswith(begun)
         )
         if not ways:
             return quoting
-        tokens = allowed.among(tables.usable & ~tables.quoting)
+        tokens, unsure = allowed.among(self._tables.usable & ~self._quoting), node.spot.held
         return quoting + [
-            t for t in tokens if unfinished or pieces[t].startswith(ways) or b"\\" in pieces[t]
+            t
+            for t in tokens
+            if unfinished or unsure or pieces[t].startswith(ways) or b"\\" in pieces[t]
         ]
 
     def _bitmask(self, node: ArgumentNode) -> bytes | None:
@@ -188,7 +236,7 @@ class ArgumentGraph:
                 break
         else:
             spare = self._matchers and (node.depth < _NEAR or len(self._matchers) >= _MAX_MATCHERS)
-            matcher, at = self._matchers.pop(0) if spare else (self._grammar.matcher(), self._root)
+            matcher, at = self._matchers.pop(0) if spare else (self._grammar.matcher(), self._start)
             route = _route(at, node, at.depth + node.depth)
         assert route
         back, ahead = route

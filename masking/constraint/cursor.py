@@ -26,7 +26,6 @@ _WHOLE_CHARACTERS = re.compile(
 _MANTISSA = re.compile(rb"([:, ]*-?(?:0\.|(?=[2-9#]|1\d)))([\d#.]+)")
 _HIDE_DIGITS = bytes.maketrans(b"0123456789", b"#" * 10)
 _QUOTE, _COMMA, _OPEN_OBJECT, _OPEN_ARRAY = b'",{['
-_CLOSED = b"}"
 
 
 class _Level(NamedTuple):
@@ -118,9 +117,6 @@ class Cursor(NamedTuple):
                     return Cursor(levels, repeats=repeats)
             levels = _settle(levels, b'"' + _digest(past, text), grammar)
             return Cursor(levels, repeats=repeats)
-        if not levels and (byte != _OPEN_OBJECT or text.startswith(_CLOSED)):
-            # This is the frame around the arguments.
-            return Cursor(text=text + bytes([byte]), repeats=repeats)
         if byte == _QUOTE:
             return Cursor(levels, True, repeats=repeats)
         if byte in (_OPEN_OBJECT, _OPEN_ARRAY):
@@ -133,7 +129,7 @@ class Cursor(NamedTuple):
             return Cursor(levels, text=b",", repeats=repeats)
         (at, _, keys, memory), levels = levels[-1], levels[:-1]
         if not levels:
-            return Cursor(text=_CLOSED, repeats=repeats)
+            return Cursor(repeats=repeats)
         value = repr((at, sorted(keys), memory)).encode()
         return Cursor(_settle(levels, value, grammar), repeats=repeats)
 

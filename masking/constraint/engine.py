@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from threading import Lock
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
+from masking.constraint.raw import Kinds
+from masking.formats.call_format import NAME, CallFormat
 from masking.schema.normal import any_object
 from masking.schema.regular import ANYTHING, Regular, either, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Path, Relaxed, Shape, String
@@ -24,12 +26,21 @@ _T = TypeVar("_T")
 class Surround(NamedTuple):
     """The fixed text around the arguments, which an engine matches too, as tokens straddle it.
 
-    A grammar's language is `before ARGUMENTS after [beyond]`.
+    A grammar's language is `before ARGUMENTS after`, and then one of `beyond` or nothing. Where
+    arguments are written one by one, `empty` stands for all three if there are none.
     """
 
     before: str
     after: str
-    beyond: str
+    beyond: tuple[str, ...] = ()
+    empty: str = ""
+
+    def named(self, name: str) -> "Surround":
+        """The same in a call to one tool."""
+        before, after, empty = (
+            t.replace(NAME, name) for t in (self.before, self.after, self.empty)
+        )
+        return Surround(before, after, self.beyond, empty)
 
 
 class Lengths(NamedTuple):
@@ -51,7 +62,8 @@ class Matcher(Protocol):
     def bitmask(self) -> bytes | None:
         """The allowed tokens, one bit each from the lowest, or None if the engine gave up.
 
-        Tags count as text. The bits of control tokens mean nothing.
+        Tags count as text. The bits of control tokens mean nothing. The bit after the last
+        token's says whether the text may end here.
         """
 
 
@@ -68,11 +80,14 @@ class Grammar:
 
     `lengths`, `independent` and `any_digits` let the mask treat different texts as one state.
     None and False are always safe.
+
+    Args:
+        untyped: whether an argument that is read as a string may be a value of another type.
     """
 
-    def __init__(self, root: Node, matcher: Callable[[], Matcher]) -> None:
-        self.matcher = matcher
-        self._at = lru_cache(4096)(lambda path: _place(root, path))
+    def __init__(self, root: Node, matcher: Callable[[], Matcher], untyped: bool = False) -> None:
+        self.root, self.matcher = root, matcher
+        self._at = lru_cache(4096)(lambda path: _place(root, path, untyped))
         self._distinct = cache(_distinct)
 
     def lengths(self, path: Path) -> Lengths | None:
@@ -106,11 +121,14 @@ class Engine(ABC):
     extra_keys: bool
     names_only: bool = False
     """Whether to take any JSON object for every tool. An invalid schema is still an error."""
+    format: CallFormat | None = None
+    """Says how the arguments are spelled. None stands for JSON."""
 
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
         """The grammar for `tool`, where each argument in `narrow` also meets that schema."""
         root = prepare(tool, narrow, self.extra_keys).normal.root
-        grammar = (None if self.names_only else self.grammar(root)) or self.grammar(any_object())
+        named = replace(self, surround=self.surround.named(tool.name))
+        grammar = (None if self.names_only else named.grammar(root)) or named.grammar(any_object())
         assert grammar
         return grammar
 
@@ -119,7 +137,8 @@ class Engine(ABC):
         normal = prepare(tool, {}, self.extra_keys).normal
         if self.names_only:
             return [unenforced(tool, "the engine is None")]
-        if (relaxed := self.relaxed(normal.root)) is None:
+        named = replace(self, surround=self.surround.named(tool.name))
+        if (relaxed := named.relaxed(normal.root)) is None:
             return [unenforced(tool, f"the schema is too large for {self.name}")]
         return gaps_of(tool, normal.relaxed + relaxed)
 
@@ -146,7 +165,7 @@ def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabula
     return cached
 
 
-def _place(root: Node, path: Path) -> _Place:
+def _place(root: Node, path: Path, untyped: bool) -> _Place:
     nodes, independent = {root}, True
     for step in path:
         shapes = [shape for node in nodes for shape in node.shapes]
@@ -166,6 +185,8 @@ def _place(root: Node, path: Path) -> _Place:
     if not _words(shapes) and all(string.content is ANYTHING for string in strings):
         low = max((string.low for string in strings), default=0)
         lengths = Lengths(low, min((string.high for string in strings), default=math.inf))
+    if untyped and len(path) == 1 and Kinds.of(nodes).others:
+        lengths = lengths if independent and Kinds.of(nodes).any_string else None
     any_digits = independent and not any(map(_limits_digits, shapes))
     return _Place(frozenset(nodes), lengths, independent, any_digits)
 

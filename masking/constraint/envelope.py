@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
+from masking.constraint.literals import BLANKS, SLOT, Blank
 from masking.constraint.scanner import Region, Scan, Scanner
+from masking.constraint.segments import Route, Segments
 from masking.constraint.tokens import TokenSet, TokenTables
-from masking.constraint.trie import Segments
 from masking.formats.call_format import CallFormat
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -20,6 +21,10 @@ class Place:
 
     def __init__(self, envelope: Envelope) -> None:
         self._envelope = envelope
+
+    @property
+    def members(self) -> tuple[Place, ...]:
+        return (self,)
 
     def read(self, data: bytes) -> Place | None:
         """Where `data` leads from here, or None if it can't stand here."""
@@ -34,13 +39,42 @@ class Place:
         return TokenSet.of(self._envelope.ends, self._envelope.vocabulary.size)
 
 
-Options: TypeAlias = tuple[tuple[bytes, Place], ...]
+Option: TypeAlias = tuple[bytes, Place | None]
+
+
+class Either(Place):
+    """Several places at once, until the next tokens tell them apart."""
+
+    def __init__(self, envelope: Envelope, members: tuple[Place, ...]) -> None:
+        super().__init__(envelope)
+        self._members = members
+
+    @property
+    def members(self) -> tuple[Place, ...]:
+        return self._members
+
+    def read(self, data: bytes) -> Place | None:
+        return self._envelope.either(member.read(data) for member in self._members)
+
+
+class Name(Place):
+    """Where a name comes between `lead` and `after`. It takes no token itself: a trie does."""
+
+    def __init__(self, envelope: Envelope, lead: str, after: str) -> None:
+        super().__init__(envelope)
+        self.lead, self.after = lead, after
+
+    def read(self, data: bytes) -> Place | None:
+        text = data.decode(errors="replace")
+        if not self.lead.startswith(text):
+            return None
+        return self._envelope.name(self.lead.removeprefix(text), self.after)
 
 
 class Literal(Place):
     """One of a few fixed texts must follow, split as the tokenizer splits it."""
 
-    def __init__(self, envelope: Envelope, options: Options, may_end: bool) -> None:
+    def __init__(self, envelope: Envelope, options: tuple[Option, ...], may_end: bool) -> None:
         super().__init__(envelope)
         self._options = options
         self._may_end = may_end
@@ -48,11 +82,11 @@ class Literal(Place):
     def read(self, data: bytes) -> Place | None:
         if not data:
             return self
-        for text, then in self._options:
-            if data.startswith(text):
-                return then.read(data[len(text) :])
-        left = [(text[len(data) :], then) for text, then in self._options if text.startswith(data)]
-        return self._envelope.literal(*left) if left else None
+        return self._envelope.literal(
+            (text[len(data) :], then and then.read(data[len(text) :]))
+            for text, then in self._options
+            if text.startswith(data) or data.startswith(text)
+        )
 
     def step(self, token: int) -> Place | None:
         return self._edges.get(token)
@@ -67,69 +101,105 @@ class Literal(Place):
         vocabulary, edges = self._envelope.vocabulary, {}
         for text, then in self._options:
             # The text's last token may run on into whatever comes next.
-            for sequel in [b""] if then is self._envelope.name else self._envelope.sequels:
+            for sequel in [b""] if isinstance(then, Name) else self._envelope.sequels:
                 token = vocabulary.encode(text + sequel)[0]
                 if place := self.read(vocabulary.pieces[token]):
                     edges[token] = place
         return edges
 
 
+class Filling(Place):
+    """Inside a call's id or number."""
+
+    def __init__(self, envelope: Envelope, blank: Blank, then: Place) -> None:
+        super().__init__(envelope)
+        self._blank, self._then = blank, then
+
+    def read(self, data: bytes) -> Place | None:
+        characters, least, most = self._blank
+        if len(data) > most or data.strip(characters.encode()):
+            return None
+        rest = Blank(characters, max(0, least - len(data)), most - len(data))
+        return self._envelope.filling(rest, self._then)
+
+    def step(self, token: int) -> Place | None:
+        return self.read(self._envelope.vocabulary.pieces[token]) if token in self.allowed else None
+
+    @cached_property
+    def allowed(self) -> TokenSet:
+        characters, _, most = self._blank
+        return TokenSet.from_flags(self._envelope.tables.made_of(characters.encode(), most))
+
+
 class Prose(Place):
-    """Text or thinking: anything goes until a marker, whether it is one token or spelled out."""
+    """Text or thinking: anything goes until a marker, whether it is one token or spelled out.
+
+    Attributes:
+        names: where a name would come, if the next token may both end an opener and start one.
+    """
 
     def __init__(self, envelope: Envelope, at: Scan) -> None:
         super().__init__(envelope)
         self._at, self._scanner = at, envelope.scanner
         self.thinking = at.region is Region.THINK
-        settled = at.region is not Region.START and not at.held
+        settled = at.region in (Region.TEXT, Region.THINK) and not at.held
         self._plain = envelope.plain if settled else b""
+        ahead = envelope.marked(at.region, at.held)
+        self.names = [p for p in ahead.members if isinstance(p, Name)] if ahead else []
 
-    def cut_short(self) -> Place:
+    def cut_short(self) -> Place | None:
         """Where only the rest of the closing think tag may follow."""
-        closer = self._scanner.think_close
-        begun = self._at.held if closer.startswith(self._at.held) else b""
-        return self._envelope.literal((closer[len(begun) :], self._envelope.answer))
+        begun = self._at.held if self._scanner.think_close.startswith(self._at.held) else b""
+        return self._envelope.marked(Region.THINK, begun)
 
     def read(self, data: bytes) -> Place | None:
-        stretch = self._scanner.scan(self._at, data)
-        if not stretch.marker:
-            return self._envelope.prose(stretch.then)
-        then = self._envelope.after(stretch.marker, stretch.region)
-        return then and then.read(stretch.rest)
+        region, _, marker, rest, then = self._scanner.scan(self._at, data)
+        if not marker:
+            return self._envelope.prose(then)
+        place = self._envelope.marked(region, marker + rest)
+        return None if self.names and isinstance(place, Name) else place
 
     def step(self, token: int) -> Place | None:
         if 0 <= token < len(self._plain) and self._plain[token]:
             return self
         if token not in self.allowed or token in self._envelope.ends:
             return None
-        return self.read(self._envelope.vocabulary.pieces[token])
+        return self._after(token)
 
     @cached_property
     def allowed(self) -> TokenSet:
-        vocabulary, tables = self._envelope.vocabulary, self._envelope.tables
-        flags, held = tables.usable.copy(), self._at.held
-        completing = np.zeros_like(flags)
-        for marker in self._scanner.markers[self._at.region]:
-            completing |= tables.containing(marker)
-            if held and marker.startswith(held):
-                completing |= tables.containing(marker[len(held) :], at_start=True)
-        for token in completing.nonzero()[0].tolist():
-            flags[token] = self.read(vocabulary.pieces[token]) is not None
-        for tag, token in vocabulary.tags.items():
-            flags[token] &= bool(
-                self._scanner.scan(self._at, tag.encode()).marker
-            )  # No stray tags.
-        flags[list(self._envelope.ends)] = not self.thinking
+        envelope, scanner, (region, held) = self._envelope, self._scanner, self._at
+        tables, markers = envelope.tables, [*scanner.markers[region]]
+        if region in (Region.START, Region.ANSWER):
+            markers += filter(None, [*scanner.markers[Region.TEXT], scanner.name_end])
+        flags, doubtful = tables.usable.copy(), np.zeros_like(tables.usable)
+        doubtful[list(envelope.tags)] = True
+        for marker in markers:
+            doubtful |= tables.completing(marker, held)
+        for token in (doubtful & flags).nonzero()[0].tolist():
+            flags[token] = self._after(token) is not None
+        flags[list(envelope.ends)] = not self.thinking
         return TokenSet.from_flags(flags)
+
+    def _after(self, token: int) -> Place | None:
+        """Where a token leads. A tag must be part of a marker, whose rest is then forced."""
+        piece = self._envelope.vocabulary.pieces[token]
+        if token in self._envelope.tags:
+            _, _, marker, _, (region, held) = self._scanner.scan(self._at, piece)
+            if not marker:
+                return self._envelope.marked(region, held) if held.endswith(piece) else None
+        return self.read(piece)
 
 
 class Envelope:
-    """The places of one kind of turn. They are made on demand, and no tool or name enters them.
+    """The places of one kind of turn. They are made on demand, and no tool enters them.
+
+    Args:
+        answer: "text", "value" for JSON in a schema, or None if the turn must make calls.
 
     Attributes:
         start: right after the assistant header.
-        answer: after a think block.
-        name: where a name begins. It takes nothing itself: the trie does.
+        value: where an answer in a schema begins. It takes nothing itself: a grammar does.
         last: after the last call that may be made.
         between: after any other call.
         plain: flags the tokens that can't begin a marker, and so leave text as it was.
@@ -140,57 +210,143 @@ class Envelope:
         vocabulary: Vocabulary,
         form: CallFormat,
         segments: Segments,
+        scanner: Scanner,
         ends: frozenset[int],
         *,
-        text: bool,
+        answer: str | None,
         calls: bool,
         think: bool,
     ) -> None:
-        self.vocabulary = vocabulary
-        self.tables = TokenTables.of(vocabulary)
-        self.ends, self.scanner = ends, Scanner(form)
-        opener, think_open = self.scanner.opener, self.scanner.think_open
-        starts = {marker[:1] for marker in (opener, think_open, self.scanner.think_close)}
-        marking = np.any([self.tables.containing(start) for start in starts], axis=0)
-        self.plain = (self.tables.usable & ~marking).tobytes()
+        self.vocabulary, self.scanner, self.ends = vocabulary, scanner, ends
+        self.tables, self.tags = TokenTables.of(vocabulary), frozenset(vocabulary.tags.values())
+        self._segments = segments
         self._places: dict[object, Place] = {}
-        self.name, self.last = Place(self), Place(self)
-        stem, again = segments.opening.encode(), segments.again.encode()
-        self.sequels = [gap + call for gap in (b"", b"\n", b"\n\n") for call in (b"", stem)]
-        self.between = Literal(self, ((again, self.name),), may_end=True)
+        self._end, self.value = Place(self), Place(self)
+        self._marked: dict[Region, Place | None] = {}
+        opening = segments.first[0].fixed.encode()
+        self.sequels = [gap + call for gap in (b"", b"\n", b"\n\n") for call in (b"", opening)]
 
-        call = (stem, self.name)
-        self._in_call = self.literal((stem.removeprefix(opener), self.name)) if calls else None
-        self.answer = self.prose(Scan(Region.TEXT))
-        if not text:
-            self.answer = self.literal(call)
-            for blank in reversed(_spelled_after(vocabulary, self.scanner.think_close, b"\n\n")):
-                self.answer = self.literal(call, (bytes([blank]), self.answer))
+        closing = self._endings(segments.after_calls)
+        self.last = self.literal(closing)
+        self.between = self.literal([*closing, *self._ways([segments.again])])
+        routes = segments.first if calls else []
+        self._marked[Region.TEXT] = self.literal(self._out_of_text(form, routes))
+        self._marked[Region.ANSWER] = _stripped(self, self._ways(routes))
 
-        self._in_think = self.prose(Scan(Region.THINK)) if think else None
-        if (empty_think := form.after_user.empty_think) and not think:
-            inside = empty_think.strip().encode().removeprefix(think_open)
-            self._in_think = self.literal(
-                (_spelled_after(vocabulary, think_open, inside), self.answer)
-            )
-        thought = [(think_open, self._in_think)] if self._in_think else []
-        self.start = self.prose(Scan()) if text else self.literal(call, *thought)
+        ways = self._ways(routes)
+        if answer == "value":
+            ways.append((form.before_answer.encode(), self.value))
+        elif answer and form.before_answer:
+            ways.append((form.before_answer.encode(), self.prose(Scan(Region.TEXT))))
+        free = answer == "text" and not form.before_answer
+        after = self.prose(Scan(scanner.answer)) if free else self._after_thought(form, ways)
+        self._marked[Region.THINK] = self.literal([(scanner.think_close, after)])
+        thoughts = self._thoughts(form, after, think)
+        self._marked[Region.START] = _stripped(self, [*self._ways(routes), *thoughts])
+        self.start = self.prose(Scan()) if free else self.literal([*ways, *thoughts])
 
-    def literal(self, *options: tuple[bytes, Place]) -> Place:
-        return self._place(options, lambda: Literal(self, options, may_end=False))
+    @cached_property
+    def plain(self) -> bytes:
+        markers = self.scanner.markers
+        flags = self.tables.usable.copy()
+        for start in {marker[:1] for marker in (*markers[Region.TEXT], *markers[Region.THINK])}:
+            flags &= ~self.tables.containing(start)
+        flags[list(self.tags)] = False
+        return flags.tobytes()
 
-    def prose(self, at: Scan) -> Place:
-        return self._place(at, lambda: Prose(self, at))
+    def marked(self, region: Region, data: bytes) -> Place | None:
+        """Where bytes that start with a marker lead, if this kind of turn has a place for them."""
+        start = self._marked.get(region)
+        return start and start.read(data)
 
-    def after(self, marker: bytes, region: Region) -> Place | None:
-        """Where a marker in prose leads, or None if this kind of turn has no place for it."""
-        if marker == self.scanner.opener:
-            return None if region is Region.THINK else self._in_call
-        return self._in_think if marker == self.scanner.think_open else self.answer
+    def literal(self, options: Iterable[Option]) -> Place | None:
+        """The place before some texts, each with the place that it leads to."""
+        ways = [self._up_to_blank(text, then) for text, then in dict.fromkeys(options) if then]
+        texts = tuple(way for way in ways if way[0])
+        places = [then for text, then in ways if not text]
+        if texts:
+            may_end = self._end in places
+            places = [place for place in places if place is not self._end]
+            places.append(self._place((texts, may_end), lambda: Literal(self, texts, may_end)))
+        return self.either(places)
+
+    def either(self, places: Iterable[Place | None]) -> Place | None:
+        members = tuple(dict.fromkeys(each for one in places if one for each in one.members))
+        if len(members) <= 1:
+            return members[0] if members else None
+        return self._place(members, lambda: Either(self, members))
+
+    def name(self, lead: str, after: str) -> Place:
+        return self._place((lead, after), lambda: Name(self, lead, after))
+
+    def filling(self, blank: Blank, then: Place) -> Place | None:
+        more = self._place((blank, then), lambda: Filling(self, blank, then))
+        return self.either([more if blank.most else None, None if blank.least else then])
+
+    def prose(self, at: Scan) -> Place | None:
+        at = self.scanner.simplest(at)
+        prose = self._place(at, lambda: Prose(self, at))
+        return self.either([prose, *prose.names]) if isinstance(prose, Prose) else None
+
+    def _ways(self, routes: Iterable[Route | None]) -> list[Option]:
+        """The ways into calls. Line breaks before an opener may be left out."""
+        return [
+            (text.encode(), self.name(route.lead, route.after))
+            for route in routes
+            if route
+            for text in (route.fixed, route.fixed.lstrip("\n") if route.opener else route.fixed)
+        ]
+
+    def _endings(self, text: str) -> list[Option]:
+        return [(each.encode(), self._end) for each in (text, text.rstrip())]
+
+    def _out_of_text(self, form: CallFormat, routes: list[Route]) -> list[Option]:
+        options = self._endings(form.after_answer.lstrip()) if form.after_answer.strip() else []
+        if form.after_text is None:
+            return options
+        if gap := form.after_text.lstrip().encode():
+            options += [(gap + text, then) for text, then in self._ways(routes[:1])]
+        opened = self._ways(route for route in routes if route.opener)
+        return options + [(text.lstrip(), then) for text, then in opened]
+
+    def _after_thought(self, form: CallFormat, ways: list[Option]) -> Place | None:
+        """A thought may be followed by line breaks, unless it ends by opening a new message."""
+        starts = (form.after_user, form.after_results)
+        gaps = {"", *(start.empty_think[len(start.empty_think.rstrip()) :] for start in starts)}
+        tags = [tag for tag in form.tags if tag in form.think_close]
+        if tags in ([], [form.think_close]):
+            gaps |= {"\n", "\n\n"}
+        spelled = self._segments.spelled_after
+        return self.literal(
+            (spelled(form.think_close, gap + text.decode()).encode(), then)
+            for gap in sorted(gaps)
+            for text, then in ways
+        )
+
+    def _thoughts(self, form: CallFormat, after: Place | None, think: bool) -> list[Option]:
+        """The ways to open a thought, and to say that there is none."""
+        options: list[Option] = []
+        for _, empty, opened in (form.after_user, form.after_results):
+            if empty and not (think and empty.lstrip().startswith(form.think_open.lstrip())):
+                options.append((self.vocabulary.as_tokenized(empty.rstrip()).encode(), after))
+            if think:
+                gaps = {"", *(text[: -len(text.lstrip())] for text in (empty, opened))}
+                texts = [self.vocabulary.as_tokenized(gap + form.think_open) for gap in gaps]
+                options += [(text.encode(), self.prose(Scan(Region.THINK))) for text in texts]
+        return sorted(options, key=lambda option: option[0])
+
+    def _up_to_blank(self, text: bytes, then: Place) -> Option:
+        if "«".encode() not in text:
+            return text, then
+        first, *rest = SLOT.split(text.decode(errors="surrogateescape"), maxsplit=1)
+        if not rest or not (after := self.literal([(rest[1].encode(), then)])):
+            return text, then
+        return first.encode(errors="surrogateescape"), self.filling(BLANKS[rest[0]], after)
 
     def _place(self, key: object, make: Callable[[], Place]) -> Place:
         return self._places.get(key) or self._places.setdefault(key, make())
 
 
-def _spelled_after(vocabulary: Vocabulary, tag: bytes, text: bytes) -> bytes:
-    return vocabulary.as_tokenized((tag + text).decode()).encode().removeprefix(tag)
+def _stripped(envelope: Envelope, options: list[Option]) -> Place | None:
+    """The place before options, once the scanner has skipped their leading whitespace."""
+    return envelope.literal((text.lstrip(), then) for text, then in options)

@@ -1,9 +1,16 @@
 """Finding the last assistant turn in a sequence of ids."""
 
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
+
+import numpy as np
 
 from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
+from masking.formats.call_format import CallFormat, TurnStart
 from masking.tokenizer.vocabulary import Vocabulary
 
 
@@ -17,32 +24,87 @@ class Span(NamedTuple):
 
 
 class Header:
-    """The assistant header: a control token, which text can't forge, and then given bytes."""
+    """The assistant header: a markup token, which text can't forge, and then given bytes.
 
-    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
-        self._text = text
-        self._vocabulary = vocabulary
-        self._spellings = (text.encode(), vocabulary.as_tokenized(text).encode())
-        openers = (i for i in vocabulary.control if vocabulary.pieces[i])
-        self.anchor = max(
-            (i for i in openers if self._spellings[0].startswith(vocabulary.pieces[i])),
-            key=lambda i: len(vocabulary.pieces[i]),
-        )
+    Attributes:
+        anchors: the tokens that a header starts with.
+    """
+
+    def __init__(self, form: CallFormat, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
+        self._form, self._vocabulary, self._ends = form, vocabulary, ends
+        pieces, markup = vocabulary.pieces, vocabulary.control | set(vocabulary.tags.values())
+        self._spellings: list[bytes] = []
+        self._unmarked = b""  # A few templates start the turn after a result with plain text.
+        anchors = set()
+        for text in dict.fromkeys([form.after_user.header, form.after_results.header]):
+            spelled = text.encode()
+            if starts := [i for i in markup if pieces[i] and spelled.startswith(pieces[i])]:
+                anchors.add(max(starts, key=lambda i: len(pieces[i])))
+                self._spellings += [spelled, vocabulary.as_tokenized(text).encode()]
+            else:
+                self._unmarked = spelled
+        self.anchors = frozenset(anchors)
+        self._longest = max(map(len, self._spellings))
+        inside = (form.think_close, form.between_calls or "", form.after_text or "")
+        self._repeats = any(form.after_user.header in text for text in inside)
 
     def locate(self, ids: Ids) -> Span:
-        for at in reversed((ids == self.anchor).nonzero()[0].tolist()):
-            text = b""
-            for turn, token in enumerate(ids[at : at + len(self._spellings[1])].tolist(), at + 1):
-                text += self._vocabulary.decode([token])
-                for spelling in self._spellings:
-                    if text.startswith(spelling):
-                        return Span(at, turn, text[len(spelling) :])
-        raise self.missing()
+        marks = np.logical_or.reduce([ids == anchor for anchor in self.anchors])
+        found = None
+        for at in reversed(marks.nonzero()[0].tolist()):
+            span = self._span_at(ids, at)
+            if found and not (span and self._goes_on(ids[span.turn : found.header])):
+                break
+            found = span
+            if found and not self._repeats:
+                break
+        if found is None:
+            raise self.missing()
+        return (self._unmarked and self._after_results(ids, found.turn)) or found
+
+    def start_of(self, prompt: Sequence[int]) -> TurnStart:
+        """Which kind of turn a prompt ends by starting."""
+        after_user, after_results = self._form.after_user, self._form.after_results
+        header = after_results.header.encode()
+        text = self._vocabulary.decode(prompt[-len(header) :])
+        return after_results if text.rstrip().endswith(header.rstrip()) else after_user
 
     def missing(self) -> MaskingError:
         return MaskingError(
-            f"These ids have no assistant header ({self._text!r}) to start the turn from. Pass "
-            "the whole sequence, built by mask.prompt(...) or with add_generation_prompt=True. "
-            "An assistant model needs the same tokenizer as the main one, and inputs_embeds "
-            "needs input_ids beside it."
+            f"These ids have no assistant header ({self._form.after_user.header!r}) to start the "
+            "turn from. Pass the whole sequence, built by mask.prompt(...) or with "
+            "add_generation_prompt=True. An assistant model needs the same tokenizer as the main "
+            "one, and inputs_embeds needs input_ids beside it."
         )
+
+    def _span_at(self, ids: Ids, at: int) -> Span | None:
+        text = b""
+        for turn, token in enumerate(ids[at : at + self._longest].tolist(), at + 1):
+            text += self._vocabulary.decode([token])
+            for spelling in self._spellings:
+                if text.startswith(spelling):
+                    return Span(at, turn, text[len(spelling) :])
+        return None
+
+    def _goes_on(self, message: Ids) -> bool:
+        """Whether the header after an assistant's message is within the same turn."""
+        return self._vocabulary.control.isdisjoint(message.tolist())
+
+    def _after_results(self, ids: Ids, turn: int) -> Span | None:
+        """The header of plain text that follows the end of the turn at `turn`, if one does.
+
+        A result or the turn itself may hold the same text, but only the header stands before a tag.
+        """
+        tokens, tags = ids[turn:].tolist(), self._vocabulary.tags.values()
+        pieces = [self._vocabulary.decode([token]) for token in tokens]
+        edges, text = [0, *accumulate(map(len, pieces))], b"".join(pieces)
+        ended = [edges[n] for n, token in enumerate(tokens) if token in self._ends]
+        best, rank = None, (0, False)
+        for found in re.finditer(re.escape(self._unmarked), text):
+            start, stop = bisect_left(edges, found.start() + 1) - 1, bisect_left(edges, found.end())
+            sure = stop == len(tokens) or tokens[stop] in tags
+            turns = bisect_left(ended, found.start())
+            if turns and (turns > rank[0] or not rank[1]):
+                best = Span(turn + start, turn + stop, text[found.end() : edges[stop]])
+                rank = turns, sure
+        return best

@@ -1,28 +1,15 @@
 """Reads a turn as its tokens arrive. `parse` is this, fed all at once."""
 
 import codecs
-import json
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from masking.constraint.scanner import Region, Scan, Scanner, Stretch
-from masking.constraint.verdict import NAME, AllowedTools, written_name
+from masking.constraint.answer import Answer
+from masking.constraint.calls import Call
+from masking.constraint.scanner import Region, Scan, Scanner
+from masking.constraint.verdict import AllowedTools
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.turn import (
-    ArgumentsDelta,
-    CallEnd,
-    CallStart,
-    Event,
-    Finish,
-    ReasoningDelta,
-    RejectedCall,
-    TextDelta,
-    ToolCall,
-    Turn,
-)
-
-_Decoder = codecs.getincrementaldecoder("utf-8")
-_UP_TO_ARGUMENTS = re.compile(NAME.pattern + r'\s*,\s*"arguments"\s*:\s*(?=\S)')
+from masking.turn import Event, Finish, ReasoningDelta, RejectedCall, TextDelta, ToolCall, Turn
 
 
 class Parser:
@@ -39,18 +26,21 @@ class Parser:
         vocabulary: Vocabulary,
         ends: frozenset[int],
         scanner: Scanner,
+        read_call: Callable[[AllowedTools, str], Call],
         tools: AllowedTools,
+        answer: Answer | None,
         offset: int,
         spill: bytes,
     ) -> None:
         self._vocabulary, self._ends, self._scanner, self._tools = vocabulary, ends, scanner, tools
-        self._offset = offset
+        self._read_call, self._answer, self._offset = read_call, answer, offset
         self._unread = spill
         self._at = Scan()
         self._ids: list[int] = []
         self._ended = False
         self._text, self._reasoning = _Prose(TextDelta), _Prose(ReasoningDelta)
-        self._call: _Call | None = None
+        self._call: Call | None = None
+        self._veto: tuple[str | None, str] | None = None
         self._calls: list[ToolCall] = []
         self._rejected: list[RejectedCall] = []
 
@@ -67,15 +57,20 @@ class Parser:
         data, self._unread = self._unread + self._vocabulary.decode(spoken), b""
         events = []
         while data:
-            stretch = self._scanner.scan(self._at, data)
-            events += self._take(stretch)
-            data, self._at = stretch.rest, stretch.then
+            more, data = self._read_call_on(self._call, data) if self._call else self._scan(data)
+            events += more
+        self._veto = None
         return events
 
     def veto(self, wanted: str | None, message: str) -> None:
-        """Have the open call end as a substitution for the tool that the model `wanted`."""
+        """Have a call end as a substitution for the tool that the model `wanted`.
+
+        That is the open call, or else one that the next `feed` opens.
+        """
         if self._call:
             self._call.veto = wanted, message
+        else:
+            self._veto = wanted, message
 
     def close(self, *, stopped: bool = False, masked_mass: float | None = None) -> list[Event]:
         """The last events. `stopped` says that it wasn't the token limit that ended the turn."""
@@ -83,56 +78,66 @@ class Parser:
         region, held = self._at
         ended = self._ended or stopped
         expected = self._calls or self._tools.choice.mode in ("required", "specified")
-        if region in (Region.START, Region.TEXT) and held and expected and not ended:
-            held, marker = b"", self._scanner.opener  # Cut off inside the opener.
-        else:
-            marker = b""
-        events += self._take(Stretch(region, held, marker, b"", self._at))
+        if region is Region.THINK:
+            events += self._reasoning.add(held)
+        elif region in (Region.START, Region.ANSWER, Region.TEXT) and held:
+            if expected and not ended:  # Cut off inside the opener.
+                events += self._open_call()
+            else:
+                events += self._text.add(held)
         events += self._reasoning.flush() + self._text.flush()
         if self._call:
-            events += self._end_call(closed=False)
+            events += self._end_call(self._call)
         finish: Finish = "length" if not ended else "tool_calls" if self._calls else "stop"
         text, reasoning = self._text.whole(), self._reasoning.whole()
         turn = Turn(text, reasoning, self._calls, self._rejected, self._ids, finish, masked_mass)
+        if self._answer and ended and not (self._calls or self._rejected):
+            value, problem = self._answer.read(text)
+            if problem:
+                rejected = RejectedCall(self._next_id, None, "invalid_answer", problem, text)
+                self._rejected.append(rejected)
+            turn = replace(turn, answer=value)
         return [*events, turn]
 
-    def _take(self, stretch: Stretch) -> list[Event]:
-        region, content, marker, _, _ = stretch
-        opener, closer = self._scanner.opener, self._scanner.closer
-        if region is Region.THINK:
-            if marker == opener:  # Thinking can't open a call.
-                content, marker = content + marker, b""
-            events = self._reasoning.add(content)
-            return events + self._reasoning.meet_tag() if marker else events
-        if self._call:
-            if marker not in (opener, closer):
-                return self._call.add(content + marker)
-            events = self._call.add(content) + self._end_call(closed=marker == closer)
-        else:
-            events = self._text.add(content)
-        if marker:
-            events += self._text.meet_tag() + self._reasoning.meet_tag()
-        if marker == opener:
-            self._call = _Call(f"call_{self._offset}_{len(self._calls) + len(self._rejected)}")
-        return events
+    @property
+    def _next_id(self) -> str:
+        return f"call_{self._offset}_{len(self._calls) + len(self._rejected)}"
 
-    def _end_call(self, *, closed: bool) -> list[Event]:
-        assert self._call
-        call, self._call = self._call, None
-        text = call.body.decode(errors="replace").strip()
-        if not closed:
-            message = "The call was cut off before its closing tag."
-            verdict: ToolCall | RejectedCall
-            verdict = RejectedCall(call.id, written_name(text), "cut_off", message, text)
-        elif call.veto:
-            verdict = RejectedCall(call.id, call.veto[0], "substitution", call.veto[1], text)
-        else:
-            verdict = self._tools.judge(bytes(call.body), call.id, len(self._calls))
+    def _scan(self, data: bytes) -> tuple[list[Event], bytes]:
+        """Read up to the next marker. Returns the events and what is left."""
+        region, content, marker, rest, self._at = self._scanner.scan(self._at, data)
+        then = self._at.region
+        if region is Region.THINK:
+            if then is Region.THINK:  # Thinking can't open a call.
+                return self._reasoning.add(content + marker), rest
+            return self._reasoning.add(content) + self._meet_tag(), rest
+        events = self._text.add(content)
+        if then is Region.CALL:
+            return events + self._open_call(), marker + rest
+        return events + self._meet_tag() if marker else events, rest
+
+    def _meet_tag(self) -> list[Event]:
+        return self._reasoning.meet_tag() + self._text.meet_tag()
+
+    def _open_call(self) -> list[Event]:
+        self._call = self._read_call(self._tools, self._next_id)
+        self._call.veto, self._veto = self._veto, None
+        return self._meet_tag()
+
+    def _read_call_on(self, call: Call, data: bytes) -> tuple[list[Event], bytes]:
+        events = call.add(data)
+        if call.rest is None:
+            return events, b""
+        return events + self._end_call(call), call.rest
+
+    def _end_call(self, call: Call) -> list[Event]:
+        self._call, self._at = None, Scan(Region.BETWEEN)
+        verdict, events = call.end(len(self._calls))
         if isinstance(verdict, ToolCall):
             self._calls.append(verdict)
         else:
             self._rejected.append(verdict)
-        return call.end(verdict, closed)
+        return events
 
 
 class _Prose:
@@ -140,7 +145,7 @@ class _Prose:
 
     def __init__(self, delta: type[TextDelta | ReasoningDelta]) -> None:
         self._delta = delta
-        self._decoder = _Decoder(errors="replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pieces: list[str] = []
         self._blank = ""  # Held back until it is known not to stand before a tag.
         self._after_tag = False
@@ -170,42 +175,3 @@ class _Prose:
             return []
         self._pieces.append(piece)
         return [self._delta(piece)]
-
-
-class _Call:
-    """An open call: it is announced once its name is known, and then its arguments stream."""
-
-    def __init__(self, call_id: str) -> None:
-        self.id = call_id
-        self.body = bytearray()
-        self.veto: tuple[str | None, str] | None = None
-        self._decoder = _Decoder(errors="replace")
-        self._unsent = ""
-        self._announced = self._streaming = False
-
-    def add(self, data: bytes, final: bool = False) -> list[Event]:
-        self.body += data
-        self._unsent += self._decoder.decode(data, final)
-        events: list[Event] = []
-        if not self._announced and NAME.match(self._unsent):
-            self._announced = True
-            events.append(CallStart(self.id, written_name(self._unsent)))
-        if not self._streaming and (head := _UP_TO_ARGUMENTS.match(self._unsent)):
-            self._streaming, self._unsent = True, self._unsent[head.end() :]
-        # The last brace so far may be the one that closes the call rather than its arguments.
-        if self._streaming and (piece := self._unsent.rstrip().removesuffix("}").rstrip()):
-            self._unsent = self._unsent[len(piece) :]
-            events.append(ArgumentsDelta(self.id, piece))
-        return events
-
-    def end(self, verdict: ToolCall | RejectedCall, closed: bool) -> list[Event]:
-        events = self.add(b"", final=True)
-        if not self._announced:
-            events.append(CallStart(self.id, verdict.name))
-        if self._streaming and not closed and self._unsent:
-            events.append(ArgumentsDelta(self.id, self._unsent))
-        if not self._streaming and isinstance(verdict, ToolCall):  # The name came second.
-            events.append(
-                ArgumentsDelta(self.id, json.dumps(verdict.arguments, ensure_ascii=False))
-            )
-        return [*events, CallEnd(verdict)]

@@ -1,22 +1,38 @@
-"""Where thinking, text and calls begin and end in the bytes of a turn.
+"""Where thinking, text and calls begin in the bytes of a turn.
 
 The mask, the parser and the stream all ask this one automaton, so they can't disagree. It takes
 any bytes at all, in chunks of any size.
 """
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from masking.formats.call_format import CallFormat
+from masking.constraint.literals import (
+    before_slot,
+    compiled,
+    finder,
+    first_match,
+    loosely,
+    search,
+)
+from masking.constraint.segments import Segments
+from masking.errors import MaskingError
+from masking.formats.call_format import NUMBER, CallFormat
+
+BARE_NAME = re.compile(rb"""[^\s()\[\]{}<>"',]+""")
+"""A name that, with the text around it, is all that tells a call from an answer."""
 
 
 class Region(Enum):
     START = auto()  # Nothing but whitespace so far, so a think block may still open.
     THINK = auto()
+    ANSWER = auto()  # Nothing but whitespace since the thought.
     TEXT = auto()
-    CALL = auto()
-    STRING = auto()  # A JSON string in a call, where tags are data.
+    VALUE = auto()  # An answer in a schema, in which markers are data.
+    CALL = auto()  # The scanner stops here, and goes on after the call.
+    BETWEEN = auto()  # Right after a call, or after a marker that closes the text.
 
 
 class Scan(NamedTuple):
@@ -38,45 +54,145 @@ class Stretch(NamedTuple):
 
 
 class Scanner:
-    """Finds the markers of one format."""
+    """Finds the markers of one format.
 
-    def __init__(self, form: CallFormat) -> None:
-        self.opener, self.closer = form.opener.encode(), form.closer.encode()
-        self.think_open, self.think_close = form.think_open.encode(), form.think_close.encode()
-        text, think, call, string = Region.TEXT, Region.THINK, Region.CALL, Region.STRING
-        self.markers = {
-            Region.START: {self.think_open: think, self.opener: call},
-            think: {self.think_close: text, self.opener: think},
-            text: {self.opener: call},
-            call: {self.closer: text, self.opener: call, b'"': string},
-            # JSON has no line break in a string. Leaving there keeps one lost quote from
-            # swallowing the closing tag and every call after it.
-            string: {b'"': call, b"\n": call, b'\\"': string, b"\\\\": string},
+    Args:
+        names: if the answer is a JSON value, the tools that may be called in its place. Only a
+            call to one of those is then known by how it starts.
+
+    Attributes:
+        markers: for each region, its markers and where they lead.
+        answer: the region after a thought.
+        name_end: what ends a `BARE_NAME`, in a format that has nothing else to know a call by.
+    """
+
+    def __init__(
+        self, form: CallFormat, segments: Segments, names: Sequence[str] | None = None
+    ) -> None:
+        def marker(text: str) -> bytes:
+            return segments.spelled_after("", text.strip()).encode()
+
+        text = self._text = Region.TEXT if names is None else Region.VALUE
+        self.think_open, self.think_close = marker(form.think_open), marker(form.think_close)
+        self.after_answer = marker(form.after_answer)
+        openers = {route.opener.encode(): Region.CALL for route in segments.first if route.opener}
+        starts = {marker(form.before_answer): text, **openers}
+        self._before_name = self.name_end = b""
+        self._unmarked = [route for route in segments.first if not route.opener]
+        self._sequel = segments.sequel
+        for route in self._unmarked:
+            opening = (route.fixed + route.lead).lstrip()
+            if re.search(r"\w", opening):
+                whole = [opening] if names is None else [opening + n + route.after for n in names]
+                starts |= {before_slot(each).encode(): Region.CALL for each in whole}
+            else:
+                self._before_name = opening.encode()
+                self.name_end = (route.after or segments.sequel).encode()
+        plain = starts.keys() - {b""} == openers.keys() and not self.name_end
+        answer = text if plain and names is None and form.after_text is not None else Region.ANSWER
+        self.answer = answer
+
+        thoughts = {self.think_open: Region.THINK}
+        for start in (form.after_user, form.after_results):
+            if not (empty := marker(start.empty_think)).startswith(self.think_open):
+                thoughts[empty] = answer
+        in_text = {self.after_answer: Region.BETWEEN, **openers}
+        after_text = marker(form.after_text or "")
+        if not (self.after_answer and after_text.startswith(self.after_answer)):
+            in_text[after_text] = answer
+        regions = {
+            Region.START: starts | thoughts,
+            Region.ANSWER: starts,
+            Region.THINK: dict.fromkeys(openers, Region.THINK) | {self.think_close: answer},
+            Region.TEXT: in_text,
         }
-        self._finders = {region: _finder([*found]) for region, found in self.markers.items()}
+        self.markers = {
+            region: {m: found[m] for m in sorted(found, key=len, reverse=True) if m}
+            for region, found in regions.items()
+        }
+        self._finders = {r: finder(*self.markers[r]) for r in (Region.THINK, Region.TEXT)}
+        self._between = _between(form, after_text.removeprefix(self.after_answer), answer)
+        self._between_patterns = compiled(*self._between)
 
     def scan(self, at: Scan, data: bytes) -> Stretch:
         """Read `data` up to and including the next marker."""
         region, data = at.region, at.held + data
-        if region is Region.START:
-            word = data.lstrip()
-            blank = data[: len(data) - len(word)]
-            if word.startswith(self.think_open):
-                return Stretch(
-                    region, blank, self.think_open, word[len(self.think_open) :], Scan(Region.THINK)
-                )
-            if self.think_open.startswith(word):
-                return Stretch(region, blank, b"", b"", Scan(region, word))
+        if region is Region.START or region is Region.ANSWER:
+            if stretch := self._scan_start(region, data):
+                return stretch
+            region = self._text
+        elif region is Region.BETWEEN:
+            if (found := first_match(self._between_patterns, data)) is None:
+                return Stretch(region, b"", b"", b"", Scan(region, data))
+            if found.which >= 0:
+                then = [*self._between.values()][found.which]
+                return Stretch(region, b"", b"", data[found.length :], Scan(then))
             region = Region.TEXT
-        found = self._finders[region].search(data)
-        assert found, "the empty start of a marker always matches"
-        marker, held = found.groups(b"")
-        then = Scan(self.markers[region].get(marker, region), held)
-        return Stretch(region, data[: found.start()], marker, data[found.end() :], then)
+        if region is Region.VALUE:
+            end = self.after_answer
+            held = next((end[:n] for n in range(len(end), 0, -1) if data.endswith(end[:n])), b"")
+            return Stretch(region, data.removesuffix(held), b"", b"", Scan(region, held))
+        content, marker, rest = search(self._finders[region], data)
+        if not marker:
+            return Stretch(region, content, b"", b"", Scan(region, rest))
+        return Stretch(region, content, marker, rest, Scan(self.markers[region][marker]))
+
+    def check_names(self, names: Sequence[str]) -> None:
+        """Refuse a tool whose call would be read as an answer or a thought."""
+        for route in self._unmarked:
+            opening = (route.fixed + route.lead).replace(NUMBER, "0")
+            for name in names:
+                text = opening + name + route.after + self._sequel
+                if self.scan(Scan(), text.encode()).then.region is not Region.CALL:
+                    raise MaskingError(
+                        f"The tool {name!r} can't be called in this model's format, where "
+                        f"{text.strip()!r} doesn't start a call. Rename the tool."
+                    )
+
+    def simplest(self, at: Scan) -> Scan:
+        """A position with the same future. Which `BARE_NAME` is held makes no difference."""
+        region, held = at
+        if self.name_end and region in (Region.START, Region.ANSWER):
+            name = held.startswith(self._before_name) and held.removeprefix(self._before_name)
+            in_marker = any(marker.startswith(held) for marker in self.markers[region])
+            if name and BARE_NAME.fullmatch(name) and not in_marker:
+                return Scan(region, self._before_name + b"_")
+        return at
+
+    def _scan_start(self, region: Region, data: bytes) -> Stretch | None:
+        """Read a marker that can only stand first, or None if there is none."""
+        word = data.lstrip()
+        blank = data[: len(data) - len(word)]
+        waiting = Stretch(region, blank, b"", b"", Scan(region, word))
+        for marker, then in self.markers[region].items():
+            if word.startswith(marker):
+                return Stretch(region, blank, marker, word[len(marker) :], Scan(then))
+            if marker.startswith(word):
+                return waiting
+        if self.name_end and word.startswith(self._before_name):
+            name = BARE_NAME.match(word, len(self._before_name))
+            rest = word[name.end() if name else len(self._before_name) :]
+            if name and rest.startswith(self.name_end):
+                end = name.end() + len(self.name_end)
+                return Stretch(region, blank, word[:end], word[end:], Scan(Region.CALL))
+            if not rest or (name and self.name_end.startswith(rest)):
+                return waiting
+        return waiting if not word or self._before_name.startswith(word) else None
 
 
-def _finder(markers: list[bytes]) -> re.Pattern[bytes]:
-    """Find a whole marker (group 1), or else the start of one at the very end (group 2)."""
-    whole = b"|".join(map(re.escape, markers))
-    starts = b"|".join(re.escape(marker[:n]) for marker in markers for n in range(len(marker)))
-    return re.compile(rb"(%b)|(%b)\Z" % (whole, starts))
+def _between(form: CallFormat, after_text: bytes, answer: Region) -> dict[bytes, Region]:
+    """The patterns of what the format has after a call or after text, and where they lead."""
+    patterns = {}
+    if form.after_calls.strip():
+        patterns[loosely(form.after_calls.rstrip())] = Region.TEXT
+    if form.closer and any(other.opener for other in form.other_openings):
+        patterns[loosely(form.closer)] = Region.BETWEEN  # Such a call has ended before this.
+    if form.between_calls is not None and not form.before_name.startswith(form.opener or "\0"):
+        first = re.match(r"\s*(?:<[^<>]*>|\S?)", before_slot(form.before_name))
+        ahead = rb"(?=%b)" % loosely(first[0]) if first and first[0].strip() else rb"\s*(?=\S)"
+        patterns[loosely(form.between_calls.rstrip()) + ahead] = Region.CALL
+    elif form.between_calls and form.between_calls.strip():
+        patterns[loosely(form.between_calls.rstrip())] = Region.TEXT
+    if after_text and form.after_answer:
+        patterns.setdefault(loosely(after_text.decode()), answer)
+    return patterns

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
@@ -55,6 +55,13 @@ class TokenSet:
         inverted = bool(np.count_nonzero(flags) > len(flags) // 2 + 1)
         return cls((~flags if inverted else flags).nonzero()[0], len(flags), inverted)
 
+    @classmethod
+    def union(cls, *sets: TokenSet) -> TokenSet:
+        size = sets[0].size
+        if any(each.inverted for each in sets):
+            return cls.from_flags(np.logical_or.reduce([each.to_array(size) for each in sets]))
+        return cls(np.unique(np.concatenate([each.ids for each in sets])), size)
+
     def __len__(self) -> int:
         return self.size - len(self.ids) if self.inverted else len(self.ids)
 
@@ -91,7 +98,8 @@ class TokenTables:
         longest: the most bytes in one token.
         usable: flags all but the control tokens.
         quoting: flags the tokens that hold a quote.
-        plain_in_string: whole characters that need no escape, which leave a JSON string as it was.
+        plain_before: for the first byte of a string's closer, flags the tokens that leave the
+            string as it was: whole characters that need no escape.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -109,7 +117,9 @@ class TokenTables:
         self.quoting = self.containing(b'"')
         texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
         plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
-        self.plain_in_string = (self.usable & plain).tobytes()
+        plain[list(vocabulary.tags.values())] = False
+        self._plain = self.usable & plain
+        self.plain_before = cache(lambda mark: (self._plain & ~self.containing(mark)).tobytes())
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> TokenTables:
@@ -130,6 +140,21 @@ class TokenTables:
         flags = np.zeros_like(self.usable)
         flags[tokens[inside]] = True
         return flags & self.usable
+
+    def completing(self, marker: bytes, before: bytes) -> Flags:
+        """Flag the usable tokens with which `marker` comes to its end, after the text `before`."""
+        flags = self.containing(marker)
+        for length in range(1, len(marker)):
+            if before.endswith(marker[:length]):
+                flags = flags | self.containing(marker[length:], at_start=True)
+        return flags
+
+    def made_of(self, characters: bytes, most: int) -> Flags:
+        """Flag the usable tokens that are up to `most` of these bytes."""
+        foreign = ~np.isin(np.frombuffer(self._text, np.uint8), list(characters))
+        count = np.concatenate([[0], foreign.cumsum()])
+        pure: Flags = count[self._ends] == count[self._starts]
+        return pure & (self._ends - self._starts <= most) & self.usable
 
     def joins(self, left: int, right: int) -> bool:
         """Whether an ordinary token holds these bytes in a row. If not, one ends between them."""

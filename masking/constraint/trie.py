@@ -2,70 +2,46 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from masking.constraint.tokens import Flags, TokenSet
-from masking.formats.call_format import CallFormat
 from masking.tokenizer.vocabulary import Vocabulary
 
-_Path = TypeVar("_Path", list[int], tuple[int, ...], bytes)
-
-
-class Segments(NamedTuple):
-    """The fixed text up to a call's arguments, cut at spaces, which no token straddles.
-
-    <tool_call>\\n{"name":|   "NAME",                    | "arguments":| ARGUMENTS
-    opening              | before_name NAME after_name | middle      | before_arguments
-    """
-
-    opening: str
-    before_name: str
-    after_name: str
-    middle: str
-    before_arguments: str
-    again: str
-    """What leads from the end of one call through the `opening` of the next."""
-
-    @classmethod
-    def of(cls, form: CallFormat, vocabulary: Vocabulary) -> Segments:
-        opening, before_name = _cut_last(form.before_name)
-        between, lead = _cut_last(form.after_name)
-        first = re.search(" ", between) or re.search(r"\w|$", between)
-        assert first
-        again = vocabulary.as_tokenized(f"{form.closer}{form.between_calls}{opening}")
-        after_name, middle = between[: first.start()], between[first.start() :]
-        opening, again = vocabulary.as_tokenized(opening), again.removeprefix(form.closer)
-        return cls(opening, before_name, after_name, middle, lead, again)
-
-
-def _cut_last(text: str) -> tuple[str, str]:
-    """Cut before the last space or, in a format without spaces, after the last word."""
-    last = re.search(r" [^ \w]*$", text) or re.search(r"\W*$", text)
-    assert last
-    return text[: last.start()], text[last.start() :]
+_Path = TypeVar("_Path", list[int], tuple[int, ...], bytes, str)
 
 
 class NameTrie:
-    """Every name as the tokenizer spells it in a call, from its quote up to its arguments.
+    """Every name as the tokenizer spells it in a call, between the texts `lead` and `after`.
 
     Tools are ranked by their token paths, so the tools below a node are one range of ranks, and
     a choice is one flag per rank. A token is allowed when its range holds a flag. So a new
     choice compiles nothing, and the trie grows no faster than the catalog.
+
+    Args:
+        sequel: what follows `after`. If that is empty, a name's last token may run on into this.
+
+    Attributes:
+        spills: for each tool whose last token does, the bytes past its name.
     """
 
-    def __init__(self, names: Sequence[str], vocabulary: Vocabulary, segments: Segments) -> None:
+    def __init__(
+        self, names: Sequence[str], vocabulary: Vocabulary, lead: str, after: str, sequel: str
+    ) -> None:
         self.vocabulary = vocabulary
-        self._segments = segments
-        self._middle = vocabulary.encode(segments.middle.encode())
-        self._paths = vocabulary.encode_all(
-            [segments.before_name + n + segments.after_name for n in names]
-        )
+        # No token straddles a space, so from there on all paths are the same.
+        cut = after.find(" ", 1) % (len(after) + 1)
+        self._close, self._middle = after[:cut], vocabulary.encode(after[cut:].encode())
+        self._paths = vocabulary.encode_all([lead + n + (self._close or sequel) for n in names])
+        self.spills: dict[int, bytes] = {}
+        if sequel and not after:
+            for tool, path in enumerate(self._paths):
+                if spare := self._trim(path, len(sequel.encode())):
+                    self.spills[tool] = vocabulary.pieces[path[-1]][-spare:]
         self.ranked = sorted(range(len(names)), key=self._paths.__getitem__)
         self._order = np.array(self.ranked)
         self.root = NameNode(self, 0, len(names), 0)
@@ -78,16 +54,33 @@ class NameTrie:
         return self._paths[tool] + self._middle
 
     def name_path(self, tool: int) -> list[int]:
-        """The start of a tool's path, through the token that closes its quote."""
-        path, spare = self._paths[tool][:], len(self._segments.after_name) - 1
-        while (spare := spare - len(self.vocabulary.pieces[path[-1]])) >= 0:
-            path.pop()
+        """The start of a tool's path, through the token that shows where its name ends, if any."""
+        path = self._paths[tool][:]
+        self._trim(path, len(self._close.encode()) - 1)
         return path
+
+    def is_open_ended(self, tool: int) -> bool:
+        """Whether a tool's path stops with its name, which could thus go on."""
+        return not self._close and tool not in self.spills
+
+    def leads_on(self, tool: int) -> bool:
+        """Whether a tool's path is the start of another's."""
+        node, everything = self.root, b"\1" * len(self.ranked)
+        for token in self.path(tool):
+            node = node.step(token, everything) or node
+        return len(node.allowed(everything)) > 0
 
     def shared_path(self, flags: bytes) -> list[int]:
         """The longest path that all flagged tools share, which the outer two decide."""
         first, last = self.ranked[flags.find(1)], self.ranked[flags.rfind(1)]
         return common_start(self.path(first), self.path(last))
+
+    def _trim(self, path: list[int], spare: int) -> int:
+        """Drop the tokens that lie within the last `spare` bytes. Returns how many are left."""
+        while (length := len(self.vocabulary.pieces[path[-1]])) <= spare:
+            path.pop()
+            spare -= length
+        return spare
 
 
 def common_start(one: _Path, other: _Path) -> _Path:
@@ -99,25 +92,32 @@ class NameNode:
     """The tools of ranks `low` up to `high`, which share their first `depth` tokens."""
 
     def __init__(self, trie: NameTrie, low: int, high: int, depth: int) -> None:
-        self._trie = trie
-        self._low, self._high, self._depth = low, high, depth
+        self.trie, self.low = trie, low
+        self._high, self._depth = high, depth
         self.tool = trie.ranked[low]
 
     @cached_property
     def complete(self) -> bool:
-        """Whether `tool` is settled and its arguments come next."""
-        return self._depth == len(self._trie.path(self.tool))
+        """Whether the path of `tool` ends here, so that its arguments can come next."""
+        return self._depth == len(self.trie.path(self.tool))
 
     @cached_property
     def in_name(self) -> bool:
-        return self._depth < len(self._trie.name_path(self.tool))
+        trie = self.trie
+        return trie.is_open_ended(self.tool) or self._depth < len(trie.name_path(self.tool))
 
     def step(self, token: int, flags: bytes) -> NameNode | None:
         child = self._children.get(token)
-        return child if child and flags.find(1, child._low, child._high) >= 0 else None
+        return child if child and flags.find(1, child.low, child._high) >= 0 else None
+
+    def towards(self, tool: int) -> int | None:
+        """The next token of a tool's path, if that goes on from here."""
+        path, own = self.trie.path(tool), self.trie.path(self.tool)
+        on_the_way = len(path) > self._depth and path[: self._depth] == own[: self._depth]
+        return path[self._depth] if on_the_way else None
 
     def allowed(self, flags: bytes) -> TokenSet:
-        if len(self._children) == 1:
+        if len(self._children) + self.complete == 1:
             return self._tokens
         below = np.frombuffer(flags, np.bool_)[: self._high]
         alive = np.logical_or.reduceat(below, self._starts)
@@ -125,8 +125,8 @@ class NameNode:
 
     @cached_property
     def _children(self) -> dict[int, NameNode]:
-        trie, children, low = self._trie, {}, self._low
-        tokens = (trie.path(tool)[self._depth] for tool in trie.ranked[self._low : self._high])
+        trie, children, low = self.trie, {}, self.low + self.complete
+        tokens = (trie.path(tool)[self._depth] for tool in trie.ranked[low : self._high])
         for token, group in groupby(tokens):
             high = low + len(list(group))
             children[token], low = NameNode(trie, low, high, self._depth + 1), high
@@ -134,8 +134,8 @@ class NameNode:
 
     @cached_property
     def _tokens(self) -> TokenSet:
-        return TokenSet.of(self._children, self._trie.vocabulary.size)
+        return TokenSet.of(self._children, self.trie.vocabulary.size)
 
     @cached_property
     def _starts(self) -> np.ndarray:
-        return np.array([child._low for child in self._children.values()])
+        return np.array([child.low for child in self._children.values()])

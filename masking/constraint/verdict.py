@@ -2,28 +2,27 @@
 
 import json
 import math
-import re
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from masking.choice import Choice
 from masking.constraint.tokens import Flags
 from masking.errors import MaskingError, did_you_mean
-from masking.tools.catalog import Catalog
+from masking.schema.normal import any_object
+from masking.schema.shapes import Node
+from masking.tools.catalog import Catalog, prepare
 from masking.turn import Reason, RejectedCall, ToolCall
 
-NAME = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 _MAX_DEPTH = 100  # Copying, saving and rendering a call all recurse into its arguments.
-_SHAPE = 'A call is one JSON object, {"name": ..., "arguments": {...}}'
 
 
-def written_name(text: str) -> str | None:
-    """The name that a call starts with, however broken the rest is."""
-    found = NAME.match(text)
-    try:
-        return json.loads(found[1]) if found else None
-    except ValueError:
-        return None
+class Keys(NamedTuple):
+    """Those of a call that is one JSON object."""
+
+    name: str
+    arguments: str
+    optional: frozenset[str] = frozenset()
 
 
 class AllowedTools:
@@ -43,21 +42,37 @@ class AllowedTools:
     def __contains__(self, name: str) -> bool:
         return name in self.catalog.index and bool(self.flags[self.catalog.index[name]])
 
-    def judge(self, body: bytes, call_id: str, made: int) -> ToolCall | RejectedCall:
-        """Check a closed call against the whole schema. `made` calls were accepted before it."""
-        text = body.decode(errors="replace").strip()
-        name, catalog, choice = written_name(text), self.catalog, self.choice
+    def root(self, name: str) -> Node:
+        """The normal form of a tool's arguments as narrowed, or of any if there is none."""
+        catalog = self.catalog
+        try:
+            tool, narrow = catalog.tools[catalog.index[name]], self.choice.narrow.get(name, {})
+            return prepare(tool, narrow, catalog.extra_keys).normal.root
+        except (KeyError, MaskingError):
+            return any_object()
+
+    def judge(
+        self, body: bytes, keys: Keys, written: RejectedCall, made: int
+    ) -> ToolCall | RejectedCall:
+        """Check a closed call, as JSON, against the whole schema.
+
+        Args:
+            written: its id, its text, and its name as far as that could be read.
+            made: how many calls were accepted before it.
+        """
+        name, catalog, choice = written.name, self.catalog, self.choice
+        shape = f'A call is one JSON object, {{"{keys.name}": ..., "{keys.arguments}": {{...}}}}'
 
         def reject(reason: Reason, message: str) -> RejectedCall:
-            return RejectedCall(call_id, name, reason, message, text)
+            return replace(written, name=name, reason=reason, message=message)
 
         try:
-            call, repeated = _load(body)
+            call, repeated = load(body)
         except (ValueError, RecursionError) as error:
             return reject("unparsable", f"The call is not valid JSON: {error}.")
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return reject("unparsable", f"{_SHAPE}, and this one has no name.")
-        name = call["name"]
+        if not isinstance(call, dict) or not isinstance(call.get(keys.name), str):
+            return reject("unparsable", f"{shape}, and this one has no name.")
+        name = call[keys.name]
         if name not in catalog.index:
             near = did_you_mean(name, self.names)
             return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
@@ -65,9 +80,9 @@ class AllowedTools:
             return reject("forbidden_tool", f"The tool {name!r} is not available now.")
         if made == choice.max_calls:
             return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")
-        if call.keys() != {"name", "arguments"} or id(call) in repeated:
-            return reject("unparsable", f"{_SHAPE}, with each of these two keys once and no other.")
-        arguments = call["arguments"]
+        if call.keys() - keys.optional != {keys.name, keys.arguments} or id(call) in repeated:
+            return reject("unparsable", f"{shape}, with each of these two keys once and no other.")
+        arguments = call[keys.arguments]
         if not isinstance(arguments, dict):
             kind = "a string that holds one" if isinstance(arguments, str) else "any other value"
             return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
@@ -81,9 +96,10 @@ class AllowedTools:
             problem = str(error)
         if problem:
             return reject("invalid_arguments", problem)
-        written = json.loads(text, parse_float=str)["arguments"]
-        arguments = catalog.with_digits(name, arguments, written)
-        return ToolCall(call_id, name, catalog.tools[catalog.index[name]].original_name, arguments)
+        digits = json.loads(body.decode(), parse_float=str)[keys.arguments]
+        arguments = catalog.with_digits(name, arguments, digits)
+        original_name = catalog.tools[catalog.index[name]].original_name
+        return ToolCall(written.id, name, original_name, arguments)
 
 
 def _nests_too_deeply(value: Any) -> bool:
@@ -95,7 +111,7 @@ def _nests_too_deeply(value: Any) -> bool:
     return True
 
 
-def _load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:
+def load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:
     """Strict JSON, and the objects in it that repeat a key, by their `id`."""
     repeated: dict[int, tuple[object, str]] = {}
 

@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
-from masking.constraint import Constraint, State, TokenSet
+from masking.constraint import Constraint, Position, State, TokenSet
+from masking.constraint.literals import before_slot
+from masking.constraint.trie import common_start
 from masking.decoding.guess import Arguments, Guess
 from masking.decoding.hints import Hints, escaped, stems
+from masking.decoding.respell import respell
+from masking.formats.call_format import ID, NAME, NUMBER
 
 _TAIL = 2048  # Bytes of the turn that a guess looks at.
 _LOOKAHEAD = 32  # Characters. Enough for the tokenizer to settle on the first token.
 _ECHO = 16  # Text that has repeated this many characters is likely to go on repeating.
 _LONG_STRING = 96  # Characters. Past that, a string is a document rather than a phrase.
 _MOST_NAMES = 64  # Among more, words in common with the request say too little.
+_NEAR = 64  # Characters within which a guess is lined up with what was written.
+
+
+class _Draft(NamedTuple):
+    """A turn so far."""
+
+    state: State
+    text: bytes = b""
+    call: bytes = b""
+    """The open call's arguments, as JSON."""
+    earlier: bytes = b""
+    """Those of the calls before it."""
+    last: tuple[str, Any] = ("", None)
+    """The name and the arguments of the last call."""
 
 
 class Drafter:
@@ -31,60 +51,113 @@ class Drafter:
         self._vocabulary = constraint.vocabulary
         self._hints = Hints(prompt, constraint)
         self._read = 0
-        self._written = self._drafted = b""
+        self._written = self._drafted = _Draft(constraint.start)
         self._likelihood = 1.0
 
     def start(self, ids: Sequence[int]) -> None:
         """Drop the last draft, and begin one after `ids`, the turn so far."""
-        self._written = (self._written + self._vocabulary.decode(ids[self._read :]))[-_TAIL:]
+        for token in ids[self._read :]:
+            self._written = self._extended(self._written, token)
         self._read, self._drafted, self._likelihood = len(ids), self._written, 1.0
 
     def add(self, token: int) -> None:
         """Put a forced or guessed token on the draft."""
-        self._drafted += self._vocabulary.pieces[token]
+        self._drafted = self._extended(self._drafted, token)
 
     def guess(self, state: State, allowed: TokenSet) -> int | None:
         """The likeliest next token, or None if the draft would then be too unlikely to pay."""
-        guesses = _first(self._ahead(state, self._drafted.decode(errors="ignore")))
-        text = "".join(piece for piece, _ in guesses).encode(errors="ignore")
-        token = next(iter(self._vocabulary.encode(text)), None) if text else None
+        token, likelihood = self._in_name(state) or self._first_token(_first(self._ahead(state)))
         if token is None or token not in allowed:
             return None
+        self._likelihood *= likelihood
+        return token if self._likelihood >= self._worthwhile else None
+
+    def _extended(self, draft: _Draft, token: int) -> _Draft:
+        before, text, call, earlier, last = draft
+        state, piece = self._constraint.step(before, token), self._vocabulary.decode([token])
+        position = self._constraint.position(before)
+        if position and position.tool:
+            call += position.transcriber.read(position.spot, piece)[1]
+            if state.tool < 0:  # The call is over, or else its name wasn't.
+                with suppress(ValueError, RecursionError):
+                    last = position.tool.name, json.loads(call)
+                call, earlier = b"", (earlier + call)[-_TAIL:]
+        return _Draft(state, (text + piece)[-_TAIL:], call, earlier, last)
+
+    def _first_token(self, guesses: list[Guess]) -> tuple[int | None, float]:
+        text = "".join(piece for piece, _ in guesses).encode(errors="ignore")
+        if not text:
+            return None, 0
+        token, joint = self._vocabulary.encode(text)[0], 1.0
         length = len(self._vocabulary.pieces[token])
         for piece, likelihood in guesses:
             if length > 0:
-                self._likelihood *= likelihood
+                joint *= likelihood
             length -= len(piece.encode(errors="ignore"))
-        return token if self._likelihood >= self._worthwhile else None
+        return token, joint
 
-    def _ahead(self, state: State, turn: str) -> Iterable[Guess]:
-        form = self._constraint.format
-        earlier, _, call = turn.rpartition(form.opener)
-        last = _loaded(earlier.rpartition(form.opener)[2].rpartition(form.closer)[0])
-        if self._constraint.in_name(state):
-            return self._name(call, last.get("name"))
-        if position := self._constraint.position(state):
-            cursor, string = position.cursor, call.rpartition(': "')[2]
-            if not cursor.levels and (closed := cursor.text.decode()).strip():
-                return [(("}" + self._hints.closer).removeprefix(closed), 1)]
-            if cursor.quoted and (len(string) > _LONG_STRING or "\\" in string):
-                return _echo(string, self._escaped_prompt)
-            before = last.get("arguments") if last.get("name") == position.tool.name else None
-            ahead = list(Arguments(position, before, self._hints, call, earlier).ahead())
-            return ahead or _echo(call, self._escaped_prompt)
-        if not turn and not self._constraint.choice.think:
-            return [(self._vocabulary.as_tokenized(form.before_name), 0.6)]
-        # After a call the turn mostly ends, and the last token of a pass needs no guess.
-        return [] if turn.endswith(form.closer) else _echo(turn, self._hints.recent)
+    def _in_name(self, state: State) -> tuple[int, float] | None:
+        """The next token of the likeliest name, unless that name is complete."""
+        constraint, (last, _) = self._constraint, self._drafted.last
+        if not constraint.in_name(state):
+            return None
+        position = constraint.position(state)
+        for name, likelihood in [(last, 0.85), *self._names] if last else self._names:
+            if position and position.tool and position.tool.name == name:
+                break
+            if (token := constraint.towards(state, name)) is not None:
+                return token, likelihood
+        return None
 
-    def _name(self, call: str, last: str | None) -> Iterator[Guess]:
+    def _ahead(self, state: State) -> Iterable[Guess]:
+        constraint, form = self._constraint, self._constraint.format
+        turn = self._drafted.text.decode(errors="ignore")
+        if position := constraint.position(state):
+            return self._in_arguments(position, turn)
+        if not constraint.choice.think and self._drafted.text == self._no_thought:
+            opening = before_slot(form.before_calls + form.before_name)
+            return [(self._vocabulary.as_tokenized(opening), 0.6)]
+        if self._drafted.earlier:  # After a call the turn mostly ends, which needs no guess.
+            return [(form.after_calls.rstrip(), 0.6)]
+        return _echo(turn, self._hints.recent)
+
+    def _in_arguments(self, position: Position, turn: str) -> list[Guess]:
+        tool, _, cursor, spot, _ = position
+        _, _, written, earlier, (name, arguments) = self._drafted
+        if len(spot.held) > 1 and spot.closer.startswith(spot.held):
+            return [(spot.closer[len(spot.held) :].decode(errors="ignore"), 0.9)]
+        call = written[-_TAIL:].decode(errors="ignore")
+        string = call.rpartition(': "')[2]
+        if tool and len(written) < _TAIL and not (cursor.quoted and _is_document(string)):
+            before = arguments if name == tool.name else None
+            guesses = Arguments(
+                position, before, self._hints, call, earlier.decode(errors="ignore")
+            )
+            ahead = [] if call and not cursor.levels else _first(guesses.ahead())
+            if respelled := self._respelled(ahead or [("", 1)], call, turn, tool.name):
+                return respelled
         form = self._constraint.format
-        likely = [(last, 0.85)] if last else []
-        for name, likelihood in [*likely, *self._names]:
-            whole = form.before_name.removeprefix(form.opener) + name + form.after_name
-            if whole.startswith(call):
-                yield whole[len(call) :], likelihood
-                return
+        notation = form.parameters.scalars if tool and form.parameters else form.notation
+        return _echo(turn, self._hints.recent if notation.escapes == "none" else self._escaped)
+
+    def _respelled(self, guesses: list[Guess], call: str, turn: str, name: str) -> list[Guess]:
+        """Guesses at how the JSON `call` goes on, as guesses at how the text `turn` does."""
+        form = self._constraint.format
+        texts = [
+            name + respell(text, form).replace(NAME, name).replace(NUMBER, "0").replace(ID, "")
+            for text in accumulate((piece for piece, _ in guesses), initial=call)
+        ]
+        # The format's text can be ahead of the JSON or behind it, by a literal or so.
+        whole, known, end = texts[-1], len(texts[0]), turn[-1:]
+        places = [n for n in range(max(1, known - _NEAR), len(whole) + 1) if whole[n - 1] == end]
+        fit = {n: len(common_start(whole[:n][::-1], turn[::-1][:_NEAR])) for n in places}
+        at = max(places, key=lambda n: (fit[n], -abs(n - known)), default=len(whole))
+        spans = pairwise([at, *(max(at, len(text)) for text in texts[1:])])
+        return [(whole[a:b], p) for (a, b), (_, p) in zip(spans, guesses, strict=True) if a < b]
+
+    @cached_property
+    def _no_thought(self) -> bytes:
+        return self._vocabulary.decode(self._constraint.think_prefill)
 
     @cached_property
     def _names(self) -> list[Guess]:
@@ -100,7 +173,7 @@ class Drafter:
         return [(name, 0.8 if scores[name] else 0.3) for name in ranked]
 
     @cached_property
-    def _escaped_prompt(self) -> str:
+    def _escaped(self) -> str:
         return escaped(self._hints.recent)
 
 
@@ -122,9 +195,5 @@ def _echo(text: str, prompt: str) -> list[Guess]:
     return [(source[at + len(end) :][:_LOOKAHEAD], 0.85)] if at >= 0 else []
 
 
-def _loaded(body: str) -> dict[str, Any]:
-    try:
-        call = json.loads(body)
-    except (ValueError, RecursionError):
-        return {}
-    return call if isinstance(call, dict) and isinstance(call.get("name"), str) else {}
+def _is_document(string: str) -> bool:
+    return len(string) > _LONG_STRING or "\\" in string

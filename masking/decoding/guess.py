@@ -75,9 +75,9 @@ class Arguments:
     def __init__(
         self, position: Position, last: Any, hints: Hints, call: str, earlier: str
     ) -> None:
-        tool, root, cursor = position
+        tool, root, cursor = position[:3]
         self._cursor, self._hints, self._call, self._earlier = cursor, hints, call, earlier
-        self._default = _at(tool.parameters, "properties", *cursor.path, "default")
+        self._default = _at(tool and tool.parameters, "properties", *cursor.path, "default")
         # Each open object or array, and then the value in the innermost.
         self._fields = [_Field(root.shapes[0], last)]
         for step in cursor.path:

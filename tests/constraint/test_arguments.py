@@ -131,7 +131,7 @@ def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
     mask = ToolMask(BYTES, [tool("focus", {"tab": {"type": "integer", "maximum": 5000}})])
     for tab in range(1000, 1200):
         assert passes(mask, BYTES, "required", call("focus", {"tab": tab}))
-    assert len(mask._constraints.arguments(0, "{}").graph._nodes) < 60
+    assert len(mask._constraints.arguments(0, "{}")._nodes) < 60
 
 
 def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):

@@ -14,7 +14,7 @@ from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 from tests import support
 
-SURROUND = Surround(" ", "}\n</tool_call>", '\n<tool_call>\n{"name":')
+SURROUND = Surround(" ", "}\n</tool_call>", ('\n<tool_call>\n{"name":',))
 
 
 class Probe:

@@ -1,12 +1,15 @@
 """Arguments matched by llguidance."""
 
 from collections.abc import Sequence
+from functools import partial
 from weakref import proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
 from masking.constraint.engines.lark import Lark
+from masking.constraint.engines.parameters import ParameterLark
+from masking.constraint.raw import is_untyped
 from masking.constraint.tokens import TokenTables
 from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
@@ -28,12 +31,18 @@ class GuidanceEngine(Engine):
     name = "llguidance"
 
     def grammar(self, root: Node) -> Grammar | None:
-        start = _start(Lark(root, self.surround, self.key_order), _tokenizer(self.vocabulary))
-        return None if start is None else Grammar(root, lambda: _Matcher(start, self.vocabulary))
+        if (start := _start(self._lark(root), _tokenizer(self.vocabulary))) is None:
+            return None
+        untyped = self.format is not None and is_untyped(self.format)
+        return Grammar(root, partial(_Matcher, start, self.vocabulary), untyped)
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
-        lark = Lark(root, self.surround, self.key_order)
+        lark = self._lark(root)
         return None if _start(lark, _BYTES) is None else lark.relaxed
+
+    def _lark(self, root: Node) -> Lark:
+        writer = ParameterLark if self.format and self.format.parameters else Lark
+        return writer(root, self.surround, self.key_order, self.format)
 
 
 def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
@@ -84,12 +93,15 @@ class _Matcher:
 
         llguidance splits that text as if it ended there, and allows the first token alone.
         """
+        before = self._pieces[self._tokens[-1]] if self._tokens else b""
+        if before == b"'":  # Seeing no further back, llguidance takes `'t` for a contraction.
+            bits = int.from_bytes(bitmask, "little") | 1 << self._tables.first_token(b"", forced)
+            return bits.to_bytes(len(bitmask), "little")
         if not self._tables.is_one_run(forced):
             return bitmask
         bits = int.from_bytes(bitmask, "little")
         if bits.bit_count() != 1:
             return bitmask
-        before = self._pieces[self._tokens[-1]] if self._tokens else b""
         # A token that reaches past the text could start at `end`. llguidance has ruled out less.
         for end in range(len(self._pieces[bits.bit_length() - 1]), len(forced)):
             if forced[end] & 0xC0 != 0x80:  # Not inside a character.

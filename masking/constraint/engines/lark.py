@@ -13,7 +13,10 @@ from functools import cached_property
 
 from masking.constraint.engine import BITS, Surround
 from masking.constraint.engines import numbers, spelling
-from masking.constraint.engines.members import Member, Members, Rules, containing
+from masking.constraint.engines.members import Member, Members, Punctuation, Rules, containing
+from masking.constraint.literals import SLOT
+from masking.formats.call_format import CallFormat, Notation
+from masking.formats.writer import ends_key
 from masking.schema import regular
 from masking.schema.regular import Regular
 from masking.schema.shapes import (
@@ -43,15 +46,19 @@ class Lark:
         relaxed: what it doesn't enforce, beyond what the normal form itself leaves out.
     """
 
-    def __init__(self, root: Node, surround: Surround, key_order: str) -> None:
+    def __init__(
+        self, root: Node, surround: Surround, key_order: str, form: CallFormat | None = None
+    ) -> None:
         self.relaxed: list[Relaxed] = []
-        self._root = root
+        self._root, self._surround, self._format = root, surround, form
+        self._notation = form.notation if form else spelling.JSON
+        self._comma = _literal(self._notation.comma)
         self._ordered = key_order == "schema"
         self._rules: Rules = {}
         self._terminals: dict[str, str] = {}
         self._names = {node: f"v{i}" for i, node in enumerate(reachable(root)) if node.shapes}
-        before, after, beyond = ([_literal(text)] if text else [] for text in surround)
-        self._rules["start"] = [" ".join([*before, "v0", *after, *(f"{b}?" for b in beyond)])]
+        beyond = f" {self._one_of(surround.beyond)}?" if surround.beyond else ""
+        self._rules["start"] = [self._arguments() + beyond]
         for node, name in self._names.items():
             self._rules[name] = [self._shape(s, f"{name}_{i}") for i, s in enumerate(node.shapes)]
         lines = [f"{name}: " + "\n | ".join(rule) for name, rule in self._rules.items() if rule]
@@ -70,19 +77,43 @@ class Lark:
                 stack.pop()
         return bool(stack)
 
+    def _arguments(self) -> str:
+        """The symbols of the arguments, with the text before and after them."""
+        return f"{self._fixed(self._surround.before)} v0 {self._fixed(self._surround.after)}"
+
+    def _fixed(self, text: str) -> str:
+        """The symbol for a literal of the format, which may be empty or have blanks."""
+        if SLOT.search(text):
+            return self._lexeme(spelling.literal(text))
+        return text and _literal(text)
+
     def _shape(self, shape: Shape, name: str) -> str:
         match shape:
             case Choices():
-                return self._one_of(spelling.choices(shape))
+                if texts := spelling.choices(shape, self._notation):
+                    return self._one_of(texts)
+                return self._lexeme(self._unwritable(shape, self._notation))
             case Number():
                 return self._number(shape, name)
             case String():
-                return self._lexeme(spelling.string(shape))
+                return self._lexeme(self._string(shape, self._notation))
             case Array():
                 self._rules |= self._array(shape, name)
             case Object():
                 self._rules |= self._object(shape, name)
         return name
+
+    def _string(self, shape: String, notation: Notation) -> Regular:
+        language = spelling.string(shape, notation)
+        if notation.escapes == "none" and regular.is_empty(language):
+            return self._unwritable(shape, notation)
+        return language
+
+    def _unwritable(self, shape: Shape, notation: Notation) -> Regular:
+        """Any string, in place of those of a shape that all hold the text that would end them."""
+        why = "allows no string that this model's format can write"
+        self.relaxed += shape.origin.blame(why, "enum", "const", "pattern")
+        return spelling.string(String(), notation)
 
     def _terminal(self, body: str) -> str:
         return self._terminals.setdefault(body, f"T{len(self._terminals)}")
@@ -126,23 +157,26 @@ class Lark:
             values = None if shape.prefix or shape.wanted else shape.rest.scalars()
             if values and len(values) + len(values).bit_length() <= BITS:
                 integer = all(isinstance(s, Choices) and s.integer for s in shape.rest.shapes)
-                once = [Member(self._one_of(spelling.texts(value, integer))) for value in values]
-                return Members(name, "[]", once, [], shape.low, shape.high).in_any_order()
+                ways = [spelling.texts(value, integer, self._notation) for value in values]
+                once = [Member(self._one_of(texts)) for texts in ways if texts]
+                brackets = self._brackets("[]")
+                return Members(name, brackets, once, [], shape.low, shape.high).in_any_order()
             if not self._is_kept_apart(shape):
                 why = "is enforced in full only over free strings or a short enum, outside a union"
                 self.relaxed += shape.origin.blame(why, "uniqueItems")
         if shape.wanted:
             item, wanted = self._names[shape.rest], self._names[shape.wanted[0]]
-            return containing(name, item, wanted, shape.wanted[1], shape.low, shape.high)
+            count = shape.wanted[1]
+            return containing(name, self._comma, item, wanted, count, shape.low, shape.high)
         # Rule i comes after i items. The last one takes all that have no schema of their own.
         last = int(min(max(len(shape.prefix), 1), shape.high))
         rules = {name: [f'"[" {name}_0']}
         for i in range(last):
-            item = f"""{'", " ' if i else ""}{self._names[shape.item(i)]} {name}_{i + 1}"""
+            item = f"{self._comma if i else ''} {self._names[shape.item(i)]} {name}_{i + 1}"
             rules[f"{name}_{i}"] = [item, '"]"'] if i >= shape.low else [item]
         most = "" if shape.high == math.inf else shape.high - last
         times = f"{{{max(shape.low - last, 0)},{most}}}"
-        rest = f'(", " {self._names[shape.rest]}){times} ' if shape.high > last else ""
+        rest = f"({self._comma} {self._names[shape.rest]}){times} " if shape.high > last else ""
         return rules | {f"{name}_{last}": [f'{rest}"]"']}
 
     def _is_kept_apart(self, shape: Array) -> bool:
@@ -159,17 +193,47 @@ class Lark:
         forked = [s for node in reachable(self._root) if _forks(node) for s in node.shapes]
         return [shape for node in reachable(Node(forked)) for shape in node.shapes]
 
+    def _brackets(self, pair: str) -> Punctuation:
+        opener, closer = map(_literal, pair)
+        return Punctuation(opener, self._comma, closer, f"{opener} {closer}")
+
     def _object(self, shape: Object, name: str) -> Rules:
+        notation = self._notation
         once = [
-            Member(f"{_either(spelling.key_texts(key))} {self._names[node]}", key in shape.required)
-            for key, node in shape.writable.items()
+            Member(f"{_either(texts)} {self._names[node]}", key in shape.required)
+            for key, node in self._writable(shape, nested=True).items()
+            if (texts := spelling.key_texts(key, notation))
         ]
         repeating = []
         for names, node in shape.others:
-            key = spelling.string(String(spelling.other_key(names, list(shape.properties))))
-            lexeme = self._lexeme(regular.seq(key, regular.word(": ")))
+            keys = spelling.other_key(names, list(shape.properties))
+            if notation.bare_keys:
+                keys = spelling.without(keys, [notation.colon[0], ",", "}", notation.quote])
+            else:
+                keys = spelling.string(String(keys), notation)
+            lexeme = self._lexeme(regular.seq(keys, regular.word(notation.colon)))
             repeating.append(f"{lexeme} {self._names[node]}")
-        members = Members(name, "{}", once, repeating, shape.low, shape.high)
+        return self._members(shape, name, self._brackets("{}"), once, repeating)
+
+    def _writable(self, shape: Object, *, nested: bool) -> dict[str, Node]:
+        """The declared keys that the format can write. The others are reported."""
+        kept = {}
+        for key, node in shape.writable.items():
+            if end := self._end_in(key, nested=nested):
+                why = f"has the key {key!r}, which this model's format can't write, due to {end!r}"
+                self.relaxed += shape.origin.blame(why, "properties", "required", "const")[:1]
+            else:
+                kept[key] = node
+        return kept
+
+    def _end_in(self, key: str, *, nested: bool) -> str | None:
+        return ends_key(self._format, key, nested=nested) if self._format else None
+
+    def _members(
+        self, shape: Object, name: str, around: Punctuation, once: list[Member], more: list[str]
+    ) -> Rules:
+        low = shape.low if more else min(shape.low, len(once))
+        members = Members(name, around, once, more, low, shape.high)
         rules = members.in_order() if self._ordered else members.in_any_order()
         if not members.exact:
             why = f"has more keys than the {BITS} that the mask tracks, so a late one may repeat"

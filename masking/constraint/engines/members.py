@@ -24,6 +24,15 @@ class Member(NamedTuple):
     required: bool = False
 
 
+class Punctuation(NamedTuple):
+    """The symbols around and between members, and those that stand for none at all."""
+
+    opener: str
+    comma: str
+    closer: str
+    empty: str
+
+
 def _all(*conditions: Condition) -> Condition:
     kept = [c for c in conditions if c is not True]
     return False not in kept and (not kept or reduce(lambda a, b: f"and({a}, {b})", kept))
@@ -69,14 +78,14 @@ class Members:
     def __init__(
         self,
         name: str,
-        brackets: str,
+        punctuation: Punctuation,
         once: list[Member],
         repeating: list[str],
         low: int,
         high: float,
     ) -> None:
         self.name, self.once, self.repeating = name, once, repeating
-        self.opener, self.closer = (f'"{bracket}"' for bracket in brackets)
+        self.opener, self.comma, self.closer, self.empty = punctuation
         self.required = [member.symbols for member in once if member.required]
         self.optional = [member.symbols for member in once if not member.required]
         # Counting only the optional members always leaves room for the required ones.
@@ -87,7 +96,7 @@ class Members:
     def _start(self, first: str) -> list[str]:
         filled = bool(self.required) or (self.most > 0 and bool(self.optional or self.repeating))
         empty = not self.required and self.least <= 0
-        return [f"{self.opener} {first}::0"] * filled + [f"{self.opener} {self.closer}"] * empty
+        return [f"{self.opener} {first}::0"] * filled + [self.empty] * empty
 
     def in_any_order(self) -> Rules:
         name, required, optional, most = self.name, self.required, self.optional, self.most
@@ -118,7 +127,7 @@ class Members:
         if alternatives := _guarded(*member):
             rules[f"{name}_next::_"] = alternatives
             rules[f"{name}_after::_"] = _guarded(
-                (f'", " {name}_next::_', more), (self.closer, done)
+                (f"{self.comma} {name}_next::_", more), (self.closer, done)
             )
             rules.setdefault(f"{after}::_", _guarded((f"{name}_after::{count.plus_one}", True)))
         return rules
@@ -133,7 +142,7 @@ class Members:
         for i, member in enumerate([*self.once, None]):
             more = _any(required > 0, _all(optional > 0, room))
             done = _all(not required, count.reached(self.least))
-            after = _guarded((f'", " {name}_next{i}::_', more), (self.closer, done))
+            after = _guarded((f"{self.comma} {name}_next{i}::_", more), (self.closer, done))
             rules[f"{name}_after{i}::_"] = after
             if member is None:
                 writes = [f"{s} {name}_after{end}::{count.plus_one}" for s in self.repeating]
@@ -153,7 +162,9 @@ class Members:
         return rules
 
 
-def containing(name: str, item: str, wanted: str, count: int, low: int, high: float) -> Rules:
+def containing(
+    name: str, comma: str, item: str, wanted: str, count: int, low: int, high: float
+) -> Rules:
     """An array in which `count` of the items are `wanted`."""
     others = _Counter(BITS, [low - count, high - count])
     hits = _Counter(others.start, [count])
@@ -165,7 +176,7 @@ def containing(name: str, item: str, wanted: str, count: int, low: int, high: fl
             (f"{item} {name}_after::{others.plus_one}", room),
         ),
         f"{name}_after::_": _guarded(
-            (f'", " {name}_next::_', _any(room, _not(enough))),
+            (f"{comma} {name}_next::_", _any(room, _not(enough))),
             ('"]"', _all(enough, others.reached(low - count))),
         ),
     }

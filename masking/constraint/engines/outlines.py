@@ -8,7 +8,8 @@ import outlines_core
 
 from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
 from masking.constraint.engines.regexes import expression
-from masking.schema.regular import optional, seq, source, word
+from masking.constraint.engines.spelling import literal
+from masking.schema.regular import either, optional, seq, source, word
 from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -19,7 +20,8 @@ class OutlinesEngine(Engine):
     def grammar(self, root: Node) -> Grammar | None:
         if (found := expression(root, self.key_order)) is None:
             return None
-        before, after, beyond = map(word, self.surround)
+        before, after = map(literal, self.surround[:2])
+        beyond = either(*map(word, self.surround.beyond))
         text = source(seq(before, found.language, after, optional(beyond)))
         index, size = outlines_core.Index(text, _vocabulary(self.vocabulary)), self.vocabulary.size
         return Grammar(root, lambda: _Matcher(index, size))

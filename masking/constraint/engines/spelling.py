@@ -1,40 +1,89 @@
-"""How JSON writes scalars, as languages over its text."""
+"""How a notation, such as JSON's, writes scalars, as languages over its text."""
 
 import json
 from functools import lru_cache
 
 from masking.constraint.engines.numbers import fixed_width, spellings, split
+from masking.constraint.literals import BLANKS, SLOT
+from masking.formats.call_format import Notation
+from masking.formats.writer import write_value
 from masking.schema import regular
-from masking.schema.regular import CHARACTER, UNICODE, Ranges, Regular, either, seq, word
+from masking.schema.regular import ANYTHING, CHARACTER, UNICODE, Ranges, Regular, either, seq, word
 from masking.schema.shapes import Choices, Scalar, String
 
+JSON = Notation()
 QUOTE = word('"')
 _UNPRINTABLE = regular.outside(((0x20, 0x7E),))
 _CONTROLS: Ranges = ((0, 0x1F),)
 _SHORT = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+_SHORT_IN_PYTHON = dict(zip("'\"\\\b\f\n\r\t", "'\"\\bfnrt", strict=True))
 
 
-def texts(value: Scalar, integer: bool) -> list[str]:
-    """The ways to write one scalar. They are few, so that the engine can force most of one."""
-    if isinstance(value, bool | str) or value is None:
-        return list(dict.fromkeys([json.dumps(value, ensure_ascii=False), json.dumps(value)]))
-    return spellings(value, integer)
+def literal(text: str) -> Regular:
+    """A literal of a format, with all that its blanks can hold."""
+    parts = []
+    for part in SLOT.split(text):
+        if blank := BLANKS.get(part):
+            one = regular.chars((ord(c), ord(c)) for c in blank.characters)
+            parts.append(regular.repeat(one, blank.least, blank.most))
+        else:
+            parts.append(word(part))
+    return seq(*parts)
 
 
-def choices(shape: Choices) -> list[str]:
+def texts(value: Scalar, integer: bool, notation: Notation = JSON) -> list[str]:
+    """The ways to write one scalar. They are few, so that the engine can force most of one.
+
+    JSON's own spelling is among them, but for a string in a notation without escapes.
+    """
+    if not isinstance(value, bool | str) and value is not None:
+        return spellings(value, integer)
+    ways = [write_value(value, notation)]
+    if isinstance(value, str) and notation.escapes == "none":
+        closed_early = notation.quote and notation.quote in ways[0][len(notation.quote) : -1]
+        return [] if closed_early else ways
+    if isinstance(value, str) and notation.escapes == "python":
+        ways.append(repr(value))
+    return list(dict.fromkeys([*ways, json.dumps(value, ensure_ascii=False), json.dumps(value)]))
+
+
+def choices(shape: Choices, notation: Notation = JSON) -> list[str]:
     """The texts of all the values of an enum."""
-    return [text for value in shape.values for text in texts(value, shape.integer)]
+    return [text for value in shape.values for text in texts(value, shape.integer, notation)]
 
 
-def key_texts(key: str) -> list[str]:
+def key_texts(key: str, notation: Notation = JSON) -> list[str]:
     """A key and its colon. An unprintable one may be escaped, in case no token has its bytes."""
-    return [f"{text}: " for text in texts(key, False)[: 1 if key.isprintable() else 2]]
+    ways = [key] if notation.bare_keys else texts(key, False, notation)
+    if notation.escapes == "json" and key.isprintable():
+        ways = ways[:1]
+    return [text + notation.colon for text in ways]
 
 
-def string(shape: String) -> Regular:
+def string(shape: String, notation: Notation = JSON) -> Regular:
     r"""A string in its quotes. Where its content is constrained, `a` is not also `\u0061`."""
-    escapable = UNICODE if shape.content is regular.ANYTHING else _UNPRINTABLE
-    return seq(QUOTE, _spelled(shape.language, escapable), QUOTE)
+    if notation.escapes == "none":
+        return seq(word(notation.quote), closed_by(shape.language, notation.quote))
+    escapable = UNICODE if shape.content is ANYTHING else _UNPRINTABLE
+    if notation.escapes == "json":
+        return seq(QUOTE, _spelled(shape.language, escapable), QUOTE)
+    ways = (seq(word(q), _spelled(shape.language, escapable, q), word(q)) for q in "'\"")
+    return either(*ways)
+
+
+def closed_by(language: Regular, closer: str) -> Regular:
+    """The language's strings as they are and then `closer`, if that doesn't come any sooner."""
+    if len(closer) == 1:
+        others = regular.chars(regular.outside(((ord(closer), ord(closer)),)))
+        return seq(regular.both(language, regular.repeat(others)), word(closer))
+    early = seq(ANYTHING, word(closer), CHARACTER, ANYTHING)
+    return regular.both(seq(language, word(closer)), regular.other_than(early))
+
+
+def without(language: Regular, parts: list[str]) -> Regular:
+    """The language's strings that hold none of `parts`."""
+    banned = seq(ANYTHING, either(*(word(part) for part in parts if part)), ANYTHING)
+    return regular.both(language, regular.other_than(banned))
 
 
 def terse_string(language: Regular) -> Regular:
@@ -48,17 +97,18 @@ def other_key(names: Regular, declared: list[str]) -> Regular:
 
 
 @lru_cache(maxsize=1 << 12)
-def _spelled(language: Regular, escapable: Ranges) -> Regular:
+def _spelled(language: Regular, escapable: Ranges, python_quote: str = "") -> Regular:
     """The texts of the language's strings, in which `escapable` characters may be escaped."""
     if language.op == "chars":
-        return _character(language.ranges, escapable)
-    spelled = regular.with_parts(language, [_spelled(part, escapable) for part in language.parts])
-    if language.op == "not":  # The complement of some texts also holds those that aren't JSON.
-        return regular.both(regular.repeat(_spelled(CHARACTER, escapable)), spelled)
+        return _character(language.ranges, escapable, python_quote)
+    parts = [_spelled(part, escapable, python_quote) for part in language.parts]
+    spelled = regular.with_parts(language, parts)
+    if language.op == "not":  # The complement of some texts also holds those that aren't strings.
+        return regular.both(regular.repeat(_spelled(CHARACTER, escapable, python_quote)), spelled)
     return spelled
 
 
-def _character(ranges: Ranges, escapable: Ranges) -> Regular:
+def _character(ranges: Ranges, escapable: Ranges, python_quote: str) -> Regular:
     def unit(low: int, high: int) -> Regular:
         return fixed_width(low, high, 4, 16)
 
@@ -70,8 +120,13 @@ def _character(ranges: Ranges, escapable: Ranges) -> Regular:
     units = [unit(*span) for span in regular.common(escaped, ((0, 0xFFFF),))]
     for low, high in regular.common(escaped, ((0x10000, 0x10FFFF),)):
         units.append(split(low - 0x10000, high - 0x10000, 0x400, pair))
-    short = [ord(s) for c, s in _SHORT.items() if any(a <= ord(c) <= b for a, b in ranges)]
-    escapes = either(regular.chars((s, s) for s in short), seq(word("u"), either(*units)))
-    return either(
-        regular.chars(regular.common(ranges, regular.UNESCAPED)), seq(word("\\"), escapes)
-    )
+    table = _SHORT_IN_PYTHON if python_quote else _SHORT
+    short = [ord(s) for c, s in table.items() if any(a <= ord(c) <= b for a, b in ranges)]
+    escapes = [regular.chars((s, s) for s in short), seq(word("u"), either(*units))]
+    plain = regular.UNESCAPED
+    if python_quote:
+        plain = regular.outside(regular.merged([(ord(c), ord(c)) for c in python_quote + "\\"]))
+        for letter, width, span in (("x", 2, (0, 0xFF)), ("U", 8, (0x10000, 0x10FFFF))):
+            codes = (fixed_width(a, b, width, 16) for a, b in regular.common(escaped, (span,)))
+            escapes.append(seq(word(letter), either(*codes)))
+    return either(regular.chars(regular.common(ranges, plain)), seq(word("\\"), either(*escapes)))

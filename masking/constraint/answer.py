@@ -1,0 +1,77 @@
+"""A reply that must follow a JSON Schema."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from masking.choice import Choice
+from masking.constraint.engine import Engine, Grammar, Surround
+from masking.constraint.verdict import load
+from masking.errors import MaskingError
+from masking.schema.closure import stray
+from masking.schema.document import Schema, read
+from masking.schema.export import plain_schema
+from masking.schema.limits import BadSchema, serialised
+from masking.schema.normal import any_object, normalise
+from masking.schema.shapes import Node, Object
+
+KEY = "answer"
+"""The mask treats an answer as the value of this key, in an object that is never written."""
+BEGUN = b'{"answer": '
+
+
+class Answer:
+    """The schema of `Choice(answer=)`, read and checked.
+
+    Attributes:
+        root: the normal form of the object around the answer.
+        node: that of the answer itself.
+    """
+
+    def __init__(self, choice: Choice, *, extra_keys: bool) -> None:
+        self._model, self._extra_keys = choice._answer_model, extra_keys
+        try:
+            self._schema = read(serialised(choice.answer))
+            around = Schema("", {"properties": {KEY: self._schema}, "required": [KEY]})
+            normal = normalise(around, {}, extra_keys=extra_keys)
+        except (BadSchema, RecursionError) as error:
+            raise MaskingError(f"The schema given as answer= can't be used: {error}") from None
+        if not normal.possible:
+            raise MaskingError("The schema given as answer= allows no value at all. Widen it.")
+        self.root, self.node = normal.root, _inside(normal.root)
+
+    def grammar(self, engine: Engine, after: str) -> Grammar:
+        """The grammar of the answer and the text `after` it. If too large, it takes any JSON."""
+        plain = replace(engine, surround=Surround("", after), format=None)
+        if grammar := plain.grammar(self.node):
+            return Grammar(self.root, grammar.matcher)
+        grammar = plain.grammar(_inside(any_object()))
+        assert grammar
+        return Grammar(any_object(), grammar.matcher)
+
+    def plain_schema(self) -> dict[str, Any]:
+        """The schema as the mask reads it."""
+        return plain_schema(self.node)
+
+    def read(self, text: str) -> tuple[Any, str | None]:
+        """The value of a finished answer, or else None and what is wrong with it."""
+        from masking.schema import validation  # jsonschema is slow to import.
+
+        try:
+            value, repeated = load(text.encode(errors="replace"))
+            problem = validation.problem(self._schema, value)
+            for _, key in repeated.values():
+                problem = f"the key {key!r} is given more than once"
+            if not (problem or self._extra_keys) and (path := stray(self.root, {KEY: value})):
+                problem = f"{json.dumps(path[-1])} is not a key that the schema lists"
+            if problem is None:
+                return self._model.model_validate_json(text) if self._model else value, None
+        except (ValueError, RecursionError, TimeoutError) as error:
+            problem = str(error) or "it takes too long to validate"
+        return None, f"The answer doesn't follow its schema: {problem}"
+
+
+def _inside(root: Node) -> Node:
+    shape = root.shapes[0]
+    assert isinstance(shape, Object)
+    return shape.values(KEY)[0]

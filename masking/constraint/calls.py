@@ -1,0 +1,273 @@
+"""Reads one call for the parser, from its opener to its end, whoever wrote it."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+from masking.constraint.engine import Surround
+from masking.constraint.literals import (
+    SLOT,
+    compiled,
+    finder,
+    first_match,
+    loosely,
+    search,
+    up_to_word,
+)
+from masking.constraint.raw import is_untyped
+from masking.constraint.transcriber import Part, Spot, Transcriber
+from masking.constraint.verdict import AllowedTools, Keys
+from masking.formats.call_format import NAME, NUMBER, CallFormat
+from masking.formats.writer import delimiter
+from masking.schema.shapes import Node
+from masking.turn import ArgumentsDelta, CallEnd, CallStart, Event, Reason, RejectedCall, ToolCall
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+# JSON has no line break in a string. Leaving there keeps one lost quote from swallowing the
+# closing tag and every call after it.
+_IN_STRING = finder(b'"', b"\n", b'\\"', b"\\\\")
+
+
+class Call(ABC):
+    """An open call: it is announced once its name is known, and then its arguments stream.
+
+    Attributes:
+        rest: once the call is over, the bytes that follow it.
+        veto: the tool that the model wanted in its place, and a message, if the guard says so.
+    """
+
+    def __init__(self, form: CallFormat, tools: AllowedTools, call_id: str) -> None:
+        self.id, self._form, self._tools = call_id, form, tools
+        self.rest: bytes | None = None
+        self.veto: tuple[str | None, str] | None = None
+        self._name: str | None = None
+        self._closed = self._streamed = False
+        self._written = bytearray()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    @abstractmethod
+    def add(self, data: bytes) -> list[Event]:
+        """Read on."""
+
+    def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
+        """The verdict, given that `made` calls were accepted before, and the last events."""
+        verdict: ToolCall | RejectedCall
+        if not self._closed:
+            verdict = self._reject("cut_off", "The call was cut off before its closing tag.")
+        elif self.veto:
+            verdict = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self._text)
+        else:
+            verdict = self._judge(made)
+        events: list[Event] = [CallStart(self.id, verdict.name)] if self._name is None else []
+        if not self._streamed and isinstance(verdict, ToolCall):
+            whole = json.dumps(verdict.arguments, ensure_ascii=False)
+            events.append(ArgumentsDelta(self.id, whole))
+        return verdict, [*events, CallEnd(verdict)]
+
+    @abstractmethod
+    def _judge(self, made: int) -> ToolCall | RejectedCall: ...
+
+    @property
+    def _text(self) -> str:
+        return self._written.decode(errors="replace").strip()
+
+    def _reject(self, reason: Reason, message: str) -> RejectedCall:
+        return RejectedCall(self.id, self._name, reason, message, self._text)
+
+    def _stream(self, data: bytes) -> list[Event]:
+        text = self._decoder.decode(data)
+        self._streamed |= bool(data)
+        return [ArgumentsDelta(self.id, text)] if text else []
+
+
+def call_reader(form: CallFormat) -> Callable[[AllowedTools, str], Call]:
+    """What makes a reader for each call in a format."""
+    before, brace, inside = form.before_name.partition("{")
+    sample = SLOT.sub("0", brace + inside) + NAME + SLOT.sub("0", form.after_name)
+    sample += "{}" + SLOT.sub("0", form.after_arguments)
+    try:
+        members, end = json.JSONDecoder().raw_decode(sample)
+        (name,), (arguments,) = ([k for k in members if members[k] == v] for v in (NAME, {}))
+    except (ValueError, TypeError):
+        return partial(_NamedCall, form)
+    keys = Keys(name, arguments, frozenset(members) - {name, arguments})
+    return partial(_ObjectCall, form, keys, before, sample[end:].strip())
+
+
+class _ObjectCall(Call):
+    """A call that is one JSON object. Its keys may come in any order, with any whitespace."""
+
+    def __init__(
+        self,
+        form: CallFormat,
+        keys: Keys,
+        before: str,
+        closer: str,
+        tools: AllowedTools,
+        call_id: str,
+    ) -> None:
+        super().__init__(form, tools, call_id)
+        self._keys, self._closer = keys, closer.encode()
+        others = (other.before.partition("{")[0] for other in form.other_openings)
+        starts = (form.before_calls + before, *others, form.opener, before)
+        self._starts = compiled(*(loosely(text.rstrip()) for text in starts if text.strip()))
+        self._opener = b"" if form.opener.startswith(closer or "\0") else form.opener.encode()
+        self._markers = finder(self._closer, self._opener, b'"', b"{", b"}")
+        self._up_to_name = rf"\s*{{\s*(?:{_STRING}\s*:\s*{_STRING}\s*,\s*)*?"
+        self._up_to_name += rf"{re.escape(json.dumps(keys.name))}\s*:\s*({_STRING})"
+        self._held, self._depth = b"", 0
+        self._begun = self._quoted = self._streaming = False
+
+    def add(self, data: bytes) -> list[Event]:
+        data, self._held = self._held + data, b""
+        if not self._begun:
+            if (found := first_match(self._starts, data)) is None:
+                self._held = data
+                return []
+            data, self._begun = data[found.length :], True
+        arguments = b""
+        while data and self.rest is None:
+            text, marker, data = search(_IN_STRING if self._quoted else self._markers, data)
+            if not marker:
+                data, self._held = b"", data
+            elif not self._quoted and marker in (self._closer, self._opener):
+                self._closed = marker == self._closer
+                marker, self.rest = b"", data if self._closed else marker + data
+            self._written += text
+            arguments += self._take(text, marker)
+            if marker == b"}" and not (self._quoted or self._depth or self._closer):
+                self._closed, self.rest = True, data
+        events: list[Event] = []
+        if self._name is None and (name := self._written_name()) is not None:
+            self._name = name
+            events.append(CallStart(self.id, name))
+        return events + self._stream(arguments)
+
+    def _take(self, text: bytes, marker: bytes) -> bytes:
+        """Move past a marker. Returns what belongs to the arguments of it and the text before."""
+        streamed = text + marker if self._streaming else b""
+        if self._quoted or marker == b'"':
+            self._quoted = not self._quoted or marker not in (b'"', b"\n")
+        elif marker == b"{":
+            self._depth += 1
+            if self._depth == 2 and self._written_name() is not None and self._arguments_follow():
+                self._streaming, streamed = True, marker
+        elif marker == b"}":
+            self._depth -= 1
+            self._streaming &= self._depth > 1
+        self._written += marker
+        return streamed
+
+    def _arguments_follow(self) -> bool:
+        key = re.escape(json.dumps(self._keys.arguments))
+        return bool(re.fullmatch(rf"{self._up_to_name}\s*,\s*{key}\s*:", self._text))
+
+    def _written_name(self) -> str | None:
+        found = re.match(self._up_to_name, self._written[:4096].decode(errors="replace"))
+        try:
+            return json.loads(found[1]) if found else None
+        except ValueError:
+            return None
+
+    def _judge(self, made: int) -> ToolCall | RejectedCall:
+        start = self._reject("unparsable", "")
+        return self._tools.judge(bytes(self._written), self._keys, start, made)
+
+
+class _NamedCall(Call):
+    """A call that starts with its name. A `Transcriber` reads the rest."""
+
+    def __init__(self, form: CallFormat, tools: AllowedTools, call_id: str) -> None:
+        super().__init__(form, tools, call_id)
+        self._openings = [
+            (form.before_calls + form.before_name, form.after_name, form.opener),
+            *form.other_openings,
+            (form.before_name, form.after_name, form.opener),
+        ]
+        self._heads = compiled(*(self._head(before, after) for before, after, _ in self._openings))
+        self._at, self._json, self._arguments = Spot(), bytearray(), bytearray()
+        self._transcriber: Transcriber | None = None
+        self._readings: list[Transcriber] = []
+
+    def add(self, data: bytes) -> list[Event]:
+        self._written += data
+        events: list[Event] = []
+        if self._transcriber is None and self._at.part is Part.HEAD:
+            data = self._at.held + data
+            found = first_match(self._heads, data)
+            if found is None or found.which < 0:
+                self._at = Spot(Part.BROKEN if found else Part.HEAD, data[1:] if found else data)
+            else:
+                self._begin(found.which, data[: found.length])
+                events.append(CallStart(self.id, self._name))
+            data = data[found.length :] if self._transcriber and found else b""
+        if self._transcriber:
+            self._at, written = self._transcriber.read(self._at, data)
+            self._json += written
+            self._arguments += data
+            events += [] if self._readings else self._stream(written)
+        else:
+            self._at = self._at._replace(held=self._at.held + data)
+        self._look_for_end()
+        return events
+
+    def _head(self, before: str, after: str) -> bytes:
+        """Matches a call through its name."""
+        form = self._form
+        ends = [after + (form.parameters.before_key if form.parameters else "{"), form.no_arguments]
+        ahead = "|".join(re.escape(delimiter(form, end)) for end in ends if end)
+        ahead = ahead.replace(NUMBER, r"\d")
+        return up_to_word(before) + rb"\s*+([^\n<]{1,1024}?)(?=[\n<]|%b)" % ahead.encode()
+
+    def _begin(self, opening: int, head: bytes) -> None:
+        form, (_, after_name, opener) = self._form, self._openings[opening]
+        found = self._heads[opening].match(head + b"\n")
+        assert found
+        name = self._name = head[found.start(1) :].decode(errors="replace").strip()
+        before_key = form.parameters.before_key if form.parameters else ""
+        closing = [form.after_arguments, form.no_arguments or ""]
+        if opener not in ("", form.opener):  # Whoever leaves out the opener may omit the closer.
+            closing = [text.removesuffix(form.closer).rstrip() or text for text in closing]
+        surround = Surround(after_name + before_key, closing[0], (), closing[1]).named(name)
+        root = self._tools.root(name)
+        self._at, self._transcriber = Spot(), Transcriber(form, surround, root, eager=False)
+        if is_untyped(form) and len(root.shapes) > 1:
+            # One argument may decide another's type, so each branch gets to read them all.
+            branches = (Node([shape]) for shape in root.shapes)
+            self._readings = [Transcriber(form, surround, each, eager=False) for each in branches]
+
+    def _look_for_end(self) -> None:
+        """A call that has left its format is over at the next closer or opener."""
+        part, held = self._at[:2]
+        closer, opener = self._form.closer.encode(), self._form.opener.encode()
+        if part is Part.BROKEN:
+            _, marker, held = search(finder(closer, opener), held)
+            self._at, self._closed = Spot(part, held), True
+            if not marker:
+                return
+            held = held if marker == closer else marker + held
+        elif part is not Part.DONE:
+            return
+        self._closed, self.rest = True, held
+        del self._written[len(self._written) - len(held) :]
+
+    @property
+    def _text(self) -> str:
+        return super()._text.removeprefix(self._form.opener).removesuffix(self._form.closer).strip()
+
+    def _judge(self, made: int) -> ToolCall | RejectedCall:
+        start = self._reject("unparsable", f"A call must be written like {self._form.sample!r}.")
+        if self._at.part is not Part.DONE:
+            return start
+        head = b'{"name": %b, "arguments": ' % json.dumps(self._name).encode()
+        others = [each.read(Spot(), bytes(self._arguments))[1] for each in self._readings]
+        verdicts = [
+            self._tools.judge(head + written + b"}", Keys("name", "arguments"), start, made)
+            for written in (bytes(self._json), *others)
+        ]
+        return next((each for each in verdicts if isinstance(each, ToolCall)), verdicts[0])
