@@ -83,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("tools", nargs="+", **_FILES)
     _add_model(check, runs=False)
     _add_mask(check)
+
+    for scripted in (call, check):
+        scripted.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    _add_serve(commands.add_parser("serve", help="serve OpenAI's chat completions under the mask"))
     return parser
 
 
@@ -117,4 +121,22 @@ def _add_mask(parser: argparse.ArgumentParser) -> None:
         "--engine", choices=["llguidance", "outlines", "none"], default="llguidance"
     )
     parser.add_argument("--extra-keys", action="store_true", help="allow keys that aren't listed")
-    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
+def _add_serve(serve: argparse.ArgumentParser) -> None:
+    _add_model(serve, runs=True)
+    serve.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="default: %(default)s; others need MASKING_SERVE_KEY"
+    )
+    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    serve.add_argument(
+        "--exact", action="store_true", help="never let an answer depend on what was cached"
+    )
+    serve.add_argument(
+        "--window", type=int, metavar="N", help="the most tokens of a prompt and its completion"
+    )
+    serve.add_argument(
+        "--cache-bytes", type=int, metavar="N", help="memory for computed prefixes (default: 1 GiB)"
+    )
+    _add_mask(serve)

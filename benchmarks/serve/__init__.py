@@ -1,0 +1,1 @@
+"""What `masking serve` costs: time against a `Conversation`, cached tokens, and memory."""

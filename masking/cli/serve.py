@@ -1,0 +1,65 @@
+"""`masking serve`: an OpenAI-compatible endpoint."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import warnings
+
+from masking.backends.models import Model
+from masking.cli.setup import load_mask, load_model
+from masking.errors import MaskingError
+
+
+def run(args: argparse.Namespace) -> None:
+    # uvicorn takes the signal over while it serves, and passes it on once it has shut down.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        from masking.endpoint.masks import NO_TOOLS
+        from masking.endpoint.server import HttpServer, base_url, listen
+        from masking.endpoint.service import Service
+    except ModuleNotFoundError as error:
+        remedy = "In a checkout of tool-masking, run pip install '.[serve]'."
+        raise MaskingError(f"serve needs {error.name}. {remedy}") from None
+    if args.window is not None and args.window < 2:
+        raise MaskingError(f"--window is a number of tokens, 2 or more, not {args.window}.")
+    key = os.environ.get("MASKING_SERVE_KEY", "").strip() or None
+    with listen(args.host, args.port, key) as listener:
+        plain = load_mask(args, NO_TOOLS)
+        service = Service(
+            _model(args),
+            plain,
+            args.model,
+            exact=args.exact,
+            window=args.window,
+            upstream=args.server is not None,
+        )
+        _start_log()
+        cache = "keeps the history's cache" if service.splices else "computes the history again"
+        logging.getLogger("masking.serve").info(
+            "Serving %s at %s. A change of tools %s.", args.model, base_url(listener), cache
+        )
+        HttpServer(service, key).run([listener])
+
+
+def _model(args: argparse.Namespace) -> Model:
+    if args.server is None:
+        from masking.backends.transformers.backend import Local
+
+        budget = {} if args.cache_bytes is None else {"cache_bytes": args.cache_bytes}
+        return Local(load_model(args.model, args.device), **budget)
+    if args.device or args.cache_bytes is not None:
+        raise MaskingError(
+            "--device and --cache-bytes are for a local model. Drop them or --server."
+        )
+    from masking.backends.remote.server import Server
+
+    return Server(args.server, args.model)
+
+
+def _start_log() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("masking.serve").setLevel(logging.INFO)
+    # The library's warnings quote what they are about, which from now on is a client's content.
+    warnings.simplefilter("ignore")

@@ -1,0 +1,44 @@
+"""Failures, with OpenAI's statuses and in its shape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from masking.errors import MaskingError
+
+
+class ApiError(MaskingError):
+    """What a client is told in place of a completion.
+
+    Attributes:
+        param: the field of the request that is at fault.
+        code: a word for a program to act on.
+    """
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        ours = self.status >= 500
+        kind = "server" if ours else "rate_limit" if self.status == 429 else "invalid_request"
+        fields = {"type": f"{kind}_error", "param": self.param, "code": self.code}
+        return {"error": {"message": str(self), **fields}}
+
+
+def invalid(param: str, cause: str, code: str = "invalid_value") -> ApiError:
+    """A 400 for one field."""
+    return ApiError(400, f"{param}: {cause}", param, code)
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Whatever the library refuses in this block is a 400 for the field `param`."""
+    try:
+        yield
+    except ApiError:
+        raise
+    except MaskingError as error:
+        raise invalid(param, str(error)) from None

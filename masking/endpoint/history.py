@@ -1,0 +1,156 @@
+"""The prompt of a stateless request, with our own earlier turns as the model wrote them.
+
+A template's rendering of a turn can differ from what was sampled: it drops the thought, spaces the
+arguments in its own way, and is tokenised anew. The cache would end there. So each turn's ids are
+remembered under a digest of the conversation through that turn, as a client will send it back.
+"""
+
+from __future__ import annotations
+
+import json
+import weakref
+from array import array
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from hashlib import blake2b
+from threading import Lock
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+from masking.prompt.chat import Chat
+from masking.prompt.messages import Message
+from masking.prompt.transcript import Entry, Part, Transcript
+
+_MAX_BYTES = 2**24  # For our own turns, and as much again for the ids of all other text.
+_BYTES_PER_ENTRY = 600  # Beside its ids: the digests, the tuple and the cache's own records.
+
+
+class OwnTurn(NamedTuple):
+    ids: Sequence[int]
+    call_ids: tuple[str, ...]
+    """As the library gave them, which is how a format that writes ids has them in `ids`."""
+    thought: bytes
+    """A digest of its reasoning."""
+
+
+class Recalled(NamedTuple):
+    transcript: Transcript
+    digest: bytes
+    """Of the whole conversation, to remember its next turn by."""
+
+
+class Histories:
+    """The ids of recent conversations, so that a request encodes only what is new in it.
+
+    Any number of threads can share one.
+    """
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._turns: LRUCache[bytes, OwnTurn] = LRUCache(_MAX_BYTES, lambda turn: _size(turn.ids))
+        self._encoded: LRUCache[Hashable, Sequence[int]] = LRUCache(_MAX_BYTES, _size)
+
+    def remember(
+        self, after: bytes, message: Message, ids: Sequence[int], call_ids: Sequence[str]
+    ) -> None:
+        """Keep a turn that the client got as `message`, in the conversation with this digest."""
+        key, turn = (
+            _extend(after, message),
+            OwnTurn(array("I", ids), (*call_ids,), _thought(message)),
+        )
+        with self._lock:
+            self._turns[key] = turn
+
+    def recall(
+        self, chat: Chat, messages: list[Message], variables: Mapping[str, Any], salt: str | None
+    ) -> Recalled:
+        """Normalised `messages` as a transcript. A turn that the client edited is rendered."""
+        system = tuple(Entry(first) for first in messages[:1] if first["role"] == "system")
+        digest = _digest(b"", [salt, messages[: len(system)], variables])
+        empty = Transcript(chat, variables)
+        head = self._once((weakref.ref(chat), digest), partial(empty.encode_opening, system))
+        parts = [Part("opening", system, head)]
+        start = empty.with_parts(parts)
+        others: list[Entry] = []
+        renamed: dict[str, str] = {}
+        for message in messages[len(system) :]:
+            before, digest = digest, _extend(digest, message)
+            if own := self._find(digest, message):
+                parts += [self._rendered(start, parts, others, before)] if others else []
+                calls = message.get("tool_calls", [])
+                renamed = {str(c["id"]): id for c, id in zip(calls, own.call_ids, strict=True)}
+                ids = (*chat.header(parts[-1].role), *own.ids)
+                parts.append(Part("assistant", (Entry(_with_ids(message, renamed)),), ids))
+                others = []
+            else:
+                others.append(Entry(_with_ids(message, renamed)))
+        parts += [self._rendered(start, parts, others, digest)] if others else []
+        return Recalled(start.with_parts(parts), digest)
+
+    def _find(self, digest: bytes, message: Message) -> OwnTurn | None:
+        with self._lock:
+            own = self._turns.get(digest)
+        # Most clients don't send a thought back. That is no edit, but another thought is one.
+        edited = own and message.get("reasoning_content") and _thought(message) != own.thought
+        return None if edited else own
+
+    def _rendered(
+        self, start: Transcript, past: list[Part], entries: list[Entry], digest: bytes
+    ) -> Part:
+        """Messages that aren't our own turns, as the template writes them after `past`."""
+        first = len(past) == 1
+        encode = partial(start.encode, entries, past[-1].role, past)
+        # The tools count only in that an empty opening is followed by no gap.
+        key = _digest(digest, [bool(start.head), *(entry.message for entry in entries)])
+        ids = self._once(key, partial(start.encode_history, entries) if first else encode)
+        return Part(entries[-1].message["role"], tuple(entries), ids, given=first)
+
+    def _once(self, key: Hashable, encode: Callable[[], Sequence[int]]) -> tuple[int, ...]:
+        with self._lock:
+            ids = self._encoded.get(key)
+        if ids is None:
+            ids = array("I", encode())
+            with self._lock, suppress(ValueError):  # It is larger than the whole cache.
+                self._encoded[key] = ids
+        return tuple(ids)
+
+
+def _size(ids: Sequence[int]) -> int:
+    return _BYTES_PER_ENTRY + 4 * len(ids)
+
+
+def _with_ids(message: Message, renamed: Mapping[str, str]) -> Message:
+    """A turn or a result, with other ids for these calls."""
+    if (answered := str(message.get("tool_call_id"))) in renamed:
+        return {**message, "tool_call_id": renamed[answered]}
+    calls = message.get("tool_calls", ())
+    if calls and all(str(call.get("id")) in renamed for call in calls):
+        return {**message, "tool_calls": [{**c, "id": renamed[str(c["id"])]} for c in calls]}
+    return message
+
+
+def _extend(digest: bytes, message: Message) -> bytes:
+    """A conversation's digest after one more message. How a turn's JSON is laid out is left out."""
+    if message["role"] != "assistant":
+        return _digest(digest, message)
+    text: Any = message["content"].strip()
+    with suppress(ValueError, RecursionError):
+        text = json.loads(text) if text.startswith(("{", "[")) else text
+    calls = [[call.get("id"), call["function"]] for call in message.get("tool_calls", ())]
+    return _digest(digest, json.loads(json.dumps([text, calls]), parse_float=_plain_number))
+
+
+def _plain_number(text: str) -> float:
+    """A client in JavaScript sends 2.0 back as 2."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _thought(message: Message) -> bytes:
+    return _digest(b"", message.get("reasoning_content", "").strip())
+
+
+def _digest(before: bytes, value: Any) -> bytes:
+    return blake2b(before + json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()

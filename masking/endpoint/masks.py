@@ -1,0 +1,91 @@
+"""From a request's tools and `tool_choice` to a constraint."""
+
+import glob
+import json
+from functools import partial
+from threading import Lock
+from typing import Any
+
+from cachetools import LRUCache
+
+from masking.choice import Choice, as_choice
+from masking.constraint import Constraint
+from masking.endpoint.errors import blaming, invalid
+from masking.endpoint.request import ChatRequest
+from masking.mask import ToolMask
+from masking.tools.catalog import Tool, prepare
+
+# A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed.
+NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
+MAX_MASKS = 32
+_MAX_CHARACTERS = 2**23  # Of all their catalogs together, as JSON.
+
+
+class Masks:
+    """The masks of the latest catalogs. Any number of threads can share it.
+
+    Args:
+        plain: the mask of `NO_TOOLS`. The others get its tokenizer and its options.
+    """
+
+    def __init__(self, plain: ToolMask) -> None:
+        self.plain, self._lock = plain, Lock()
+        self._make = partial(ToolMask, plain._tokenizer, **plain._options)
+        self._kept: LRUCache[str, tuple[ToolMask, int]] = LRUCache(
+            _MAX_CHARACTERS, getsizeof=lambda entry: entry[1]
+        )
+
+    def of(self, tools: list[dict[str, Any]]) -> ToolMask:
+        if not tools:
+            return self.plain
+        catalog = json.dumps(tools)
+        with self._lock:
+            entry = self._kept.get(catalog)
+        if entry is None:
+            weight = min(max(len(catalog), _MAX_CHARACTERS // MAX_MASKS), _MAX_CHARACTERS)
+            entry = self._checked(tools), weight
+            with self._lock:
+                self._kept[catalog] = entry
+        return entry[0]
+
+    def _checked(self, tools: list[dict[str, Any]]) -> ToolMask:
+        """The library reads a schema at its tool's first call, which is too late for a 400."""
+        with blaming("tools"):
+            mask = self._make(tools)
+            catalog = mask._catalog
+            for tool in catalog.tools:
+                prepare(tool, {}, catalog.extra_keys)
+        return mask
+
+
+def constrain(mask: ToolMask, request: ChatRequest) -> Constraint:
+    """A tool is allowed if both `tool_choice` and the patterns under `masking` allow it."""
+    bind, ours = mask._bind, request.masking
+    with blaming("tool_choice"):
+        asked = as_choice(request.tool_choice)
+        if not request.tools and (asked.patterns or asked.mode == "required"):
+            raise invalid("tool_choice", "It asks for a call, but the request has no tools.")
+        names = set(bind(asked).names) if request.tools else set()
+    if names and ours.allow is not None:
+        with blaming("masking.allow"):
+            names &= set(bind(Choice.auto(ours.allow)).names if ours.allow else ())
+    if names and ours.deny:
+        with blaming("masking.deny"):
+            names -= set(bind(Choice.auto(ours.deny)).names)
+    must_call = asked.mode in ("required", "specified")
+    if must_call and not names:
+        raise invalid("masking", "Its allow and deny leave no tool that tool_choice can call.")
+
+    with blaming("masking.think"):
+        bind(Choice.none(think=request.think))
+    with blaming("response_format"):
+        text_only = bind(Choice.none(think=request.think, answer=request.answer))
+    if not names:
+        return text_only
+    max_calls = ours.max_calls if request.parallel_tool_calls else 1
+    options = {"max_calls": max_calls, "think": request.think, "narrow": ours.narrow}
+    patterns = [glob.escape(name) for name in sorted(names)]
+    with blaming("masking.narrow"):
+        if must_call:
+            return bind(Choice.specified(patterns, **options))
+        return bind(Choice.auto(patterns, answer=request.answer, **options))

@@ -1,0 +1,39 @@
+import logging
+
+import pytest
+
+from masking.backends.transformers.cache import KVCache
+from tests.endpoint.support import serving
+
+
+@pytest.fixture(scope="package", autouse=True)
+def steering():
+    """Passes go through the `Endpoint` of a model that has one."""
+    feed = KVCache.feed
+
+    def steered(runner, *arguments):
+        endpoint = getattr(runner.model, "endpoint", None)
+        return endpoint.steer(runner, feed, *arguments) if endpoint else feed(runner, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KVCache, "feed", steered)
+        yield
+
+
+@pytest.fixture(scope="module")
+def shared_endpoint():
+    with serving() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def api(shared_endpoint):
+    shared_endpoint.reset()
+    return shared_endpoint
+
+
+@pytest.fixture
+def log(caplog):
+    """Gives the server's lines so far."""
+    caplog.set_level(logging.INFO, "masking.serve")
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "masking.serve"]

@@ -1,0 +1,212 @@
+"""The cache across stateless requests."""
+
+import gc
+import json
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+
+import pytest
+
+from masking import Local, ToolMask
+from masking.endpoint import history
+from masking.endpoint.masks import MAX_MASKS
+from tests.decoding.models import TOKENIZER, build, header
+from tests.endpoint.support import FEW, OPEN, SCROLL, answered, computed, serving, user
+from tests.support import ASK, TOOLS, call, tool
+
+THOUGHT = "<think>\nThe quick brown fox.\n</think>\n\n"
+TYPED = tool("put", {"key": {"type": "string"}, "value": {"type": "number"}})
+PUT = call("put", {"key": "é", "value": 2.0})
+
+
+@pytest.fixture
+def salt():
+    """For `masking`: a tenant whose cache is empty."""
+    return {"cache_salt": secrets.token_hex()}
+
+
+def cached(completion):
+    return completion.usage.prompt_tokens_details.cached_tokens
+
+
+def with_arguments(text):
+    return lambda turn: turn["tool_calls"][0]["function"].update(arguments=text)
+
+
+def second_request(api, salt, change):
+    """How many tokens of the first request and its turn the second had to compute."""
+    api.says, fields = (
+        f"{THOUGHT}Putting it.\n{PUT}",
+        {"tools": [TYPED], "reasoning_effort": "high"},
+    )
+    first = api.chat(masking=salt, **fields)
+    messages = answered(ASK, first)
+    change(messages[1])
+    return first.usage.total_tokens - cached(api.chat(messages, masking=salt, **fields))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda turn: None,
+        lambda turn: turn.pop("reasoning_content"),
+        lambda turn: turn.update(content="Putting it.\n\n", refusal=None, annotations=[]),
+        lambda turn: turn.update(content=[{"type": "text", "text": "Putting it."}]),
+        with_arguments('{"value":2.0,\n "key":"\\u00e9"}'),
+        with_arguments('{"key":"é","value":2}'),
+    ],
+)
+def test_our_own_turn_hits_however_it_is_laid_out(api, salt, change):
+    assert second_request(api, salt, change) <= 3  # A turn's last tokens need no pass.
+    assert f"{THOUGHT}Putting it.\n{PUT}<|im_end|>" in api.prompt
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (with_arguments('{"key": "é", "value": 3}'), '"value": 3'),
+        (with_arguments('{"key": "é ", "value": 2.0}'), '"é "'),
+        (lambda turn: turn["tool_calls"][0]["function"].update(name="get"), '"get"'),
+        (lambda turn: turn.update(content="Putting  it."), "Putting  it."),
+        (lambda turn: turn.update(content=None), "assistant\n<tool_call>"),
+        (lambda turn: turn.update(reasoning_content="No."), "<think>\nNo.\n"),
+    ],
+)
+def test_an_edited_turn_is_obeyed(api, salt, change, shown):
+    def edit(turn):
+        del turn["reasoning_content"]
+        change(turn)
+
+    assert second_request(api, salt, edit) > 3
+    assert shown in api.prompt and THOUGHT not in api.prompt
+
+
+def test_an_answer_in_json_hits_with_other_spacing(api, salt):
+    api.says, fields = '{"a": 1, "b": [2]}', {"response_format": {"type": "json_object"}}
+    api.chat(masking=salt, **fields)
+    api.chat([*ASK, {"role": "assistant", "content": '{"b":[2],"a":1}'}, user("More")], salt)
+    assert '{"a": 1, "b": [2]}' in api.prompt
+
+
+def test_what_the_client_never_saw_is_in_no_later_prompt(api, salt):
+    api.says = "One. Two."
+    first = api.chat(masking=salt, stop="Two")
+    api.chat([*answered(ASK, first), user("And?")], salt)
+    assert "One." in api.prompt and "Two" not in api.prompt
+
+    picky = tool("pick", {"word": {"type": "string", "pattern": "^(.)\\1"}})
+    api.says = f"{call('pick', {'word': 'bad!'})}\n{call('pick', {'word': 'aa'})}"
+    api.chat(answered(ASK, api.chat(masking=salt, tools=[picky])), salt, tools=[picky])
+    assert '"aa"' in api.prompt and "bad!" not in api.prompt
+
+
+def test_a_turn_that_was_forgotten_is_rendered(monkeypatch):
+    monkeypatch.setattr(history, "_MAX_BYTES", 1000)
+    with serving() as api:
+        api.says = THOUGHT + "Hello."
+        first = api.chat(reasoning_effort="high")
+        api.chat([user("Something else")], reasoning_effort="high")
+        said = {"role": "assistant", "content": first.choices[0].message.content}
+        api.chat([*ASK, said, user("And?")], reasoning_effort="high")
+        assert "Hello." in api.prompt and THOUGHT not in api.prompt
+
+
+def test_a_history_is_reused_only_under_the_same_salt_and_system_text(api, salt):
+    def ask(system, ours, messages):
+        messages = [{"role": "system", "content": system}, *messages]
+        return api.chat(messages, ours, tools=FEW, reasoning_effort="high")
+
+    api.says = THOUGHT + OPEN
+    start = [user("Open it. " * 40), {"role": "assistant", "content": "Which?"}, user("Any.")]
+    first = ask("Be brief.", salt, start)
+    messages = answered(start, first)
+    del messages[-2]["reasoning_content"]
+    assert cached(ask("Be brief.", {"cache_salt": "other"}, messages)) == 0
+    assert THOUGHT not in api.prompt
+    assert cached(ask("Be kind.", salt, messages)) < 12 and THOUGHT not in api.prompt
+    assert cached(ask("Be brief.", salt, messages)) > first.usage.prompt_tokens
+    assert THOUGHT in api.prompt
+
+
+def test_many_conversations_each_keep_their_cache(api, salt):
+    api.says, histories, totals = SCROLL, [[user(f"Task {i}")] for i in range(5)], {}
+    for _ in range(3):
+        for i, messages in enumerate(histories):
+            completion = api.chat(messages, salt, tools=FEW)
+            assert cached(completion) >= totals.get(i, 0) - 3
+            histories[i], totals[i] = answered(messages, completion), completion.usage.total_tokens
+    assert len(totals) == 5
+
+
+def changing_lists(api, steps):
+    """The tokens computed at each step of a run in which no list of tools recurs."""
+    api.says, messages, counts = SCROLL, ASK, []
+    for step in range(steps):
+        tools = [TOOLS[1], tool(f"only_at_{step}")]
+        completion = api.chat(messages, tools=tools)
+        assert [f"only_at_{i}" in api.prompt for i in range(steps)].count(True) == 1
+        assert f"only_at_{step}" in api.prompt
+        messages = answered(messages, completion, "A long result. " * 10)
+        counts.append(computed(completion))
+    return counts
+
+
+def test_a_new_list_of_tools_keeps_the_historys_cache(api):
+    counts = changing_lists(api, 6)[1:]
+    assert max(counts) <= min(counts) + 3
+
+
+def test_exact_renders_the_request_and_never_splices():
+    with serving(exact=True) as api:
+        counts = changing_lists(api, 4)[1:]
+        assert counts[0] + 100 < counts[1] < counts[2] - 100
+
+        api.says = f"{THOUGHT}{PUT}"
+        messages = answered(ASK, api.chat(tools=[TYPED], reasoning_effort="high"))
+        del messages[1]["reasoning_content"]
+        with_arguments('{"value":2,"key":"é"}')(messages[1])
+        completion = api.chat(messages, tools=[TYPED], reasoning_effort="high")
+        rendered = TOKENIZER.decode(header(messages, ToolMask(TOKENIZER, [TYPED])))
+        assert api.prompt + "<|im_start|>assistant\n" == rendered
+        assert cached(completion) > 100
+
+
+def test_with_exact_16_clients_at_once_get_what_each_would_alone():
+    lists = [list(pair) for pair in combinations(TOOLS, 2)]
+
+    def converse(api, client):
+        messages, said = [user(f"Task {client % 4}")], []
+        for step in range(2):
+            fields = {"temperature": client % 2, "seed": client, "max_tokens": 16}
+            choice = ("auto", "required", "none")[(client + step) % 3]
+            ask = api.streamed if client % 3 else api.chat
+            tools = lists[(client + step) % len(lists)]
+            [choice] = ask(messages, tools=tools, tool_choice=choice, **fields).choices
+            calls = [
+                (c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()
+            ]
+            said.append((choice.message.content or "", calls, choice.finish_reason))
+            messages += [{"role": "assistant", "content": json.dumps(said[-1])}, user("Go on")]
+        return said
+
+    model = build()
+    with serving(Local(model, cache_bytes=0), exact=True) as api:
+        alone = [converse(api, client) for client in range(16)]
+    with serving(Local(model), exact=True) as api, ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(converse, [api] * 16, range(16))) == alone
+    assert len(set(map(str, alone))) > 12
+
+
+def test_masks_are_kept_by_catalog_within_a_bound(api):
+    def masks():
+        gc.collect()
+        mine = (one for one in gc.get_objects() if type(one) is ToolMask)
+        return {id(mask) for mask in mine if str(mask._catalog.names).startswith("('kept_")}
+
+    for i in range(MAX_MASKS + 8):
+        assert api.post(tools=[tool(f"kept_{i}")], max_tokens=1).is_success
+    before = masks()
+    assert len(before) == MAX_MASKS
+    api.post(tools=[tool(f"kept_{i}")], max_tokens=1)
+    assert masks() == before
