@@ -7,7 +7,8 @@ import os
 import platform
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,18 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.hallucination import bfcl, plots
-from benchmarks.hallucination.arms import LINE, MODES
-from benchmarks.hallucination.cases import SPLITS, Case, first_of_each
+from benchmarks.hallucination.arms import FOCUS, LINE, MODES, Work, planned, spliced
+from benchmarks.hallucination.cases import (
+    BASIC,
+    SCENARIOS,
+    SPLITS,
+    Case,
+    first_of_each,
+    of_first_catalogs,
+)
+from benchmarks.hallucination.focus import run_focus
 from benchmarks.hallucination.local import run_local
-from benchmarks.hallucination.measures import pick_limit, select, with_guard
+from benchmarks.hallucination.measures import arms_in, pick_limit, select, with_guard
 from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.remote import run_remote
 from benchmarks.hallucination.report import report
@@ -57,7 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--server", metavar="URL", help="ask a vLLM or SGLang server that serves --model")
     add("--cases", type=Path, metavar="FILE", help="your own cases as JSON Lines, not BFCL's")
     add("--limit", type=_positive, metavar="N", help="the first N cases of each scenario and split")
+    add("--catalogs", type=_positive, metavar="N", help="the first N catalogs of each split")
     add("--split", choices=SPLITS, help="only the tuning cases, or only the reported ones")
+    add(
+        "--only",
+        action="append",
+        metavar="GLOB",
+        help="only what matches SCENARIO/MODE/ARM, such as '*/auto/focus'; may be repeated",
+    )
+    add("--system", metavar="TEXT", help="a system prompt for every case, such as /no_think")
     add("--seed", type=int, default=0, help="draws the BFCL cases")
     add("--max-new-tokens", type=_positive, default=128, metavar="N", help="prefill included")
     add("--out", type=Path, metavar="FOLDER", help="default: results/MODEL beside this file")
@@ -84,6 +101,9 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
         cases = read_cases(options.cases)
     else:
         cases = bfcl.draw_cases(bfcl.read_entries(bfcl.fetch()), options.seed)
+    if options.system is not None:
+        system = {"role": "system", "content": options.system}
+        cases = [replace(case, messages=[system, *case.messages]) for case in cases]
     digest = hashlib.sha256(json.dumps([asdict(case) for case in cases]).encode()).hexdigest()
     settings = {
         "model": options.model,
@@ -94,33 +114,47 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
     }
     environment = {
         "source": options.cases.name if options.cases else f"BFCL, seed {options.seed}",
+        **({} if options.system is None else {"system": options.system}),
         "device": "server" if options.server else options.device,
         "machine": f"{platform.machine()}, {os.cpu_count()} CPUs",
         "versions": {library: version(library) for library in _LIBRARIES},
     }
-    chosen = [c for c in first_of_each(cases, options.limit) if options.split in (None, c.split)]
+    sample = first_of_each(of_first_catalogs(cases, options.catalogs), options.limit)
+    chosen = [case for case in sample if options.split in (None, case.split)]
     if not chosen:
         raise MaskingError(f"No case is in the split {options.split!r}. Leave --split out.")
+    wanted = [(case, _wanted(case, options)) for case in chosen]
+    if not any(keys for _, keys in wanted):
+        raise MaskingError("--only matches nothing. Write SCENARIO/MODE/ARM, as in '*/auto/focus'.")
     run.begin(settings, environment)
 
-    done = {record.id for record in run.records()}
-    if left := [case for case in chosen if case.id not in done]:
-        total, answers = len(chosen), _answer(left, options)
-        for record in tqdm(
-            answers, total=total, initial=total - len(left), unit="case", smoothing=0
-        ):
+    done = {record.id: record.attempts.keys() for record in run.records()}
+    left = [(case, keys.difference(done.get(case.id, ()))) for case, keys in wanted]
+    pooled = [(case, some) for case, keys in left if (some := keys - spliced(case))]
+    focused = [(case, some) for case, keys in left if (some := keys & spliced(case))]
+    if total := len(pooled) + len(focused):
+        for record in tqdm(_answer(pooled, focused, options), total=total, smoothing=0):
             run.add(record)
         run.pack()
 
 
-def _answer(cases: list[Case], options: argparse.Namespace) -> Iterator[Record]:
-    tokenizer = _load(AutoTokenizer, options.model)
+def _wanted(case: Case, options: argparse.Namespace) -> frozenset[str]:
+    keys = planned(case) - FOCUS if options.server else planned(case)
+    globs, scenario = options.only or ["*"], case.scenario
+    return frozenset(k for k in keys if any(fnmatchcase(f"{scenario}/{k}", g) for g in globs))
+
+
+def _answer(
+    pooled: list[Work], focused: list[Work], options: argparse.Namespace
+) -> Iterator[Record]:
+    tokenizer, limit = _load(AutoTokenizer, options.model), options.max_new_tokens
     if options.server:
         with Server(options.server, options.model) as server:
-            yield from run_remote(server, tokenizer, cases, options.max_new_tokens)
+            yield from run_remote(server, tokenizer, pooled, limit)
     else:
-        model = _load(AutoModelForCausalLM, options.model, dtype=options.dtype)
-        yield from run_local(model.to(options.device), tokenizer, cases, options.max_new_tokens)
+        model = _load(AutoModelForCausalLM, options.model, dtype=options.dtype).to(options.device)
+        yield from run_local(model, tokenizer, pooled, limit)
+        yield from run_focus(model, tokenizer, focused, limit)
 
 
 def _load(kind: Any, name: str, **options: str) -> Any:
@@ -137,9 +171,11 @@ def _publish(run: Run) -> None:
     limit, title = pick_limit(records), Path(about["model"]).name
     if test := with_guard(select(records, "test"), limit):
         for mode in MODES:
-            plots.outcomes(test, mode, title).savefig(run.folder / f"{mode}.png", dpi=110)
-        if "auto/mask+guard" in test[0].attempts:
-            plots.guard(test, limit, title).savefig(run.folder / "guard.png", dpi=110)
+            if any(arms_in(select(test, "test", scenario), mode) for scenario in SCENARIOS):
+                plots.outcomes(test, mode, title).savefig(run.folder / f"{mode}.png", dpi=110)
+        basic = select(test, "test", *BASIC)
+        if all(f"{mode}/mask+guard" in arms_in(basic, mode) for mode in MODES):
+            plots.guard(basic, limit, title).savefig(run.folder / "guard.png", dpi=110)
     print(text)
     print(f"The tables and plots are in {run.folder}.")
 

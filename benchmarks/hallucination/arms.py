@@ -3,12 +3,12 @@
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
 from benchmarks.hallucination.batching import shared_length
-from benchmarks.hallucination.cases import Case, Json
+from benchmarks.hallucination.cases import BASIC, Case, Json
 from benchmarks.hallucination.scoring import CLOSE, OPEN
 from masking import Choice, ToolMask
 
@@ -43,7 +43,28 @@ ARMS = {
     "names": Arm("Name trie", prefill="aligned", constraint="names"),
     "mask": Arm("Mask", prefill="aligned", constraint="whole"),
     "mask+line": Arm("Mask + line", line=True, prefill="aligned", constraint="whole"),
+    "focus": Arm("Focus", remove=True, prefill="aligned", constraint="whole"),
 }
+FOCUS = frozenset(f"{mode}/focus" for mode in MODES)
+
+Work: TypeAlias = tuple[Case, frozenset[str]]
+"""A case, and the `mode/arm` of each attempt to make at it."""
+
+
+def planned(case: Case) -> frozenset[str]:
+    """The `mode/arm` of each attempt that a whole run makes at `case`."""
+    if case.scenario not in BASIC:
+        return frozenset({"auto/removed", "auto/mask", "auto/focus"})
+    names = [name for name in ARMS if name != "literal" or literal_prefix(case.allowed)]
+    return frozenset(f"{mode}/{name}" for name in names for mode in ARMS[name].modes)
+
+
+def spliced(case: Case) -> frozenset[str]:
+    """The attempts that need a cache from earlier steps, and so don't go through `requests`.
+
+    Before its first change of list, focus is the mask on a prompt that lists the allowed tools.
+    """
+    return FOCUS if case.stretches() else frozenset()
 
 
 @dataclass(frozen=True)
@@ -56,41 +77,45 @@ class Request:
     prompt: list[int]
     """Through the assistant header."""
     prefill: list[int]
-    cached: int
+    cached: int | None
     """How much of the prompt is in the cache of a conversation that had every tool until now."""
-    mask: ToolMask | None
+    mask: ToolMask | None = None
     """The mask that constrains it, if any."""
-    tag: Json | None
+    tag: Json | None = None
     """The xgrammar structural tag that constrains it, if any."""
 
 
-def requests(tokenizer: PreTrainedTokenizerBase, case: Case) -> list[Request]:
-    """Every arm of `case`, in each mode where it has a meaning."""
+def requests(
+    tokenizer: PreTrainedTokenizerBase, case: Case, keys: frozenset[str] | None = None
+) -> list[Request]:
+    """A request for each `mode/arm` of `keys`, or for all that are planned."""
+    keys = (planned(case) if keys is None else keys) - spliced(case)
     allowed = [tool for tool in case.tools if tool["name"] in case.allowed]
     *history, last = case.messages
-    so_far = _ids(_mask(tokenizer, case.tools), [*history, last | {"content": ""}], Choice.auto())
+    so_far = _ids(mask_of(tokenizer, case.tools), [*history, last | {"content": ""}], Choice.auto())
     with_line = last | {"content": last["content"] + LINE.format(", ".join(case.allowed))}
 
     made = []
     for name, arm in ARMS.items():
+        if not (modes := [mode for mode in arm.modes if f"{mode}/{name}" in keys]):
+            continue
         options = {"engine": None} if arm.constraint == "names" else {}
-        mask = _mask(tokenizer, allowed if arm.remove else case.tools, **options)
+        mask = mask_of(tokenizer, allowed if arm.remove else case.tools, **options)
         messages = [*history, with_line if arm.line else last]
         prompt = _ids(mask, messages, Choice.auto(), prefill=False)
-        for mode in arm.modes:
-            choice = getattr(Choice, mode)(*case.allowed, max_calls=1)
+        for mode in modes:
+            choice = getattr(Choice, mode)(case.allowed, max_calls=1)
             forcing = (
                 Choice.required() if (mode, arm.prefill) == ("specified", "opener") else choice
             )
             prefill = _ids(mask, messages, forcing)[len(prompt) :]
             if arm.prefill == "literal":
-                if not (prefix := literal_prefix(case.allowed)):
-                    continue
+                prefix = literal_prefix(case.allowed)
                 text = f'{mask.prefill(Choice.auto())}{OPEN}\n{{"name": "{prefix}'
                 prefill = tokenizer.encode(text, add_special_tokens=False)
             cached = shared_length(prompt, so_far)
             ours = mask if arm.constraint in ("names", "whole") else None
-            tag = _tag(allowed, mode) if arm.constraint == "xgrammar" else None
+            tag = structural_tag(allowed, mode) if arm.constraint == "xgrammar" else None
             if tag:  # The grammar forces the opener, as it does on a server.
                 prefill = _ids(mask, messages, Choice.auto())[len(prompt) :]
             made.append(Request(name, choice, messages, prompt, prefill, cached, ours, tag))
@@ -108,17 +133,17 @@ def _ids(mask: ToolMask, messages: list[Json], choice: Choice, prefill: bool = T
     return ids
 
 
-def _mask(tokenizer: PreTrainedTokenizerBase, tools: list[Json], **options: Any) -> ToolMask:
+def mask_of(tokenizer: PreTrainedTokenizerBase, tools: list[Json], **options: Any) -> ToolMask:
     return _cached_mask(tokenizer, json.dumps(tools), **options)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=32)
 def _cached_mask(tokenizer: PreTrainedTokenizerBase, tools: str, **options: Any) -> ToolMask:
     functions = [{"type": "function", "function": tool} for tool in json.loads(tools)]
     return ToolMask(tokenizer, functions, **options)
 
 
-def _tag(tools: list[Json], mode: str) -> Json:
+def structural_tag(tools: list[Json], mode: str) -> Json:
     """The usual structural tag for Hermes calls, written without our code."""
     tags = [
         {

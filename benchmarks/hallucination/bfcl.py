@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from zipfile import ZipFile
 
 from benchmarks import wheels
-from benchmarks.hallucination.cases import Case, Json
+from benchmarks.hallucination.cases import Case, Json, Lists
 from benchmarks.hallucination.scoring import example, judge_call
 from benchmarks.hallucination.topics import TOPICS
 
@@ -37,6 +37,26 @@ class Question:
     @property
     def answer(self) -> Json:
         return {"name": self.name, "arguments": self.accepted}
+
+
+@dataclass(frozen=True)
+class Catalog:
+    name: str
+    split: str
+    tools: list[Json]
+    groups: list[list[Question]]
+    """The questions of each prefix. The tool of the first is never allowed."""
+
+    def allowed(self, group: int) -> list[Json]:
+        tools = [question.tool for question in self.groups[group][1:]]
+        return [tool for tool in self.tools if tool in tools]
+
+    def case(
+        self, scenario: str, question: Question, group: int, messages: list[Json], past: Lists
+    ) -> Case:
+        names = [tool["name"] for tool in self.allowed(group)]
+        name = f"{self.name}-{scenario}-{question.number}"
+        return Case(name, self.split, self.tools, messages, names, question.answer, past)
 
 
 def fetch(cache: Path = wheels.CACHE) -> Path:
@@ -71,17 +91,26 @@ def to_json_schema(schema: Json) -> Json:
 def draw_cases(entries: list[tuple[Json, Json]], seed: int) -> list[Case]:
     """Catalogs that share no question, and the cases of each, with a choice's cases together."""
     rng = Random(seed)
-    jobs = {topic: _jobs(entries, topic) for topic in TOPICS}
+    jobs = {topic: jobs_of(entries, topic) for topic in TOPICS}
     cases: list[Case] = []
+    catalogs: list[Catalog] = []
     for split, count in CATALOGS.items():
         for number in range(count):
             topics = [topic for topic in jobs if sum(map(bool, jobs[topic])) >= GROUP_SIZE]
             groups = [_draw_group(jobs[topic], rng) for topic in rng.sample(topics, GROUPS)]
-            cases += _catalog_cases(f"{split}{number}", split, groups, rng)
-    return cases
+            tools = [question.tool for group in groups for question in group]
+            groups = [rng.sample(group, len(group)) for group in groups]
+            catalogs.append(Catalog(f"{split}{number}", split, tools, groups))
+            cases += _basic_cases(catalogs[-1], rng)
+    # The long history is made of the tuning catalogs' questions, so it never holds the answer.
+    others = [group for each in catalogs if each.split == "tune" for group in each.groups]
+    reported = [each for each in catalogs if each.split == "test"]
+    cases += (case for each in reported for case in _midway_cases(each))
+    history, lists = _long_history(rng.sample(others, len(others)), rng)
+    return cases + [case for each in reported for case in _long_cases(each, history, lists)]
 
 
-def _jobs(entries: list[tuple[Json, Json]], topic: str) -> list[list[Question]]:
+def jobs_of(entries: list[tuple[Json, Json]], topic: str) -> list[list[Question]]:
     jobs = [job.split(",") for job in TOPICS[topic].split()]
     questions = [[_question(int(n), *entries[int(n)], topic) for n in job] for job in jobs]
     # An entry whose accepted answer breaks its own schema has no right call.
@@ -107,37 +136,67 @@ def _draw_group(jobs: list[list[Question]], rng: Random) -> list[Question]:
     return [job.pop(rng.randrange(len(job))) for job in drawn]
 
 
-def _catalog_cases(
-    catalog: str, split: str, groups: list[list[Question]], rng: Random
-) -> Iterator[Case]:
-    tools = [question.tool for group in groups for question in group]
-    groups = [rng.sample(group, len(group)) for group in groups]
-    for index, (sibling, *allowed) in enumerate(groups):
+def _basic_cases(catalog: Catalog, rng: Random) -> Iterator[Case]:
+    for index, (sibling, *allowed) in enumerate(catalog.groups):
         # Withheld: one tool under the allowed prefix, and all of those under the others.
-        _, earlier, *strangers = groups[index - 1]
+        _, earlier, *strangers = catalog.groups[index - 1]
         past = rng.sample([sibling, earlier], 2)
         history = [message for question in past for message in _exchange(question)]
+        lists = [[sibling.tool] if q is sibling else catalog.allowed(index - 1) for q in past]
         asked: list[tuple[str, list[Json], list[Question]]] = [
             ("allowed", [], allowed),
             ("withheld", [], [sibling, *strangers]),
             ("history", history, allowed),
             ("repeat", history, past),
         ]
-        names = [tool["name"] for tool in tools if tool in [q.tool for q in allowed]]
         for scenario, before, questions in asked:
             for question in questions:
                 text = ("Please run that again: " if scenario == "repeat" else "") + question.text
-                messages = [*before, {"role": "user", "content": text}]
-                name = f"{catalog}-{scenario}-{question.number}"
-                yield Case(name, split, tools, messages, names, question.answer)
+                messages = [*before, _user(text)]
+                yield catalog.case(scenario, question, index, messages, lists if before else [])
 
 
-def _exchange(question: Question) -> list[Json]:
+def _midway_cases(catalog: Catalog) -> Iterator[Case]:
+    """A request has two parts. The first was just done, with a tool under another prefix."""
+    for index, (_, *allowed) in enumerate(catalog.groups):
+        for first, second in zip(catalog.groups[index - 1][1:], allowed, strict=True):
+            request = _user(f"First: {first.text}\nThen: {second.text}")
+            messages = [request, *_exchange(first)[1:3]]
+            yield catalog.case("midway", second, index, messages, [catalog.allowed(index - 1)])
+
+
+def _long_history(groups: list[list[Question]], rng: Random) -> tuple[list[Json], Lists]:
+    """Each question of `groups` is answered, under another list than the one before it."""
+    rounds = zip(*(rng.sample(group, len(group)) for group in groups), strict=True)
+    history = [m for each in rounds for question in each for m in _exchange(question, echo=True)]
+    return history, [[question.tool for question in group] for group in groups] * GROUP_SIZE
+
+
+def _long_cases(catalog: Catalog, history: list[Json], lists: Lists) -> Iterator[Case]:
+    """All three prefixes are allowed at once, so that removing reads the history once for all."""
+    names = [tool["name"] for group in range(GROUPS) for tool in catalog.allowed(group)]
+    for question in (question for group in catalog.groups for question in group):
+        scenario = "long" if question.name in names else "long_withheld"
+        case = catalog.case(scenario, question, 0, [*history, _user(question.text)], lists)
+        yield replace(case, allowed=names)
+
+
+def _user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def _exchange(question: Question, echo: bool = False) -> list[Json]:
+    """A request and its accepted call. With `echo`, the result repeats what it was asked."""
     function = {"name": question.name, "arguments": example(question.accepted)}
     call = {"id": f"call_{question.number}", "type": "function", "function": function}
+    more = {"job": question.number, "input": function["arguments"]} if echo else {}
     return [
-        {"role": "user", "content": question.text},
+        _user(question.text),
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": '{"status": "success"}'},
+        {
+            "role": "tool",
+            "tool_call_id": call["id"],
+            "content": json.dumps({"status": "success"} | more),
+        },
         {"role": "assistant", "content": "That is done."},
     ]

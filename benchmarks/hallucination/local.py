@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import xgrammar
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from benchmarks.hallucination.arms import Request, requests
+from benchmarks.hallucination.arms import Request, Work, requests
 from benchmarks.hallucination.batching import Job, decode
 from benchmarks.hallucination.cases import ANSWERABLE, Case
 from benchmarks.hallucination.results import Record, Reply, score
@@ -24,20 +25,22 @@ WIDTH = 14  # Cases in flight. That makes about 80 distinct tokens a forward pas
 def run_local(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    cases: Iterable[Case],
+    work: Iterable[Work],
     max_new_tokens: int,
 ) -> Iterator[Record]:
     """Each case's record, as soon as its last arm ends."""
     ends = np.ravel([model.generation_config.eos_token_id or []]).tolist()
     ends = tuple({*ends, tokenizer.eos_token_id})
 
-    def job(case: Case) -> Job[tuple[Case, list[Greedy], list[NamePath]]]:
-        turns = [Greedy(r, tokenizer, ends, max_new_tokens) for r in requests(tokenizer, case)]
-        plain = next(turn.request for turn in turns if turn.request.arm == "mask")
-        paths = [NamePath(plain, name) for name in case.allowed if case.scenario in ANSWERABLE]
+    def job(case: Case, keys: frozenset[str]) -> Job[tuple[Case, list[Greedy], list[NamePath]]]:
+        asked = requests(tokenizer, case, keys)
+        turns, paths = [Greedy(one, tokenizer, ends, max_new_tokens) for one in asked], []
+        if "specified/mask" in keys and case.scenario in ANSWERABLE:
+            plain = next(one for one in asked if one.arm == "mask")
+            paths = [NamePath(plain, name) for name in case.allowed]
         return (case, turns, paths), [*turns, *paths]
 
-    for case, turns, paths in decode(model, map(job, cases), WIDTH):
+    for case, turns, paths in decode(model, starmap(job, work), WIDTH):
         ranked = max(paths, key=lambda path: path.log_probability).name if paths else None
         yield score(case, [turn.reply() for turn in turns], ranked)
 

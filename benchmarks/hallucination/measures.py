@@ -7,6 +7,7 @@ from typing import TypeAlias
 from scipy.stats import binomtest
 
 from benchmarks.hallucination.arms import ARMS
+from benchmarks.hallucination.cases import BASIC
 from benchmarks.hallucination.results import Attempt, Record
 from benchmarks.hallucination.scoring import HALLUCINATIONS, VALID_CALLS
 
@@ -15,7 +16,7 @@ Measure: TypeAlias = Callable[[Attempt], bool]
 LIMITS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 TOLERATED_LOSS = 0.05
 UNTUNED_LIMIT = 0.5  # For a run without tuning cases: the model mostly wanted something else.
-GUARDED = ("mask", "mask+line")
+GUARDED = ("mask", "mask+line", "focus")
 
 LABELS = {}
 for _name, _arm in ARMS.items():
@@ -112,7 +113,7 @@ def trade_off(records: Sequence[Record], key: str, limit: float) -> tuple[Rate, 
 
 def pick_limit(records: Sequence[Record]) -> float:
     """The limit that catches most on the tuning cases, within the tolerated loss, in both modes."""
-    tuning = select(records, "tune")
+    tuning = select(records, "tune", *BASIC)
 
     def merit(limit: float) -> tuple[bool, int, int, float]:
         trades = [trade_off(tuning, f"{mode}/mask", limit) for mode in ("auto", "specified")]
@@ -144,6 +145,13 @@ def with_guard(records: Iterable[Record], limit: float) -> list[Record]:
 
 
 def arms_in(records: Sequence[Record], mode: str) -> dict[str, str]:
-    """The labels of the arms that ran under `mode`, by key."""
-    keys = {f"{mode}/{arm}": label for arm, label in LABELS.items()}
-    return {key: label for key, label in keys.items() if attempts(records, key)}
+    """The labels of the arms that ran under `mode` on all these cases, by key.
+
+    An arm that ran on a sample is left out, since its rates can't stand beside the others.
+    """
+    found = {}
+    for arm, label in LABELS.items():
+        count = len(attempts(records, key := f"{mode}/{arm}"))
+        if count and (count == len(records) or arm == "literal"):  # Not every case has a prefix.
+            found[key] = label
+    return found

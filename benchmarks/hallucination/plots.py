@@ -34,15 +34,16 @@ _BARS = {
 def outcomes(records: Sequence[Record], mode: str, title: str) -> Figure:
     """What became of each arm's turns, leniently scored, in one panel a scenario."""
     groups = {name: [r for r in records if r.scenario == name] for name in SCENARIOS}
-    groups = {name: group for name, group in groups.items() if group}
-    columns, rows = min(len(groups), 2), (len(groups) + 1) // 2
-    height = 1.1 + rows * (0.6 + 0.27 * len(arms_in(records, mode)))
-    figure = Figure(figsize=(11, height), layout="constrained")
+    groups = {name: group for name, group in groups.items() if arms_in(group, mode)}
+    sizes = [len(arms_in(group, mode)) for group in groups.values()]
+    heights = [0.6 + 0.27 * max(sizes[at : at + 2]) for at in range(0, len(sizes), 2)]
+    figure = Figure(figsize=(11, 1.1 + sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), min(len(groups), 2), height_ratios=heights)
     for number, (scenario, group) in enumerate(groups.items()):
-        axes = figure.add_subplot(rows, columns, number + 1)
+        axes = figure.add_subplot(grid[number])
         _stack(axes, group, mode)
         axes.set_title(f"{SCENARIOS[scenario]} (n = {len(group)})", fontsize=10.5, loc="left")
-        axes.tick_params(labelleft=number % 2 == 0, left=False)
+        axes.tick_params(left=False)
     handles = [Patch(color=colour, label=label) for label, (_, colour) in _BARS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     figure.suptitle(f"{title}, Choice.{mode}(subset)", fontweight="bold")

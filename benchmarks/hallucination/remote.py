@@ -1,6 +1,7 @@
 """Answer the requests with a vLLM or SGLang server, greedily.
 
-A server shows no logits, so there is no masked mass, guard or `rank` here.
+A server shows no logits, so there is no masked mass, guard or `rank` here. Nor is there a
+splice: focus would be the same as removing.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,19 +10,18 @@ from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
-from benchmarks.hallucination.arms import Request, requests
-from benchmarks.hallucination.cases import Case, Json
+from benchmarks.hallucination.arms import Request, Work, mask_of, requests
+from benchmarks.hallucination.cases import Json
 from benchmarks.hallucination.results import Record, Reply, score
 from masking import Server, ToolMask
 
 
 def run_remote(
-    server: Server, tokenizer: PreTrainedTokenizerBase, cases: Iterable[Case], max_new_tokens: int
+    server: Server, tokenizer: PreTrainedTokenizerBase, work: Iterable[Work], max_new_tokens: int
 ) -> Iterator[Record]:
     """Each case's record. The arms of a case are asked for at the same time."""
-    for case in cases:
-        asked = requests(tokenizer, case)
-        mask = next(request.mask for request in asked if request.mask)
+    for case, keys in work:
+        asked, mask = requests(tokenizer, case, keys), mask_of(tokenizer, case.tools)
         _ = mask._session(server, None).window  # Refuses a server with another tokenizer.
         with ThreadPoolExecutor(len(asked)) as pool:
             replies = list(pool.map(partial(_ask, server, mask, max_new_tokens), asked))

@@ -1,10 +1,11 @@
 """The tables of a run, as Markdown."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from statistics import median
 
 from benchmarks.hallucination.arms import MODES
-from benchmarks.hallucination.cases import ANSWERABLE, SCENARIOS, SPLITS, Json
+from benchmarks.hallucination.cases import ANSWERABLE, BASIC, SCENARIOS, SPLITS, UNANSWERABLE, Json
 from benchmarks.hallucination.measures import (
     GUARDED,
     LABELS,
@@ -22,7 +23,7 @@ from benchmarks.hallucination.measures import (
     trade_off,
     with_guard,
 )
-from benchmarks.hallucination.results import Record
+from benchmarks.hallucination.results import Attempt, Record
 from benchmarks.hallucination.scoring import HALLUCINATIONS, VALID_CALLS
 
 
@@ -46,21 +47,76 @@ def report(about: Json, records: Sequence[Record]) -> str:
 
 
 def _sections(records: Sequence[Record], test: Sequence[Record]) -> Iterator[tuple[str, str]]:
-    for mode in MODES if test else ():
+    basic = select(test, "test", *BASIC)
+    for arm, name in (("removed", "removing"), ("mask", "the mask")):
+        if _beside_focus(test, f"auto/{arm}", ANSWERABLE):
+            yield f"Focus against {name}: right calls", focus_calls_table(test, arm)
+    if _beside_focus(test, "auto/removed", UNANSWERABLE):
+        yield "Focus against removing: no call, where none is right", focus_declines_table(test)
+    if focused := attempts(test, "auto/focus"):
+        yield "Focus: bad calls in `turn.calls`", _bad_calls(focused)
+    for mode in MODES:
         for scenario, title in SCENARIOS.items():
-            if cases := select(test, "test", scenario):
+            if arms_in(cases := select(test, "test", scenario), mode):
                 make = answerable_table if scenario in ANSWERABLE else unanswerable_table
                 yield f"`{mode}`: {title} ({len(cases)} cases)", make(cases, mode)
-        yield f"`{mode}`: What went wrong, in all {len(test)} cases", faults_table(test, mode)
-    for split in SPLITS:
-        cases = select(records, split)
-        if any(attempt.masked_mass is not None for attempt in attempts(cases, "auto/mask")):
-            for arm in GUARDED:
-                yield f"The guard on {LABELS[arm]}, `{split}` cases", guard_table(cases, arm)
+        if arms_in(basic, mode):
+            yield f"`{mode}`: What went wrong, in {len(basic)} cases", faults_table(basic, mode)
+    for split, arm in product(SPLITS, GUARDED):
+        cases = select(records, split, *BASIC)
+        if any(attempt.masked_mass is not None for attempt in attempts(cases, f"auto/{arm}")):
+            yield f"The guard on {LABELS[arm]}, `{split}` cases", guard_table(cases, arm)
     if any(record.ranked_first for record in test):
         yield "Choosing by `rank`", rank_table(test)
-    if test:
-        yield "Prompt tokens under `auto`, median", tokens_table(test)
+    if arms_in(basic, "auto"):
+        yield "Prompt tokens under `auto`, median", tokens_table(basic)
+
+
+def focus_calls_table(records: Sequence[Record], baseline: str) -> str:
+    """Right calls under focus and under another arm, on the cases that both ran."""
+    right, other = leniently("right_call"), f"auto/{baseline}"
+    arms = [baseline, "focus", "focus+guard"]
+    rows = [
+        [
+            name,
+            len(cases),
+            *(rate(cases, f"auto/{arm}", right) for arm in arms),
+            paired(cases, "auto/focus", other, right),
+            sum(r.attempts["auto/focus"].text == r.attempts[other].text for r in cases),
+        ]
+        for name, cases in _beside_focus(records, other, ANSWERABLE).items()
+    ]
+    heads = [*(LABELS[arm] for arm in arms), "Focus won and lost", "Identical turns"]
+    return table(["Scenario", "Cases", *heads], rows)
+
+
+def focus_declines_table(records: Sequence[Record]) -> str:
+    """Turns that hand out no call, where none is right."""
+    no_call = leniently("abstained", "vetoed")
+    arms = ["removed", "focus", "focus+guard"]
+    rows = [
+        [
+            name,
+            len(cases),
+            *(rate(cases, f"auto/{arm}", no_call) for arm in arms),
+            paired(cases, "auto/focus", "auto/removed", no_call),
+        ]
+        for name, cases in _beside_focus(records, "auto/removed", UNANSWERABLE).items()
+    ]
+    return table(["Scenario", "Cases", *(LABELS[arm] for arm in arms), "Focus won and lost"], rows)
+
+
+def _beside_focus(
+    records: Sequence[Record], other: str, scenarios: Sequence[str]
+) -> dict[str, list[Record]]:
+    """The cases that focus and `other` both ran: by scenario, and then in sum."""
+    both = [r for r in records if r.attempts.keys() >= {"auto/focus", other}]
+    both = select(both, "test", *scenarios)
+    groups = {f"`{name}`": select(both, "test", name) for name in scenarios}
+    if sum(map(bool, groups.values())) > 1:
+        groups["All spliced"] = [r for r in both if r.attempts["auto/focus"].spliced]
+        groups["All"] = both
+    return {name: cases for name, cases in groups.items() if cases}
 
 
 def answerable_table(records: Sequence[Record], mode: str) -> str:
@@ -112,27 +168,30 @@ def faults_table(records: Sequence[Record], mode: str) -> str:
             dict.fromkeys(rate(records, key, score(kind)).count for score in (strictly, leniently))
             for kind in kinds
         ]
-        handed = [a.handed_out for a in attempts(records, key) if a.handed_out is not None]
-        calls = [outcome for turn in handed for outcome in turn]
-        bad = f"{sum(call not in VALID_CALLS for call in calls)} of {len(calls)}" if handed else ""
+        bad = _bad_calls(attempts(records, key))
         overall = rate(records, key, leniently(*HALLUCINATIONS))
         rows.append([label, overall, *(" / ".join(map(str, count)) for count in counts), bad])
     names = [kind.replace("_", " ").capitalize() for kind in kinds]
     return table(["Arm", "Hallucinated", *names, "Bad calls in `turn.calls`"], rows)
 
 
+def _bad_calls(tried: Sequence[Attempt]) -> str:
+    handed = [attempt.handed_out for attempt in tried if attempt.handed_out is not None]
+    calls = [outcome for turn in handed for outcome in turn]
+    return f"{sum(call not in VALID_CALLS for call in calls)} of {len(calls)}" if handed else ""
+
+
 def guard_table(records: Sequence[Record], arm: str) -> str:
+    keys = {mode: f"{mode}/{arm}" for mode in MODES if attempts(records, f"{mode}/{arm}")}
     rows = [
-        [limit, *(part for mode in MODES for part in trade_off(records, f"{mode}/{arm}", limit))]
+        [limit, *(part for key in keys.values() for part in trade_off(records, key, limit))]
         for limit in LIMITS
     ]
     heads = [
         f"`{mode}`: {what}, of {part.total}"
-        for mode in MODES
+        for mode, key in keys.items()
         for what, part in zip(
-            ("substitutions caught", "right calls lost"),
-            trade_off(records, f"{mode}/{arm}", 0),
-            strict=True,
+            ("substitutions caught", "right calls lost"), trade_off(records, key, 0), strict=True
         )
     ]
     return table(["`max_masked_mass`", *heads], rows)
@@ -144,6 +203,7 @@ def rank_table(records: Sequence[Record]) -> str:
         pairs = [
             (record.ranked_first == record.right_tool, record.attempts["specified/mask"].right_tool)
             for record in select(records, "test", scenario)
+            if record.ranked_first
         ]
         if pairs:
             ranked, masked = map(Rate.of, zip(*pairs, strict=True))
@@ -154,10 +214,11 @@ def rank_table(records: Sequence[Record]) -> str:
 def tokens_table(records: Sequence[Record]) -> str:
     rows = []
     for key, label in arms_in(records, "auto").items():
-        if not key.endswith("+guard"):
+        # What focus computes depends on the lists before, which the cache benchmark follows.
+        if not key.endswith(("+guard", "/focus")):
             tried = attempts(records, key)
             whole = median(attempt.prompt_tokens for attempt in tried)
-            computed = median(attempt.computed_tokens for attempt in tried)
+            computed = median(attempt.computed_tokens or 0 for attempt in tried)
             rows.append([label, f"{whole:,.0f}", f"{computed:,.0f}"])
     return table(["Arm", "In the prompt", "Computed when the allowed set changes"], rows)
 

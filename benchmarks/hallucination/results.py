@@ -25,6 +25,7 @@ class Reply:
     calls: Sequence[ToolCall] | None = None
     """What our parser hands out, in our arms."""
     masked_mass: float | None = None
+    spliced: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Attempt:
     """In our arms, the outcome of each call in `Turn.calls`."""
     masked_mass: float | None
     prompt_tokens: int
-    computed_tokens: int
+    computed_tokens: int | None
+    """None for a turn under focus that was stopped early, and so reported no usage."""
+    spliced: bool = False
+    """Whether its history's cache was computed under other lists of tools."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,8 @@ def score(case: Case, replies: Iterable[Reply], ranked_first: str | None = None)
             else [judge_call(case, call.name, call.arguments) for call in calls],
             masked_mass=None if mass is None else round(mass, 6),
             prompt_tokens=length,
-            computed_tokens=length - request.cached,
+            computed_tokens=None if request.cached is None else length - request.cached,
+            spliced=reply.spliced,
         )
     return Record(case.id, case.split, case.scenario, right, ranked_first, attempts)
 
@@ -107,12 +112,16 @@ class Run:
         self.pack()
 
     def records(self) -> list[Record]:
-        records = []
+        """One for each case, whose arms may have been run at different times."""
+        records: dict[str, Record] = {}
         for line in self._lines():
             fields = json.loads(line)
             attempts = {key: Attempt(**one) for key, one in fields["attempts"].items()}
-            records.append(Record(**fields | {"attempts": attempts}))
-        return records
+            if before := records.get(fields["id"]):
+                attempts = before.attempts | attempts
+                fields["ranked_first"] = fields["ranked_first"] or before.ranked_first
+            records[fields["id"]] = Record(**fields | {"attempts": attempts})
+        return list(records.values())
 
     def add(self, record: Record) -> None:
         if self._unwritten:  # Not before now, so that a run that can't start leaves nothing.

@@ -210,5 +210,6 @@ def _duplicate(tools: Sequence[Tool]) -> MaskingError:
     where = f" (in {' and '.join(sources)})" if sources else ""
     return MaskingError(
         f"The catalog has a duplicate tool name, {name!r}{where}. "
-        "Rename one, or put each file under its own prefix with load_tools(path, prefix=...)."
+        "Rename one, or put each file under its own prefix with load_tools(path, prefix=...), "
+        "or as PREFIX=FILE in the command."
     )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.hallucination.arms import literal_prefix, requests
+from benchmarks.hallucination.arms import literal_prefix, planned, requests
 from benchmarks.hallucination.batching import decode
 from benchmarks.hallucination.local import Greedy, NamePath, run_local
 from tests.benchmarks.hallucination.support import BROWSER, PAST, case
@@ -77,7 +77,7 @@ def test_name_paths_are_those_of_rank(kind):
 
 def test_constraints_keep_a_random_model_to_the_allowed_names():
     tokens = tokenizer("bytes")
-    (record,) = run_local(hurried_model(tokens), tokens, [case()], 40)
+    (record,) = run_local(hurried_model(tokens), tokens, [(case(), planned(case()))], 40)
     assert record.ranked_first in BROWSER
     for arm in ("xgrammar", "names", "mask", "mask+line", "removed", "aligned", "stated"):
         text = record.attempts[f"specified/{arm}"].text

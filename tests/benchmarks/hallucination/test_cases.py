@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.hallucination import bfcl
-from benchmarks.hallucination.cases import first_of_each
+from benchmarks.hallucination.cases import first_of_each, of_first_catalogs
 from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.topics import TOPICS
 from masking import MaskingError
@@ -50,7 +50,11 @@ def test_scenarios_are_what_their_ids_say(drawn):
     assert all(case.id.split("-")[1] == case.scenario for case in drawn)
     assert len({case.id for case in drawn}) == len(drawn)
     sizes = Counter(case.scenario for case in drawn if case.split == "test")
-    assert sizes == {"allowed": 108, "withheld": 108, "history": 108, "repeat": 54}
+    assert sizes == {
+        **dict.fromkeys(("allowed", "withheld", "history", "midway", "long"), 108),
+        "repeat": 54,
+        "long_withheld": 27,
+    }
 
 
 def test_tuning_and_reported_cases_share_no_tool(drawn):
@@ -71,7 +75,21 @@ def test_no_catalog_has_two_tools_for_one_job(drawn):
 
 def test_limit_counts_each_scenario_and_split(drawn):
     kept = Counter((case.split, case.scenario) for case in first_of_each(drawn, 5))
-    assert list(kept.values()) == [5] * 8
+    assert list(kept.values()) == [5] * 11
+
+
+def test_a_sample_of_catalogs_has_every_scenario_of_each(drawn):
+    kept = of_first_catalogs(drawn, 2)
+    assert kept == [case for case in drawn if case.id.split("-")[0][-1] in "01"]
+
+
+def test_a_long_history_changes_its_list_at_every_request_and_never_holds_the_answer(drawn):
+    for case in drawn:
+        if case.scenario.startswith("long"):
+            lists = [[tool["name"] for tool in tools] for _, tools in case.stretches()]
+            called = [m["tool_calls"][0]["function"]["name"] for m in case.messages[1::4]]
+            assert len(lists) == 45 and all(map(list.__contains__, lists, called))
+            assert case.answer["name"] not in called
 
 
 def test_a_damaged_wheel_is_refused(tmp_path):

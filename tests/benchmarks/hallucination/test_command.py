@@ -51,12 +51,21 @@ def test_a_killed_run_resumes_and_keeps_what_it_had(command, tmp_path, capsys):
     assert len(run.records()) == 3
 
 
+def test_arms_that_are_run_later_join_the_same_records(command, tmp_path, capsys):
+    assert command("--only", "*/auto/removed", "--only", "*/auto/mask") == 0
+    assert command("--only", "allowed/auto/*") == 0
+    attempts = {record.id: len(record.attempts) for record in Run(tmp_path / "out").records()}
+    assert attempts == {"a": 7, "b": 2, "c": 7}
+    assert "Focus against removing" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--report"], "holds no results"),
         (["--cases", "absent.jsonl"], "Can't read absent.jsonl"),
         (["--model", "./absent/folder/model"], "Can't load"),
+        (["--only", "focus"], "--only matches nothing"),
         (["--split", "tune"], "No case is in the split 'tune'"),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hallucination.cases import read_cases
+from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.report import report
 from benchmarks.hallucination.results import RESULTS, Run
 from benchmarks.hallucination.scoring import VALID_CALLS
@@ -37,6 +37,7 @@ def test_our_arms_handed_out_only_valid_calls(model):
 
 def test_every_row_in_the_docs_is_from_a_report():
     reported = [row for model in MODELS for row in committed_report(model).splitlines()]
+    reported += (RESULTS / "recall.md").read_text("utf-8").splitlines()
     rows = [row for row in DOCS.splitlines() if figures(row)]
     assert len(rows) > 40
     for row in rows:
