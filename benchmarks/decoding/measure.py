@@ -12,7 +12,8 @@ from masking import Choice, ToolMask
 from masking.backends.local.store import Cache
 from masking.backends.session import Request as Ask
 from masking.backends.transformers.backend import Transformers
-from masking.backends.transformers.cache import KVCache, copy_past
+from masking.backends.transformers.cache import KVCache
+from masking.backends.transformers.layers import copy_past
 
 ARMS = ("no mask", "plain processor", "forced tokens only", "mask.generate")
 CHOICE = Choice.required()

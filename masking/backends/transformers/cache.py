@@ -14,6 +14,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from masking.backends.transformers.layers import GrowingLayer, copy_layer, copy_past, is_plain_layer
 from masking.backends.transformers.traits import Traits
 from masking.decoding.runner import Flags, Ints, Runner
 
@@ -31,11 +32,12 @@ class KVCache(Runner):
         core = traits.core
         self.model, self.first_position = model, first_position or 0
         self.past: Any = DynamicCache(config=core.config)
-        if first_position is not None:
-            self.past.layers = [
-                DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
-                for layer in self.past.layers
-            ]
+        whole = (
+            {DynamicLayer} if first_position is None else {DynamicLayer, DynamicSlidingWindowLayer}
+        )
+        self.past.layers = [
+            GrowingLayer() if type(old) in whole else old for old in self.past.layers
+        ]
         self.capacity = traits.capacity
         if self.device.type == "cpu":
             self.brief_pass = _BRIEF_ON_A_CPU
@@ -44,7 +46,7 @@ class KVCache(Runner):
         self.ids = [[]]
         self._takes = set(inspect.signature(core.forward).parameters)
         self.width = core.config.get_text_config().vocab_size
-        self.croppable = all(map(_is_plain, self.past.layers))
+        self.croppable = all(map(is_plain_layer, self.past.layers))
         self.ragged = (
             self.croppable and "position_ids" in self._takes and core.is_backend_compatible()
         )
@@ -162,7 +164,7 @@ class KVCache(Runner):
             self._torn = True
             self._checkpoints = {at: kept for at, kept in self._checkpoints.items() if at <= length}
             for index, layer in self._checkpoints[length].items():
-                self.past.layers[index] = _copy_layer(layer)
+                self.past.layers[index] = copy_layer(layer)
         del self.ids[0][length:]
         self._held = np.ones((1, length), dtype=bool)
         self._crop(length)
@@ -173,7 +175,7 @@ class KVCache(Runner):
             at: c for at, c in self._checkpoints.items() if keeping is None or at in {0, *keeping}
         }
         layers = enumerate(self.past.layers)
-        kept = {index: _copy_layer(layer) for index, layer in layers if not _is_plain(layer)}
+        kept = {index: copy_layer(layer) for index, layer in layers if not is_plain_layer(layer)}
         self._checkpoints = {**older, len(self.ids[0]): kept}  # A new dict: branches share the old.
 
     def branch(self, length: int, row: int = 0) -> KVCache:
@@ -238,7 +240,7 @@ class KVCache(Runner):
     def _crop(self, columns: int) -> None:
         # Not `layer.crop`, which counts from the end: after an interrupt, the layers' ends differ.
         self._held = self._held[:, :columns]
-        for layer in filter(_is_plain, self.past.layers):
+        for layer in filter(is_plain_layer, self.past.layers):
             if not columns:
                 layer.reset()
             elif layer.is_initialized:
@@ -266,30 +268,6 @@ class Uncached(KVCache):
         logits = self.model(input_ids=ids, attention_mask=attended, **last).logits
         self.ids[0] += chunks[0]
         return logits[:, -keep:].to(self.device), sent
-
-
-def copy_past(past: Any) -> Any:
-    """A transformers cache that can be fed without changing `past`."""
-    twin = copy.copy(past)
-    twin.layers = [_copy_layer(layer) for layer in past.layers]
-    return twin
-
-
-def is_plain(past: Any) -> bool:
-    """Whether a transformers cache is nothing but every token's keys and values."""
-    return type(past) is DynamicCache and not past.offloading and all(map(_is_plain, past.layers))
-
-
-def _is_plain(layer: Any) -> bool:
-    return type(layer) is DynamicLayer
-
-
-def _copy_layer(layer: Any) -> Any:
-    """Layers replace their keys and values, so those are shared. Other states change in place."""
-    if _is_plain(layer):
-        return copy.copy(layer)
-    shared = [getattr(layer, name, None) for name in ("keys", "values")]
-    return copy.deepcopy(layer, {id(tensor): tensor for tensor in shared})
 
 
 def _upload(arrays: Sequence[Ints], device: torch.device) -> list[torch.Tensor]:

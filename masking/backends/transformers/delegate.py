@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from masking.backends.transformers.cache import KVCache, copy_past, is_plain
+from masking.backends.transformers.cache import KVCache
+from masking.backends.transformers.layers import copy_past, is_plain
 from masking.backends.transformers.processor import MaskProcessor
 from masking.backends.transformers.settings import Settings
 from masking.decoding.apply import apply_masks
