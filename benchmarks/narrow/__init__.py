@@ -1,0 +1,1 @@
+"""What the guard catches and loses when `narrow` restricts a call's arguments."""
