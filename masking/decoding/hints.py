@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 
 from masking.constraint import Constraint
 
@@ -47,11 +48,17 @@ class Hints:
 
     @cached_property
     def request(self) -> str:
-        """What stands between the last end of a turn and the control token before that."""
-        ids, vocabulary = self._ids, self._constraint.vocabulary
-        end = next((i for i in reversed(range(len(ids))) if ids[i] in self._constraint.ends), 0)
-        start = next((i + 1 for i in reversed(range(end)) if ids[i] in vocabulary.control), 0)
-        return vocabulary.decode(ids[start:end]).decode(errors="ignore")
+        """The last text between control tokens, before the assistant's header."""
+        form, vocabulary = self._constraint.format, self._constraint.vocabulary
+        pieces = (
+            vocabulary.decode(list(ids)).decode(errors="ignore")
+            for is_control, ids in groupby(self._ids, vocabulary.control.__contains__)
+            if not is_control
+        )
+        texts = [text for text in pieces if text.strip()]
+        # A header's own words, such as "assistant", are no request.
+        headers = form.after_user.header + form.after_results.header
+        return next((text for text in reversed(texts) if text.strip() not in headers), "")
 
     @cached_property
     def stems(self) -> set[str]:

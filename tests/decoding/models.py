@@ -108,11 +108,11 @@ def fed(shapes):
     return sum(shape.numel() for shape in shapes)
 
 
-def scripted(text, messages, strength=60.0, kind="full", mask=MASK, tok=TOKENIZER):
+def scripted(text, messages, strength=60.0, kind="full", mask=MASK, tok=TOKENIZER, **config):
     """A model that leans toward answering `messages` with `text`, position by position."""
     script = [*mask._vocabulary.encode(text.encode()), tok.eos_token_id]
     first = len(header(messages, mask)) - 1
-    model = build(kind, tok)
+    model = build(kind, tok, **config)
 
     def lean(_, __, inputs, output):
         logits = output.logits
