@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -128,6 +129,14 @@ class Context:
         """What the model reads in the next step. It is kept only if `add_turn` follows."""
         read = self.listing_for(constraint)
         self.window.admit_list(read, self.transcript)
+        switch = read.chat.think_variables if constraint.choice.think else {}
+        if not switch.keys() <= read.template_kwargs.keys():
+            warnings.warn(
+                "This model's template switches thinking on in text that the conversation has "
+                "already written, so it may think poorly or not at all. "
+                f"Start with Conversation(..., template_kwargs={dict(switch)}).",
+                stacklevel=2,
+            )
         todo = self.observations.recital(read.turns)
         recited = read.append([todo], self.state) if todo else read
         # It is due again at each try, so one that leaves no room would stop every later step.
