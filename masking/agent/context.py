@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from masking.agent.observations import Observations, failure, rejection
+from masking.agent.observations import Observations, correction, failure, rejection
 from masking.agent.policy import StateMachine
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
@@ -149,7 +149,7 @@ class Context:
         calls: Iterable[ToolCall | RejectedCall],
         constraint: Constraint,
     ) -> None:
-        """Append the turn that the model wrote after `read`, and answer its rejected calls.
+        """Append the turn that the model wrote after `read`, and tell it of what was rejected.
 
         Args:
             calls: the turn's calls and rejected calls, in the order in which it wrote them.
@@ -159,13 +159,17 @@ class Context:
             if isinstance(call, ToolCall)
             else CallAndResult(None, rejection(call, constraint.names))
             for call in calls
+            if isinstance(call, ToolCall) or call.reason != "invalid_answer"
         ]
-        replied = not made and turn.finish != "length"
+        replied = not (turn.calls or turn.rejected) and turn.finish != "length"
         state = (replied and self.policy.after(self.state, "reply")) or self.state
         ids = read.chat.end_turn(turn.ids, bool(made), constraint.ends)
         transcript = read.append_turn(turn.to_message(), ids, made, state)
         if made and not turn.calls:
             transcript = self._with_results(transcript, made)
+        elif turn.rejected and not made:
+            state = self.policy.after(state, "error") or state
+            transcript = transcript.append([correction(turn.rejected[0])], state)
         self.transcript, self.steps = transcript, (*self.steps, spent_on(turn, self.mask.focus))
 
     def observe(self, given: ToolCall | str, result: object, source: str | None = None) -> None:

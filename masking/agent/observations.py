@@ -119,6 +119,13 @@ def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:
     return failure(call, _shipped("observation_rejected").render(call=call, available=available))
 
 
+def correction(answer: RejectedCall) -> Entry:
+    """What is wrong with an answer. With no call to follow, that can't be a tool's message."""
+    return Entry(
+        {"role": "user", "content": well_formed(f"Error: {answer.message}"), "is_error": True}
+    )
+
+
 def failure(call: ToolCall | RejectedCall, text: str) -> Entry:
     return Entry({**_message(call, f"Error: {text}"), "is_error": True})
 

@@ -81,11 +81,14 @@ class StateMachine:
 
     def follow(self, history: Sequence[Exchange]) -> str:
         """The state after a given history, as if the policy had been there."""
-        state = self.start
+        state = before = self.start
         for n, (message, calls) in enumerate(history, 1):
             role = message and message["role"]
-            if role == "user" or (role == "assistant" and not calls):
-                state = self.after(state, "user" if role == "user" else "reply") or state
+            if message and role == "user" and message.get("is_error"):  # The answer was invalid.
+                state = self.after(before, "error") or before
+            elif role == "user" or (role == "assistant" and not calls):
+                trigger: Trigger = "user" if role == "user" else "reply"
+                before, state = state, self.after(state, trigger) or state
             if n < len(history) or all(result for _, result in calls):
                 state = self.after_results(state, calls)
         return state

@@ -30,6 +30,7 @@ from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
 VERSIONS = (1, 2)
+_KEYWORDS = ("deny", "max_calls", "think", "narrow")
 _VOCABULARIES: WeakKeyDictionary[Vocabulary, str] = WeakKeyDictionary()
 
 
@@ -164,7 +165,8 @@ def write(
         focus=_save_focus(context),
     )
     body = {"format": FORMAT, "version": 2, **json.loads(json.dumps(saved, default=vars))}
-    if all(body[name] is None for name in _NEW_IN_2):
+    answers = any(one and "answer" in one.keywords for one in saved.policy.states.values())
+    if not answers and all(body[name] is None for name in _NEW_IN_2):
         body = {name: value for name, value in body.items() if name not in _NEW_IN_2}
         body["version"] = 1
     try:
@@ -354,11 +356,14 @@ def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
 
 
 def _save_policy(policy: StateMachine) -> _Policy:
-    def plain(choice: Choice) -> _Choice:
-        keywords = {k: getattr(choice, k) for k in ("deny", "max_calls", "think", "narrow")}
-        return _Choice(choice.mode, choice.patterns, {k: v for k, v in keywords.items() if v})
+    def plain(choice: Choice | Chooser) -> _Choice | None:
+        if callable(choice) or choice._answer_model:
+            return None
+        keywords = {k: v for k in _KEYWORDS if (v := getattr(choice, k))}
+        answer = {} if choice.answer is None else {"answer": choice.answer}
+        return _Choice(choice.mode, choice.patterns, keywords | answer)
 
-    states = {name: None if callable(c) else plain(c) for name, c in policy.choices.items()}
+    states = {name: plain(choice) for name, choice in policy.choices.items()}
     return _Policy(states, policy.start, policy.final, [*policy.transitions()])
 
 
@@ -378,8 +383,8 @@ def _load_choice(saved: _Choice) -> Choice:
 def _unsaved_function(conversation: Any) -> Choice:
     # Falling back to some other choice could allow a tool that the function would have withheld.
     raise MaskingError(
-        f"The policy chose by a function in the state {conversation.state!r}, and functions aren't "
-        "saved. Pass policy= to Conversation.load, or give step a choice."
+        f"The policy chose by a function or a pydantic model in the state {conversation.state!r}, "
+        "and those aren't saved. Pass policy= to Conversation.load, or give step a choice."
     )
 
 

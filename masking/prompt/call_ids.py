@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import TypeVar
 
 from masking.prompt.messages import Message
@@ -18,6 +19,15 @@ def call_ids(messages: Iterable[Message]) -> set[str]:
         found |= {str(call.get("id")) for call in message.get("tool_calls", ())}
         found.add(str(message.get("tool_call_id")))
     return found
+
+
+def quoting(messages: list[Message], written: list[str]) -> list[Message]:
+    """`messages`, whose first results quote the ids that the model itself wrote in its calls."""
+    results = list(takewhile(lambda message: message["role"] == "tool", messages))
+    if len(results) != len(written):
+        return messages
+    quoted = ({**result, "tool_call_id": id} for result, id in zip(results, written, strict=True))
+    return [*quoted, *messages[len(results) :]]
 
 
 def with_unused_ids(

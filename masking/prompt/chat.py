@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from masking.errors import MaskingError
-from masking.formats.call_format import HERMES_TAGS
+from masking.formats.call_format import HERMES_TAGS, ID, ID_LENGTH
 from masking.formats.probe import Probe
 from masking.formats.reading import Reading, read
 from masking.formats.template import HERMES, Template, given_source, own_source
@@ -181,6 +182,16 @@ class Chat:
             return list(ids)
         end = format.end_of_calls if calls else ("" if ended else format.after_answer) + past_end
         return [*ids[: len(ids) - ended], *self._bound.encoder.encode(end, at_start=False)]
+
+    def written_ids(self, turn: Sequence[int]) -> list[str]:
+        """The ids that a sampled turn gave its calls, in a format whose models make them up."""
+        format = self.format
+        for literal in format.before_name, format.after_name, format.after_arguments:
+            before, found, after = map(re.escape, literal.partition(ID))
+            if found:
+                text = self._bound.vocabulary.decode(turn).decode(errors="replace")
+                return re.findall(f"{before}([A-Za-z0-9]{{{ID_LENGTH}}}){after}", text)
+        return []
 
     def needs_ours(self, opening: Sequence[int]) -> bool:
         """Whether our template wrote `opening`, while this chat uses the model's own."""

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from masking.errors import MaskingError
-from masking.prompt.call_ids import call_ids
+from masking.prompt.call_ids import call_ids, quoting
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, with_results
 from masking.prompt.results import find_url
@@ -125,13 +125,14 @@ class Transcript:
         return self.ids() + self.chat.header(self.last.role)
 
     def latest_request(self) -> range:
-        """Where the user's latest message stands in `ids()`. A recital of the plan is none."""
+        """Where the user's latest message stands in `ids()`. A recital or an error is none."""
         end = self.length
         for part in reversed(self.parts):
             start = end - len(part.ids)
             for at in reversed(range(len(part.entries))):
                 entry = part.entries[at]
-                if entry.message["role"] != "user" or entry.swappable or entry.file:
+                ours = entry.swappable or entry.file or entry.message.get("is_error")
+                if entry.message["role"] != "user" or ours:
                     continue
                 if len(part.entries) == 1:
                     return range(start, end)
@@ -227,6 +228,8 @@ class Transcript:
     ) -> tuple[int, ...]:
         """The ids of these messages after one with this role. Results need their calls' `past`."""
         messages = [entry.message for entry in entries]
+        if past and past[-1].role == "assistant":
+            messages = quoting(messages, self.chat.written_ids(past[-1].ids))
         earlier = (entry.message for part in reversed(past) for entry in reversed(part.entries))
         return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
 

@@ -3,7 +3,7 @@ import datetime
 import threading
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from masking import CallEnd, Choice, MaskingError, Policy, ToolMask, Turn, load_tools
 from masking.agent import Compaction, Observation
@@ -286,3 +286,31 @@ def test_the_model_does_not_block_the_event_loop_and_a_cancelled_step_is_undone(
     asyncio.run(main())
     assert snapshot(conversation) == before
     assert conversation.step().text == "Some words."
+
+
+class Even(BaseModel):
+    n: int
+
+    @field_validator("n")
+    @classmethod
+    def is_even(cls, n):
+        assert n % 2 == 0, "it must be even"
+        return n
+
+
+def test_an_invalid_answer_is_an_error_that_the_model_reads_as_a_users_message():
+    choice = Choice.none(answer=Even)
+    policy = Policy(
+        {"first": choice, "again": choice},
+        on_error={"first": "again"},
+        on_reply={"first": "early", "again": "late"},
+        final=["early", "late"],
+    )
+    conversation = scripted('{"n": 3}', '{"n": 4}', policy=policy)
+    outcome = conversation.run()
+    assert (outcome.turn.answer, conversation.state) == (Even(n=4), "late")
+    messages = conversation.messages
+    assert [message["role"] for message in messages] == ["user", "assistant"] * 2
+    assert messages[2]["is_error"] and "it must be even" in messages[2]["content"]
+    assert scripted(messages=messages, policy=policy, ask=None).state == "late"
+    assert scripted('{"n": 3}', policy=choice).run(max_rejections=2).reason == "rejections"

@@ -6,6 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from pydantic import RootModel
 
 from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
 from masking.agent import workspace
@@ -267,3 +268,13 @@ def test_saving_again_keeps_the_files_permissions_and_leaves_nothing_behind(path
     simple.save(path)
     assert path.stat().st_mode & 0o777 == 0o600
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_an_answers_schema_is_saved_in_version_2_and_a_pydantic_model_is_asked_for(path):
+    conversation = scripted("7", policy=Choice.none(answer={"type": "integer"}))
+    conversation.save(path)
+    assert json.loads(path.read_text())["version"] == 2
+    assert load(path, conversation).step().answer == 7
+    scripted("7", policy=Choice.none(answer=RootModel[int])).save(path)
+    with pytest.raises(MaskingError, match=r"pydantic model.*policy="):
+        load(path, conversation).step()
