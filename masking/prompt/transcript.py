@@ -156,8 +156,7 @@ class Transcript:
         new = replace(
             new, parts=(opening, *history), length=self.length - self.head + len(opening.ids)
         )
-        # Some templates write no opening at all without tools, and then no gap after it either.
-        if history and bool(old.ids) != bool(opening.ids):
+        if history and new._is_bare != self._is_bare:
             first = history[0]
             if first.given or first.role != "assistant":
                 first = replace(first, ids=new.encode_history(first.entries))
@@ -167,9 +166,9 @@ class Transcript:
     def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
         """With these messages, which are a user's, or all the results of the last turn."""
         ids = (
-            self.encode(entries, self.last.role, self.parts)
-            if self.length
-            else self.encode_history(entries)
+            self.encode_history(entries)
+            if self.last.role == "opening" and self._is_bare
+            else self.encode(entries, self.last.role, self.parts)
         )
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
 
@@ -232,6 +231,11 @@ class Transcript:
             messages = quoting(messages, self.chat.written_ids(past[-1].ids))
         earlier = (entry.message for part in reversed(past) for entry in reversed(part.entries))
         return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
+
+    @property
+    def _is_bare(self) -> bool:
+        """Without tools, some templates write no system message, and so no gap after one."""
+        return self.listed == frozenset() or not self.head
 
     @property
     def _listing_chat(self) -> Chat:

@@ -42,8 +42,10 @@ def test_it_changes_its_list_compacts_and_loads_with_the_templates_own_text(name
     tokenizer, workspace = tokenizer_for(name), Workspace(tmp_path)
     model, tools = tiny_model(tokenizer), [LAMP, BELL, *workspace.tools]
     mask, whole = ToolMask(tokenizer, tools, focus=True), ToolMask(tokenizer, tools)
-    conversation, turns = Conversation(model, mask, system="Be brief.", workspace=workspace), []
+    conversation, turns = Conversation(model, mask, workspace=workspace), []
     conversation.add_user("Go.")
+    bare = mask.prompt(conversation.messages, "none").input_ids[0]
+    assert tokenizer.decode(bare).startswith(tokenizer.decode(conversation.ids))
     for choice in only("lamp"), Choice.none(answer={"const": "fine"}), only("lamp"), only("bell"):
         turns.append(turn := conversation.step(choice))
         if choice.answer:
