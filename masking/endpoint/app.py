@@ -139,6 +139,8 @@ class _Exchange:
             completion=usage["completion_tokens"],
             finish=[turn.finish for turn in reply.turns],
         )
+        if any(turn.usage and turn.usage.spliced for turn in reply.turns):
+            self._log.update(cache="spliced")
 
     def _as_api_error(self, error: Exception) -> ApiError:
         match error:

@@ -75,9 +75,11 @@ class Histories:
         start = empty.with_parts(parts)
         others: list[Entry] = []
         renamed: dict[str, str] = {}
-        for message in messages[len(system) :]:
+        # A template may move a later system message, so all up to there is rendered as a whole.
+        last_system = max((at for at, m in enumerate(messages) if m["role"] == "system"), default=0)
+        for at, message in enumerate(messages[len(system) :], len(system)):
             before, digest = digest, _extend(digest, message)
-            if own := self._find(digest, message):
+            if at > last_system and (own := self._find(digest, message)):
                 parts += [self._rendered(start, parts, others, before)] if others else []
                 calls = message.get("tool_calls", [])
                 renamed = {str(c["id"]): id for c, id in zip(calls, own.call_ids, strict=True)}
@@ -100,11 +102,11 @@ class Histories:
         self, start: Transcript, past: list[Part], entries: list[Entry], digest: bytes
     ) -> Part:
         """Messages that aren't our own turns, as the template writes them after `past`."""
-        first = len(past) == 1
-        encode = partial(start.encode, entries, past[-1].role, past)
-        # The tools count only in that an empty opening is followed by no gap.
-        key = _digest(digest, [bool(start.head), *(entry.message for entry in entries)])
-        ids = self._once(key, partial(start.encode_history, entries) if first else encode)
+        key, first = _digest(digest, [entry.message for entry in entries]), len(past) == 1
+        if first:  # Only these are rendered along with the tools.
+            ids = self._once((weakref.ref(start.chat), key), partial(start.encode_history, entries))
+        else:
+            ids = self._once(key, partial(start.encode, entries, past[-1].role, past))
         return Part(entries[-1].message["role"], tuple(entries), ids, given=first)
 
     def _once(self, key: Hashable, encode: Callable[[], Sequence[int]]) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
 }
 _MESSAGE_FIELDS = {
     *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal"),
-    *("audio", "annotations", "reasoning_content", "reasoning"),
+    *("audio", "annotations", "parsed", "reasoning_content", "reasoning"),
 }
 _THINKING_BUDGETS: dict[str, bool | int] = {
     "none": False,
@@ -183,14 +183,14 @@ class ChatRequest(_Object):
         return {name: value for name, value in options.items() if value is not None}
 
     def _sampling(self) -> dict[str, Any]:
-        """Nothing, if the request leaves it to the model's own configuration."""
+        """Unless a field asks for sampling, the model's own configuration decides on it."""
         if self.top_p == 0 or (self.temperature is not None and self.temperature < 1e-5):
             return {"do_sample": False}
         top_k = max(self.top_k or 0, 0)  # Both 0 and -1 mean no limit.
-        if not (self.temperature or top_k or self.min_p or (self.top_p or 1) < 1 or self.n > 1):
-            return {}
         given = {"temperature": self.temperature, "top_p": self.top_p, "min_p": self.min_p}
-        return {"do_sample": True, "top_k": top_k, **given}
+        if self.temperature or top_k or self.min_p or (self.top_p or 1) < 1 or self.n > 1:
+            return {**given, "top_k": top_k, "do_sample": True}
+        return {**given, "top_k": self.top_k}
 
 
 def read_request(body: bytes) -> ChatRequest:

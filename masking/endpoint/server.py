@@ -54,6 +54,8 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
+            # Clients drop an idle connection after 5 s, as uvicorn would, and the two would race.
+            timeout_keep_alive=75,
             timeout_graceful_shutdown=int(GRACE) + 2,
         )
         super().__init__(config)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from secrets import token_hex
@@ -103,21 +103,21 @@ class Service:
     ) -> tuple[Request, bytes | None]:
         """The request to a backend, and the digest to remember its turn by, if we do."""
         variables = chat.think_variables if constraint.choice.think else {}
-        if self._exact or not chat.has_head:
-            ids = chat.encode(messages, variables)
-            return Request(ids, constraint.after(ids), streamed=True), None
-        transcript, digest = self._histories.recall(chat, messages, variables, salt)
-        system = messages[0]["content"] if messages[0]["role"] == "system" else ""
-        ids = transcript.prompt()
-        prompt = Request(
-            ids,
-            constraint.after(ids),
-            streamed=True,
-            head=transcript.head,
-            reread=transcript.latest_request(),
-            system=system,
-        )
-        return prompt, digest
+        if chat.has_head and not self._exact:
+            # Some histories can be rendered only as a whole. If one is bad, that says why.
+            with suppress(MaskingError):
+                transcript, digest = self._histories.recall(chat, messages, variables, salt)
+                ids = transcript.prompt()
+                return Request(
+                    ids,
+                    constraint.after(ids),
+                    streamed=True,
+                    head=transcript.head,
+                    reread=transcript.latest_request(),
+                    system=messages[0]["content"] if messages[0]["role"] == "system" else "",
+                ), digest
+        ids = chat.encode(messages, variables)
+        return Request(ids, constraint.after(ids), streamed=True), None
 
     def _limit(self, prompt: Request, asked: ChatRequest) -> dict[str, Any]:
         """The options that keep a completion within its limit. A call's opening counts in it."""

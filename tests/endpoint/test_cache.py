@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
@@ -11,8 +12,19 @@ import pytest
 from masking import Local, ToolMask
 from masking.endpoint import history
 from masking.endpoint.masks import MAX_MASKS
+from masking.tokenizer.encoder import Encoder
 from tests.decoding.models import TOKENIZER, build, header
-from tests.endpoint.support import FEW, OPEN, SCROLL, answered, computed, serving, user
+from tests.endpoint.support import (
+    FEW,
+    OPEN,
+    PLAIN,
+    SCROLL,
+    answered,
+    computed,
+    serving,
+    user,
+    wait_for,
+)
 from tests.support import ASK, TOOLS, call, tool
 
 THOUGHT = "<think>\nThe quick brown fox.\n</think>\n\n"
@@ -101,6 +113,16 @@ def test_what_the_client_never_saw_is_in_no_later_prompt(api, salt):
     assert '"aa"' in api.prompt and "bad!" not in api.prompt
 
 
+def test_a_later_system_message_stands_where_the_template_puts_it(api, salt):
+    api.says, fields = THOUGHT + "Hello.", {"reasoning_effort": "high"}
+    said = {"role": "assistant", "content": "Hello."}
+    messages = [*ASK, said, {"role": "system", "content": "Be brief."}, user("And?")]
+    for sent in (ASK, messages, [*messages, said, user("More")]):
+        api.chat(sent, salt, **fields)
+    rendered = TOKENIZER.decode(PLAIN._chat.over(()).encode(messages))
+    assert api.prompt.startswith(rendered + THOUGHT)
+
+
 def test_a_turn_that_was_forgotten_is_rendered(monkeypatch):
     monkeypatch.setattr(history, "_MAX_BYTES", 1000)
     with serving() as api:
@@ -152,9 +174,21 @@ def changing_lists(api, steps):
     return counts
 
 
-def test_a_new_list_of_tools_keeps_the_historys_cache(api):
-    counts = changing_lists(api, 6)[1:]
+def test_a_new_list_of_tools_keeps_the_historys_cache(api, log):
+    counts = changing_lists(api, 5)[1:]
     assert max(counts) <= min(counts) + 3
+    wait_for(lambda: sum(" cache=spliced " in line for line in log()) == 4)
+
+
+def test_a_request_encodes_only_what_is_new(api, salt, monkeypatch):
+    api.says, messages, texts, encode = SCROLL, ASK, [], Encoder.encode
+    for step in range(3):
+        messages = answered(messages, api.chat(messages, salt, tools=FEW), f"Result {step}")
+    monkeypatch.setattr(
+        Encoder, "encode", lambda self, text, **how: texts.append(text) or encode(self, text, **how)
+    )
+    api.chat(messages, salt, tools=FEW)
+    assert re.findall(r"Result \d|browser|example", "".join(texts)) == ["Result 2"]
 
 
 def test_exact_renders_the_request_and_never_splices():

@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from masking import ToolMask
+from masking import Local, ToolMask
 from masking.endpoint.masks import NO_TOOLS
-from tests.decoding.models import TOKENIZER
+from tests.decoding.models import TOKENIZER, build
 from tests.endpoint.support import (
     FEW,
     OPEN,
@@ -237,6 +237,17 @@ def test_sampling_fields(api):
     for penalty in ("frequency_penalty", "presence_penalty"):
         assert text(**{penalty: -2}) != greedy
     assert text(repetition_penalty=5) != greedy
+
+
+def test_a_field_can_switch_off_what_the_models_config_sets():
+    model = build()
+    model.generation_config.update(do_sample=True, top_k=1)
+    with serving(Local(model)) as api:
+        greedy, configured, unlimited = (
+            api.post(max_tokens=24, seed=1, **fields).json()["choices"]
+            for fields in ({"temperature": 0}, {}, {"top_k": -1})
+        )
+    assert greedy == configured != unlimited
 
 
 def test_a_limit_counts_a_calls_opening_but_no_empty_think_block():

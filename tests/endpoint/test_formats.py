@@ -1,0 +1,58 @@
+"""Prompts under every family of call formats."""
+
+import json
+
+import pytest
+
+from masking import Choice, Conversation, Local, ToolMask
+from masking.endpoint.masks import NO_TOOLS
+from masking.endpoint.service import Service
+from tests.decoding.models import build
+from tests.formats.support import OWN, exchange, says, tokenizer_for
+from tests.support import ASK, TOOLS
+
+SYSTEM = says("system", "Be brief.")
+PAST = [*ASK, *exchange(("call_1", "browser_scroll", '{"direction": "up"}'))]
+HISTORIES = [
+    ASK,
+    [SYSTEM, *PAST],
+    [*PAST, says("assistant", "Done."), says("user", "Again")],
+    [SYSTEM, says("developer", "Be kind."), *ASK],
+    [*ASK, says("assistant", "No."), SYSTEM, *ASK],
+]
+
+
+def prepare(service, **fields):
+    return service.prepare(json.dumps({"tools": TOOLS[1:2], **fields}).encode())
+
+
+@pytest.fixture(scope="module", params=OWN)
+def parts(request):
+    tokenizer = tokenizer_for(request.param)
+    model, plain = build(tok=tokenizer, num_hidden_layers=1), ToolMask(tokenizer, NO_TOOLS)
+    return model, plain, ToolMask(tokenizer, TOOLS[1:2])
+
+
+def test_a_history_that_is_not_ours_reads_as_under_exact(parts):
+    model, plain, _ = parts
+    services = [Service(Local(model), plain, "tiny", exact=exact) for exact in (False, True)]
+    for messages in HISTORIES:
+        for tools in (TOOLS[1:2], []):
+            usual, exact = (prepare(one, messages=messages, tools=tools) for one in services)
+            assert usual.prompt.prompt == exact.prompt.prompt
+
+
+def test_a_loop_has_the_ids_of_a_conversation(parts):
+    model, plain, mask = parts
+    if not mask._chat.has_head:
+        pytest.skip("The template moves its tools, so each request is rendered as a whole.")
+    service, messages = Service(Local(model), plain, "tiny"), [*ASK]
+    conversation = Conversation(model, mask, messages=ASK)
+    for _ in range(3):
+        job = prepare(service, messages=messages, tool_choice="required", parallel_tool_calls=False)
+        turn, expected = list(job.work)[-1].content, conversation.step(Choice.required(max_calls=1))
+        ids, [call] = [*job.prompt.prompt, *turn.ids[:-1]], turn.calls
+        assert ids == conversation.ids[: len(ids)]
+        assert turn.usage.cached_tokens >= expected.usage.cached_tokens
+        conversation.observe(expected.calls[0], "Done")
+        messages += [turn.to_openai(), says("tool", "Done", tool_call_id=call.id, name=call.name)]
