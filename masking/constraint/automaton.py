@@ -459,10 +459,10 @@ class Constraint:
         return tuple(self.vocabulary.encode(self.vocabulary.as_tokenized(text).encode()))
 
     def _after_name(self, node: NameNode, calls: int) -> State:
-        trie, tool = node.trie, node.tool
+        trie, tool = node.trie, node.trie.tools[node.number]
         graph = self._shared.arguments(tool, self._narrow.get(tool, "{}"))
-        start = State(graph.start(trie.spills.get(tool, b"")), calls, 0, tool)
-        return State((State(node, calls), start)) if trie.is_open_ended(tool) else start
+        start = State(graph.start(trie.spills.get(node.number, b"")), calls, 0, tool)
+        return State((State(node, calls), start)) if trie.is_open_ended(node.number) else start
 
     def _enter(self, place: Place | None, calls: int) -> State:
         """The state for a place of the envelope, which hands names and answers over."""

@@ -101,8 +101,12 @@ class Literal(Place):
         vocabulary, edges = self._envelope.vocabulary, {}
         for text, then in self._options:
             # The text's last token may run on into whatever comes next.
-            for sequel in [b""] if isinstance(then, Name) else self._envelope.sequels:
-                token = vocabulary.encode(text + sequel)[0]
+            sequels = [b""] if isinstance(then, Name) else self._envelope.sequels
+            tokens = {vocabulary.encode(text + sequel)[0] for sequel in sequels}
+            if isinstance(then, Prose):
+                running_on = self._envelope.tables.containing(text, at_start=True)
+                tokens |= set(running_on.nonzero()[0].tolist()) - self._envelope.tags
+            for token in tokens:
                 if place := self.read(vocabulary.pieces[token]):
                     edges[token] = place
         return edges

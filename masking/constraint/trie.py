@@ -23,10 +23,12 @@ class NameTrie:
     choice compiles nothing, and the trie grows no faster than the catalog.
 
     Args:
-        sequel: what follows `after`. If that is empty, a name's last token may run on into this.
+        sequel: what follows `after`. If that is empty, a name's last token may run on into this,
+            as `_` does into `_(`. Such a tool has that path too, numbered after all the others.
 
     Attributes:
-        spills: for each tool whose last token does, the bytes past its name.
+        tools: the tool of each path.
+        spills: for a path that runs on, the bytes past the name.
     """
 
     def __init__(
@@ -36,37 +38,40 @@ class NameTrie:
         # No token straddles a space, so from there on all paths are the same.
         cut = after.find(" ", 1) % (len(after) + 1)
         self._close, self._middle = after[:cut], vocabulary.encode(after[cut:].encode())
-        self._paths = vocabulary.encode_all([lead + n + (self._close or sequel) for n in names])
+        self._paths = vocabulary.encode_all([lead + name + self._close for name in names])
+        self.tools = list(range(len(names)))
         self.spills: dict[int, bytes] = {}
         if sequel and not after:
-            for tool, path in enumerate(self._paths):
+            for tool, path in enumerate(vocabulary.encode_all([lead + n + sequel for n in names])):
                 if spare := self._trim(path, len(sequel.encode())):
-                    self.spills[tool] = vocabulary.pieces[path[-1]][-spare:]
-        self.ranked = sorted(range(len(names)), key=self._paths.__getitem__)
-        self._order = np.array(self.ranked)
-        self.root = NameNode(self, 0, len(names), 0)
+                    self.spills[len(self._paths)] = vocabulary.pieces[path[-1]][-spare:]
+                    self._paths.append(path)
+                    self.tools.append(tool)
+        self.ranked = sorted(range(len(self._paths)), key=self._paths.__getitem__)
+        self._order = np.array(self.tools)[self.ranked]
+        self.root = NameNode(self, 0, len(self._paths), 0)
 
     def by_rank(self, selected: Flags) -> bytes:
         """Flags in catalog order, put in the order that nodes look them up in."""
         return selected.take(self._order).tobytes()
 
-    def path(self, tool: int) -> list[int]:
-        return self._paths[tool] + self._middle
+    def path(self, number: int) -> list[int]:
+        return self._paths[number] + self._middle
 
-    def name_path(self, tool: int) -> list[int]:
-        """The start of a tool's path, through the token that shows where its name ends, if any."""
-        path = self._paths[tool][:]
+    def name_path(self, number: int) -> list[int]:
+        """The start of a path, through the token that shows where its name ends, if one does."""
+        path = self._paths[number][:]
         self._trim(path, len(self._close.encode()) - 1)
         return path
 
-    def is_open_ended(self, tool: int) -> bool:
-        """Whether a tool's path stops with its name, which could thus go on."""
-        return not self._close and tool not in self.spills
+    def is_open_ended(self, number: int) -> bool:
+        """Whether a path stops with its name, which could thus go on."""
+        return not self._close and number not in self.spills
 
-    def leads_on(self, tool: int) -> bool:
-        """Whether a tool's path is the start of another's."""
+    def leads_on(self, number: int) -> bool:
+        """Whether a path is the start of another."""
         node, everything = self.root, b"\1" * len(self.ranked)
-        for token in self.path(tool):
+        for token in self.path(number):
             node = node.step(token, everything) or node
         return len(node.allowed(everything)) > 0
 
@@ -89,22 +94,22 @@ def common_start(one: _Path, other: _Path) -> _Path:
 
 
 class NameNode:
-    """The tools of ranks `low` up to `high`, which share their first `depth` tokens."""
+    """The paths of ranks `low` up to `high`, which share their first `depth` tokens."""
 
     def __init__(self, trie: NameTrie, low: int, high: int, depth: int) -> None:
         self.trie, self.low = trie, low
         self._high, self._depth = high, depth
-        self.tool = trie.ranked[low]
+        self.number = trie.ranked[low]
 
     @cached_property
     def complete(self) -> bool:
-        """Whether the path of `tool` ends here, so that its arguments can come next."""
-        return self._depth == len(self.trie.path(self.tool))
+        """Whether the first of the paths, `number`, ends here, so that arguments can follow."""
+        return self._depth == len(self.trie.path(self.number))
 
     @cached_property
     def in_name(self) -> bool:
         trie = self.trie
-        return trie.is_open_ended(self.tool) or self._depth < len(trie.name_path(self.tool))
+        return trie.is_open_ended(self.number) or self._depth < len(trie.name_path(self.number))
 
     def step(self, token: int, flags: bytes) -> NameNode | None:
         child = self._children.get(token)
@@ -112,7 +117,7 @@ class NameNode:
 
     def towards(self, tool: int) -> int | None:
         """The next token of a tool's path, if that goes on from here."""
-        path, own = self.trie.path(tool), self.trie.path(self.tool)
+        path, own = self.trie.path(tool), self.trie.path(self.number)
         on_the_way = len(path) > self._depth and path[: self._depth] == own[: self._depth]
         return path[self._depth] if on_the_way else None
 
@@ -126,7 +131,7 @@ class NameNode:
     @cached_property
     def _children(self) -> dict[int, NameNode]:
         trie, children, low = self.trie, {}, self.low + self.complete
-        tokens = (trie.path(tool)[self._depth] for tool in trie.ranked[low : self._high])
+        tokens = (trie.path(each)[self._depth] for each in trie.ranked[low : self._high])
         for token, group in groupby(tokens):
             high = low + len(list(group))
             children[token], low = NameNode(trie, low, high, self._depth + 1), high

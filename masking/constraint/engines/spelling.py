@@ -74,16 +74,19 @@ def string(shape: String, notation: Notation = JSON) -> Regular:
 def closed_by(language: Regular, closer: str) -> Regular:
     """The language's strings as they are and then `closer`, if that doesn't come any sooner."""
     if len(closer) == 1:
-        others = regular.chars(regular.outside(((ord(closer), ord(closer)),)))
-        return seq(regular.both(language, regular.repeat(others)), word(closer))
+        return seq(without(language, [closer]), word(closer))
     early = seq(ANYTHING, word(closer), CHARACTER, ANYTHING)
-    return regular.both(seq(language, word(closer)), regular.other_than(early))
+    # To an engine, a complement also holds bytes that are no text at all.
+    text = seq(ANYTHING, word(closer)) if not language.plain else ANYTHING
+    return regular.both(seq(language, word(closer)), text, regular.other_than(early))
 
 
 def without(language: Regular, parts: list[str]) -> Regular:
-    """The language's strings that hold none of `parts`."""
-    banned = seq(ANYTHING, either(*(word(part) for part in parts if part)), ANYTHING)
-    return regular.both(language, regular.other_than(banned))
+    """The language's strings that hold none of `parts`, of which one is a single character."""
+    characters = regular.merged((ord(part), ord(part)) for part in parts if len(part) == 1)
+    longer = seq(ANYTHING, either(*(word(part) for part in parts if part[1:])), ANYTHING)
+    others = regular.repeat(regular.chars(regular.outside(characters)))
+    return regular.both(language, others, regular.other_than(longer))
 
 
 def terse_string(language: Regular) -> Regular:
