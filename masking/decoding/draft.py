@@ -118,7 +118,8 @@ class Drafter:
             opening = before_slot(form.before_calls + form.before_name)
             return [(self._vocabulary.as_tokenized(opening), 0.6)]
         if self._drafted.earlier:  # After a call the turn mostly ends, which needs no guess.
-            return [(form.after_calls.rstrip(), 0.6)]
+            closing = form.after_calls.rstrip()
+            return [(closing.lstrip() if turn[-1:].isspace() else closing, 0.6)]
         return _echo(turn, self._hints.recent)
 
     def _in_arguments(self, position: Position, turn: str) -> list[Guess]:

@@ -50,15 +50,18 @@ class Hints:
     def request(self) -> str:
         """The last text between control tokens, before the assistant's header."""
         form, vocabulary = self._constraint.format, self._constraint.vocabulary
+        borders = vocabulary.control | self._constraint.anchors
         pieces = (
             vocabulary.decode(list(ids)).decode(errors="ignore")
-            for is_control, ids in groupby(self._ids, vocabulary.control.__contains__)
+            for is_control, ids in groupby(self._ids, borders.__contains__)
             if not is_control
         )
         texts = [text for text in pieces if text.strip()]
         # A header's own words, such as "assistant", are no request.
         headers = form.after_user.header + form.after_results.header
-        return next((text for text in reversed(texts) if text.strip() not in headers), "")
+        last = next((text for text in reversed(texts) if text.strip() not in headers), "")
+        # Nor is a list of tools, which Llama puts in the first user's message.
+        return last.rpartition("}\n")[2] if '"parameters": {' in last else last
 
     @cached_property
     def stems(self) -> set[str]:

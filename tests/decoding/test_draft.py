@@ -7,8 +7,10 @@ import pytest
 
 from masking import Choice, ToolMask, load_tools
 from masking.decoding.draft import Drafter
+from masking.formats.writer import Call, write_calls
 from tests.decoding.models import MASK, ask, header
 from tests.drive import random_walk
+from tests.formats.support import OWN, tokenizer_for
 from tests.support import DATA, TOOLS, call, needs_data, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -28,14 +30,14 @@ CATALOG = [
 ]
 
 
-def misses(mask, messages, turn, choice="required", guesses=None):
+def misses(mask, messages, turn, choice="required", guesses=None, prefilled=0):
     """The positions of a turn that are neither forced nor guessed, were each to start a pass."""
     constraint, missed = mask._bind(choice), []
     drafter, state = Drafter(header(messages, mask), constraint, 0.1), constraint.start
     for position, token in enumerate(turn):
         drafter.start(turn[:position])
         allowed = constraint.allowed(state)
-        if allowed.only is None:
+        if allowed.only is None and position >= prefilled:
             guess = drafter.guess(state, allowed)
             assert guess is None or guess in allowed
             if guess is not None and guesses is not None and constraint.position(state):
@@ -114,3 +116,16 @@ def test_guesses_are_legal_under_real_schemas():
             mask = ToolMask(MASK._tokenizer, [definition])
             guessed.append(bool(guess_along_random_turns(mask, definition.name, [0])))
     assert sum(guessed) > len(guessed) / 2
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_calls_are_guessed_in_every_family(name):
+    mask = ToolMask(tokenizer_for(name), CATALOG)
+    form, vocabulary = mask.format, mask._vocabulary
+    text = write_calls(form, [Call("weather", {"city": "San Diego", "days": 5})])
+    turn = vocabulary.encode((form.after_user.empty_think + text).encode())
+    request, guesses = ask("The weather in San Diego for 5 days?"), []
+    missed = misses(mask, request, turn, "required", guesses, len(mask._bind("required").prefill))
+    missed = vocabulary.decode(missed).decode()
+    assert len(guesses) >= 5
+    assert len(missed.strip("0")) <= 3, missed  # A call's id can't be guessed.
