@@ -58,7 +58,7 @@ class _BoundTemplate:
         is_hermes = format.tags == HERMES_TAGS
         self.escaper = Escaper(self.encoder.markers, HERMES_TAGS if is_hermes else own_tags)
         self.seams = Seams(reading, probe)
-        self.past_calls = PastCalls(format, probe.token)
+        self.past_calls = PastCalls(format)
 
     @cached_property
     def fingerprint(self) -> tuple[str, list[int]]:

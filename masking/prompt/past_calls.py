@@ -1,10 +1,9 @@
 """Keeps a past call from closing its own parameter, or forging another.
 
-The mask never lets a model write such a call, but a given history can hold one. A delimiter that
-is a token does no harm, since untrusted text never becomes a token. One that is text is altered.
+The mask never lets a model write such a call, but a given history can hold one. Even a delimiter
+that is a token is altered: spelled with ordinary tokens, it still reads like the real one.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,14 +13,10 @@ from masking.formats.writer import NEEDS_WRAPPING, ends_key, ends_name, value_li
 
 
 class PastCalls:
-    """Alters the calls that one format can't write.
+    """Alters the calls that one format can't write."""
 
-    Args:
-        token: matches any added token that is markup.
-    """
-
-    def __init__(self, format: CallFormat, token: re.Pattern[str]) -> None:
-        self._format, self._token = format, token
+    def __init__(self, format: CallFormat) -> None:
+        self._format = format
 
     def writable(self, message: Message) -> Message:
         """A normalised message, with each of its calls as the format can write it."""
@@ -41,7 +36,7 @@ class PastCalls:
 
     def _without(self, name: str, find_end: Callable[[str], str | None]) -> str:
         """A name with an underscore in place of whatever would end it."""
-        while (end := find_end(name)) and end != "_" and not self._token.search(end):
+        while (end := find_end(name)) and end != "_":
             name = name.replace(end, "_")
         return name
 
@@ -49,15 +44,14 @@ class PastCalls:
         parameters = self._format.parameters
         assert parameters
         before, after = value_literals(parameters, value)
-        is_text = isinstance(value, str)
-        quote = (parameters.scalars if is_text else self._format.notation).quote
-        escapes = (parameters.scalars if is_text else self._format.notation).escapes
-        closers = [quote] if escapes == "none" and quote else []
+        notation = parameters.scalars if isinstance(value, str) else self._format.notation
+        closers = [notation.quote] if notation.escapes == "none" and notation.quote else []
         if any(character.isalpha() for character in after):
             closers.append(after.rstrip())
+        elif len(after) == 1 and isinstance(value, str):  # No backslash fits into one character.
+            return value.replace(after, f"\\x{ord(after):02x}")
         elif after:  # A mere quote closes a value only with what follows it.
             closers += [after + parameters.between, after + self._format.after_arguments]
-        closers = [closer for closer in closers if not self._token.search(closer)]
         value = self._broken(value, closers, before[-1:] if before[-1:].isspace() else "")
         if (before, after) == parameters.wrapped_string and not NEEDS_WRAPPING.search(
             value.replace("<", "")
