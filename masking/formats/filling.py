@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from masking.formats.call_format import ID_LENGTH, CallFormat
-from masking.formats.writer import Call, write_calls
+from masking.formats.call_format import ID_LENGTH, CallFormat, Notation
+from masking.formats.writer import Call, write_calls, write_value
 
 Message: TypeAlias = dict[str, Any]
 Exchange: TypeAlias = list[tuple[dict[str, Any], Message | None]]
@@ -40,6 +40,8 @@ class Filling:
     no_empty_text: bool = False
     """Whether the `content` of a message that only calls must be None."""
     arguments_as_text: bool = False
+    strings: Notation | None = None
+    """How to escape a string argument, if the template puts it in quotes as it is."""
 
     def apply(
         self, messages: Sequence[Message], tools: Sequence[Any] | None
@@ -92,6 +94,8 @@ class Filling:
         return {**call, "id": id}, result and {**named, **result, "tool_call_id": id}
 
     def _calling(self, message: Message, calls: list[dict[str, Any]]) -> Message:
+        if self.strings:
+            calls = [_with_escaped_strings(call, self.strings) for call in calls]
         calling = {**message, "tool_calls": calls}
         if self.calls:
             written = write_calls(
@@ -121,6 +125,14 @@ def _call_for(result: Message) -> dict[str, Any]:
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
     return {**call, "function": {**function, "arguments": _json(function["arguments"])}}
+
+
+def _with_escaped_strings(call: dict[str, Any], notation: Notation) -> dict[str, Any]:
+    arguments = {
+        key: write_value(value, notation)[1:-1] if isinstance(value, str) else value
+        for key, value in call["function"]["arguments"].items()
+    }
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _short_id(id: str) -> str:

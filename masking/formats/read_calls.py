@@ -187,8 +187,9 @@ class CallReader:
         string, scalars = parameters.string, parameters.scalars
         quote = string.before.removeprefix(other.before)
         if quote and string == (other.before + quote, quote + other.after):
-            escaped = "\\n" in self._parameter("a\nb")
-            scalars = Notation(quote, _ESCAPES.get(quote, "none") if escaped else "none")
+            scalars = Notation(quote, _ESCAPES.get(quote, "none"))
+            if quote in _ESCAPES and "\\n" not in self._parameter("a\nb"):
+                self._probe.fill(strings=scalars)  # Or no string could hold its own quote.
             string = other
         boolean, true = self._cut(True, "true")
         null, none = self._cut(None, "null|none")

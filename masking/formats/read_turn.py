@@ -35,7 +35,7 @@ _SWITCHES = (
 _THINK_TOKENS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
-    ("<|channel>", "<channel|>"),
+    ("<|channel>thought", "<channel|>"),
     ("<|inner_prefix|>", "<|inner_suffix|>"),
 )
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -166,14 +166,14 @@ def _with_thinking(
         else:
             closing = closing[: marker.end()]
         return replace(format, think_close=closing.strip("\n")), closing
-    markers = [found[0] for found in probe.marker.finditer(on + off)]
+    markers = [unit for unit in probe.units(on + off) if probe.marker.match(unit)]
     if len(set(markers)) > 1:
         opened, closed = markers[0], markers[-1]
     elif markers:
         opened = markers[0].replace("/", "", 1)
         closed = f"{opened[0]}/{opened[1:]}"
     else:
-        known = (pair for pair in _THINK_TOKENS if pair[0] in probe.tokens)
+        known = (pair for pair in _THINK_TOKENS if pair[1] in probe.tokens)
         opened, closed = next(known, _THINK_TOKENS[0])
     return replace(format, think_open=opened, think_close=closed), f"\n{closed}\n\n"
 

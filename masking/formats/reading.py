@@ -130,6 +130,8 @@ def _read_own(probe: Probe, whose: str) -> Reading:
         format = _calls_by_rule(probe, format)
         probe.fill(calls=format)
         lacks.append("past calls")
+    if probe.template.filling.strings:
+        lacks.append("escapes")
     if OUTPUT not in probe.attempt(*exchange(CALL)):
         probe.fill(results_as_user=True)
         lacks.append("results")

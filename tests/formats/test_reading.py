@@ -1,6 +1,7 @@
 """What is read from a template, and what is refused."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -208,6 +209,23 @@ def test_a_template_may_sort_only_its_outer_keys():
 def test_a_template_may_write_objects_as_json_and_arrays_as_python():
     mixed = edited("pythonic", "if value is iterable", "if value is mapping")
     assert mixed.format.notation == Notation("'", "python", "True", "False", "None")
+
+
+def test_escapes_are_filled_into_a_template_that_quotes_a_string_as_it_is():
+    source = re.sub(r" \| replace\(.*?\)", "", OWN["pythonic"].source)
+    chat, escaping = chat_for("pythonic", template=source), chat_for("pythonic")
+    assert chat.format.origin == "the one given, with escapes filled in"
+    assert chat.format == escaping.format
+    past = [*ASK, *exchange(("a", "shell_run", {"command": "it's\nC:\\", "l": ["'"]}))]
+    assert chat.encode(past) == escaping.encode(past)
+
+
+def test_a_think_marker_in_the_prompt_keeps_its_word():
+    source = OWN["quote_tokens"].source.replace("m.reasoning_content", "none").rstrip()
+    source += (
+        "{{ '<|channel>thought\\n<channel|>' if add_generation_prompt and not enable_thinking }}"
+    )
+    assert chat_for("quote_tokens", template=source).format.think_open == "<|channel>thought"
 
 
 @pytest.mark.parametrize("key", ["thinking", "reasoning"])
