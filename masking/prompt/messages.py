@@ -6,6 +6,7 @@ What a message holds is used, or is listed here as harmless, or is refused or wa
 
 import json
 import warnings
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -105,25 +106,27 @@ def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, 
 
 def _pair(calls: list[Message], results: Sequence[Message], earlier: set[str]) -> list[Paired]:
     """A result answers the call with its id. Without ids, its tool's first call, or the first."""
+    # Each way to match is a key, so that a turn of thousands of calls takes no quadratic time.
+    waiting: dict[tuple[object, ...], deque[int]] = defaultdict(deque)
+    for at, call in enumerate(calls):
+        if "id" in call:
+            waiting["id", str(call["id"])].append(at)
+        for quoted in (False,) if "id" in call else (False, True):
+            waiting["name", quoted, call["function"]["name"]].append(at)
+            waiting["place", quoted].append(at)
 
-    def by_id(call: Message, result: Message) -> bool:
-        return "id" in call and str(call["id"]) == str(result.get("tool_call_id"))
+    def keys(result: Message) -> list[tuple[object, ...]]:
+        call_id, name = result.get("tool_call_id"), result.get("name")
+        by_name = "name", bool(call_id), isinstance(name, str) and name
+        return [("id", str(call_id)), by_name, ("place", bool(call_id))]
 
-    def by_place(call: Message, result: Message) -> bool:
-        return "id" not in call or not result.get("tool_call_id")
-
-    def by_name(call: Message, result: Message) -> bool:
-        return by_place(call, result) and call["function"]["name"] == result.get("name")
-
-    owed, strays = dict(enumerate(calls)), dict(enumerate(results))
-    pairs = [Paired(at, None) for at in owed]
-    for fits in by_id, by_name, by_place:
-        for n, result in list(strays.items()):
-            if (
-                at := next((i for i, call in owed.items() if fits(call, result)), None)
-            ) is not None:
-                pairs[at] = Paired(at, strays.pop(n))
-                del owed[at]
+    pairs, strays = [Paired(at, None) for at in range(len(calls))], dict(enumerate(results))
+    for way in zip(*map(keys, results), strict=True):
+        for n in list(strays):
+            fitting = waiting[way[n]]
+            while fitting and n in strays:
+                if not pairs[at := fitting.popleft()].result:
+                    pairs[at] = Paired(at, strays.pop(n))
     for n, result in strays.items():
         if calls and (late := str(result.get("tool_call_id"))) in earlier:
             raise MaskingError(

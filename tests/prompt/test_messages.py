@@ -75,3 +75,11 @@ def test_a_message_is_normalised_and_left_as_it_was(given, expected):
 def test_a_bad_message_is_refused(messages, cause):
     with pytest.raises(MaskingError, match=cause):
         normalise(messages)
+
+
+def test_a_turn_of_thousands_of_calls_is_paired_with_its_results():
+    """Comparing each result with each call would take half a minute."""
+    ids = [f"call_{n}" for n in range(10_000)]
+    turn = {"role": "assistant", "tool_calls": [{"id": id, "name": "a"} for id in ids]}
+    results = [{"role": "tool", "tool_call_id": id} for id in reversed(ids)]
+    assert [result["tool_call_id"] for result in normalise([turn, *results])[1:]] == ids
