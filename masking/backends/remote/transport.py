@@ -42,6 +42,8 @@ class Fault(Exception):
 class Refusal(MaskingError):
     """The server won't take this request, though it may take another."""
 
+    status = 0
+
 
 class Transport:
     """A pool of connections to one server, for any number of threads.
@@ -174,8 +176,9 @@ class Transport:
                 "This looks like SGLang's gateway, which takes no prompt of token ids. "
                 "Give Server the URL of one of its workers."
             )
-        kind = MaskingError if status == 401 else Refusal
-        return kind(f"The server at {self.url} refused the request with {cause}. {hint}")
+        refusal = Refusal(f"The server at {self.url} refused the request with {cause}. {hint}")
+        refusal.status = status
+        return MaskingError(*refusal.args) if status == 401 else refusal
 
 
 def _however_escaped(secret: str) -> re.Pattern[str]:
