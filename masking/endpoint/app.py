@@ -7,7 +7,6 @@ import json
 import time
 import traceback
 from collections.abc import AsyncIterator, Iterable
-from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -15,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from masking.backends.remote.transport import Refusal
 from masking.endpoint.errors import ApiError
 from masking.endpoint.gate import Gate, error_response, json_response, log, note_error
 from masking.endpoint.reply import Json, Reply
@@ -32,7 +32,7 @@ def make_app(service: Service, scheduler: Scheduler, key: str | None) -> ASGIApp
     model = {"id": service.name, "object": "model", "created": int(time.time())}
     model |= {"owned_by": "masking", "max_model_len": service.window}
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"})
 
@@ -67,7 +67,7 @@ class _Exchange:
 
     async def respond(self, scheduler: Scheduler) -> Response:
         try:
-            run = scheduler.start(partial(self._service.prepare, await self._body()))
+            run = scheduler.start(self._service.prepare, await self._body())
             self._watcher = asyncio.create_task(self._stop_at_hang_up(run))
             job = await run.job()
             reply = Reply(job, self._service.name)
@@ -148,6 +148,8 @@ class _Exchange:
                 return error
             case ClientDisconnect():
                 return _hung_up()
+            case Refusal(status=400 | 413 | 422):  # After a 502, a client would try again in vain.
+                return ApiError(400, str(error), code="upstream_refused")
             case MaskingError() if self._service.upstream:
                 return ApiError(502, str(error), code="upstream_failed")
             case MaskingError():

@@ -6,6 +6,8 @@ from typing import Any
 
 from masking.errors import MaskingError
 
+_LONGEST_MESSAGE = 2000  # One may quote a field of any size.
+
 
 class ApiError(MaskingError):
     """What a client is told in place of a completion.
@@ -18,6 +20,8 @@ class ApiError(MaskingError):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
@@ -42,3 +46,5 @@ def blaming(param: str) -> Iterator[None]:
         raise
     except MaskingError as error:
         raise invalid(param, str(error)) from None
+    except RecursionError:
+        raise invalid(param, "It is nested too deeply. Flatten it.") from None

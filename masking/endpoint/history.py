@@ -39,6 +39,8 @@ class Recalled(NamedTuple):
     transcript: Transcript
     digest: bytes
     """Of the whole conversation, to remember its next turn by."""
+    has_thoughts: bool
+    """Whether one of our own turns brought its reasoning along."""
 
 
 class Histories:
@@ -64,7 +66,13 @@ class Histories:
             self._turns[key] = turn
 
     def recall(
-        self, chat: Chat, messages: list[Message], variables: Mapping[str, Any], salt: str | None
+        self,
+        chat: Chat,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        salt: str | None,
+        *,
+        render_all: bool = False,
     ) -> Recalled:
         """Normalised `messages` as a transcript. A turn that the client edited is rendered."""
         system = tuple(Entry(first) for first in messages[:1] if first["role"] == "system")
@@ -75,21 +83,22 @@ class Histories:
         start = empty.with_parts(parts)
         others: list[Entry] = []
         renamed: dict[str, str] = {}
+        has_thoughts = False
         # A template may move a later system message, so all up to there is rendered as a whole.
         last_system = max((at for at, m in enumerate(messages) if m["role"] == "system"), default=0)
         for at, message in enumerate(messages[len(system) :], len(system)):
             before, digest = digest, _extend(digest, message)
-            if at > last_system and (own := self._find(digest, message)):
+            if at > last_system and not render_all and (own := self._find(digest, message)):
                 parts += [self._rendered(start, parts, others, before)] if others else []
                 calls = message.get("tool_calls", [])
                 renamed = {str(c["id"]): id for c, id in zip(calls, own.call_ids, strict=True)}
                 ids = (*chat.header(parts[-1].role), *own.ids)
                 parts.append(Part("assistant", (Entry(_with_ids(message, renamed)),), ids))
-                others = []
+                others, has_thoughts = [], has_thoughts or own.thought != _thought({})
             else:
                 others.append(Entry(_with_ids(message, renamed)))
         parts += [self._rendered(start, parts, others, digest)] if others else []
-        return Recalled(start.with_parts(parts), digest)
+        return Recalled(start.with_parts(parts), digest, has_thoughts)
 
     def _find(self, digest: bytes, message: Message) -> OwnTurn | None:
         with self._lock:
@@ -137,11 +146,13 @@ def _extend(digest: bytes, message: Message) -> bytes:
     """A conversation's digest after one more message. How a turn's JSON is laid out is left out."""
     if message["role"] != "assistant":
         return _digest(digest, message)
-    text: Any = message["content"].strip()
-    with suppress(ValueError, RecursionError):
-        text = json.loads(text) if text.startswith(("{", "[")) else text
+    text = message["content"].strip()
     calls = [[call.get("id"), call["function"]] for call in message.get("tool_calls", ())]
-    return _digest(digest, json.loads(json.dumps([text, calls]), parse_float=_plain_number))
+    digest = _digest(digest, json.loads(json.dumps(calls), parse_float=_plain_number))
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return _digest(digest, json.loads(text, parse_float=_plain_number))
+    return _digest(digest, text)
 
 
 def _plain_number(text: str) -> float:

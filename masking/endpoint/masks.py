@@ -1,6 +1,5 @@
 """From a request's tools and `tool_choice` to a constraint."""
 
-import glob
 import json
 from functools import partial
 from threading import Lock
@@ -14,6 +13,7 @@ from masking.endpoint.errors import blaming, invalid
 from masking.endpoint.request import ChatRequest
 from masking.mask import ToolMask
 from masking.tools.catalog import Tool, prepare
+from masking.tools.definitions import MAX_NAME
 
 # A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed.
 NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
@@ -38,7 +38,8 @@ class Masks:
     def of(self, tools: list[dict[str, Any]]) -> ToolMask:
         if not tools:
             return self.plain
-        catalog = json.dumps(tools)
+        with blaming("tools"):
+            catalog = json.dumps(tools)
         with self._lock:
             entry = self._kept.get(catalog)
         if entry is None:
@@ -65,6 +66,9 @@ def constrain(mask: ToolMask, request: ChatRequest) -> Constraint:
         asked = as_choice(request.tool_choice)
         if not request.tools and (asked.patterns or asked.mode == "required"):
             raise invalid("tool_choice", "It asks for a call, but the request has no tools.")
+        # A name's wildcards are escaped, and a very long one would take minutes to compile.
+        if any(len(pattern) > 3 * MAX_NAME for pattern in asked.patterns):
+            raise invalid("tool_choice", f"No tool has a name of over {MAX_NAME} characters.")
         names = set(bind(asked).names) if request.tools else set()
     if names and ours.allow is not None:
         with blaming("masking.allow"):
@@ -82,10 +86,12 @@ def constrain(mask: ToolMask, request: ChatRequest) -> Constraint:
         text_only = bind(Choice.none(think=request.think, answer=request.answer))
     if not names:
         return text_only
-    max_calls = ours.max_calls if request.parallel_tool_calls else 1
+    # In OpenAI's API a named function is called once, and clients of structured output count on it.
+    named = isinstance(request.tool_choice, dict) and request.tool_choice["type"] == "function"
+    usual = 1 if named else None
+    max_calls = (ours.max_calls or usual) if request.parallel_tool_calls else 1
     options = {"max_calls": max_calls, "think": request.think, "narrow": ours.narrow}
-    patterns = [glob.escape(name) for name in sorted(names)]
     with blaming("masking.narrow"):
         if must_call:
-            return bind(Choice.specified(patterns, **options))
-        return bind(Choice.auto(patterns, answer=request.answer, **options))
+            return bind(Choice.specified(names, **options))
+        return bind(Choice.auto(names, answer=request.answer, **options))

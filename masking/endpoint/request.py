@@ -14,6 +14,7 @@ from masking.errors import did_you_mean
 MAX_TOOLS = 1024
 MAX_MESSAGES = 4096
 MAX_CHOICES = 8
+DEFAULT_MAX_TOKENS = 4096
 
 # Bookkeeping and hints about speed, which change no completion.
 _HARMLESS = {
@@ -74,9 +75,10 @@ class Extension(_Object):
 
     allow: Patterns | None = None
     deny: Patterns = []
-    narrow: dict[str, dict[str, Any]] = {}
     max_calls: Count | None = None
-    think: Any = None  # `Choice` checks it.
+    # `Choice` checks these. Our own check would put a tool's name in the path that is logged.
+    narrow: dict[str, Any] = {}
+    think: Any = None
     focus: bool = False
     max_masked_mass: Share | None = None
     cache_salt: Salt | None = None
@@ -97,6 +99,16 @@ class AnswerSchema(_Object):
 class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: AnswerSchema | None = None
+
+    @property
+    def lacks_its_schema(self) -> bool:
+        """A schema in the wrong place would be ignored, and any object would pass for an answer."""
+        inner = self.json_schema
+        if self.type != "json_schema":
+            return self.type == "json_object" and bool(
+                inner or "schema" in (self.model_extra or ())
+            )
+        return inner is None or bool(inner.model_extra and "document" not in inner.model_fields_set)
 
 
 class ChatRequest(_Object):
@@ -136,6 +148,10 @@ class ChatRequest(_Object):
     @property
     def salt(self) -> str | None:
         return self.masking.cache_salt or self.cache_salt
+
+    @property
+    def limit(self) -> int:
+        return self.max_completion_tokens or self.max_tokens or DEFAULT_MAX_TOKENS
 
     @property
     def think(self) -> Any:
@@ -220,8 +236,9 @@ def _refuse_unsupported(request: ChatRequest) -> None:
     for name in request.masking.model_extra or ():
         near = did_you_mean(name, Extension.model_fields)
         raise invalid(f"masking.{name[:60]}", f"No such option. {near}", "unknown_parameter")
-    if request.response_format.type == "json_schema" and not request.response_format.json_schema:
-        raise invalid("response_format.json_schema", "Give {'name': ..., 'schema': {...}} here.")
+    if request.response_format.lacks_its_schema:
+        cause = "Write {'type': 'json_schema', 'json_schema': {'name': ..., 'schema': {...}}}."
+        raise invalid("response_format.json_schema", cause)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "It needs logprobs to be true.")
 
@@ -238,16 +255,16 @@ def _readable_calls(calls: Any) -> Any:
 
     def readable(call: Any) -> Any:
         match call:
-            case {"function": {"arguments": str(text)} as function} if not _is_object(text):
+            case {"function": {"arguments": given} as function} if not _is_object(given):
                 return {**call, "function": {**function, "arguments": "{}"}}
         return call
 
     return [readable(call) for call in calls] if isinstance(calls, list) else calls
 
 
-def _is_object(text: str) -> bool:
+def _is_object(given: Any) -> bool:
     try:
-        return isinstance(json.loads(text), dict)
+        return isinstance(json.loads(given) if isinstance(given, str) else given, dict)
     except (ValueError, RecursionError):
         return False
 

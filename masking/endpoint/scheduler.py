@@ -5,20 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
-from typing import TypeVar
 
 from anyio import CancelScope, CapacityLimiter, to_thread
 
 from masking.endpoint.errors import ApiError
 from masking.endpoint.service import Job, Piece, Work
 
-T = TypeVar("T")
-
 MAX_RUNNING, MAX_RUNNING_UPSTREAM, MAX_WAITING = 16, 256, 64
 # A step can't be interrupted. If one takes more seconds than this, as a huge schema's grammar
 # might, the other requests go on beside it.
 PATIENCE = 2.0
+# To read a body of megabytes takes seconds of Python and hundreds of megabytes. So bodies over
+# this size are read one at a time, and the others don't wait for them.
+LARGE_BODY = 2**18
 
 
 class Run:
@@ -65,17 +64,18 @@ class Scheduler:
         self._places = asyncio.Semaphore(running)
         self._model = asyncio.Semaphore(running if upstream else 1)  # First come, first served.
         self._threads = CapacityLimiter(self._most)
+        self._thread_for_large = CapacityLimiter(1)
         self._runs: dict[Run, asyncio.Task[None]] = {}
         self._closed = False
 
-    def start(self, prepare: Callable[[], Job]) -> Run:
+    def start(self, prepare: Callable[[bytes], Job], body: bytes) -> Run:
         if self._closed:
             raise _shutting_down()
         if len(self._runs) >= self._most:
             message = f"The server has {self._most} requests already. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
         run = Run()
-        self._runs[run] = asyncio.create_task(self._drive(run, prepare))
+        self._runs[run] = asyncio.create_task(self._drive(run, prepare, body))
         return run
 
     async def close(self, grace: float) -> None:
@@ -90,10 +90,11 @@ class Scheduler:
         if self._runs:
             await asyncio.wait(self._runs.values(), timeout=seconds)
 
-    async def _drive(self, run: Run, prepare: Callable[[], Job]) -> None:
+    async def _drive(self, run: Run, prepare: Callable[[bytes], Job], body: bytes) -> None:
         try:
             with run.scope:
-                job = await self._in_thread(prepare)
+                threads = self._thread_for_large if len(body) > LARGE_BODY else self._threads
+                job = await to_thread.run_sync(prepare, body, limiter=threads)
                 run.outbox.put_nowait(job)
                 async with self._places:
                     await self._finish(job.work, run)
@@ -115,11 +116,8 @@ class Scheduler:
         with ExitStack() as turn:
             turn.callback(self._model.release)
             turn.callback(asyncio.get_running_loop().call_later(PATIENCE, turn.close).cancel)
-            return await self._in_thread(partial(_step, work))
-
-    async def _in_thread(self, function: Callable[[], T]) -> T:
-        """A cancelled scope waits for the function, so work is never closed while it runs."""
-        return await to_thread.run_sync(function, limiter=self._threads)
+            # A cancelled scope waits for the step, so work is never closed while it runs.
+            return await to_thread.run_sync(_step, work, limiter=self._threads)
 
 
 def _step(work: Work) -> list[Piece | None]:

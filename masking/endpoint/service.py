@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from secrets import token_hex
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +15,7 @@ from masking.backends.models import Model
 from masking.backends.session import Request, Session
 from masking.constraint import Constraint
 from masking.endpoint.errors import ApiError, blaming, invalid
-from masking.endpoint.history import Histories
+from masking.endpoint.history import Histories, Recalled
 from masking.endpoint.masks import Masks, constrain
 from masking.endpoint.request import ChatRequest, read_request
 from masking.errors import MaskingError
@@ -22,8 +23,6 @@ from masking.mask import ToolMask
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, normalise
 from masking.turn import CallEnd, Event, Progress, ReasoningDelta, TextDelta, ToolCall, Turn
-
-DEFAULT_MAX_TOKENS = 4096
 
 
 class Piece(NamedTuple):
@@ -84,7 +83,7 @@ class Service:
             chat = chat.over(constraint.names)
         with blaming("messages"):
             messages = normalise(asked.history())
-            prompt, digest = self._prompt(chat, messages, constraint, asked.salt)
+            prompt, digest = self._prompt(chat, messages, constraint, asked)
         options = asked.options() | self._limit(prompt, asked)
         key = _routing_key(asked, messages) if self.upstream else None
         seeds = [{} if asked.seed is None else {"seed": _seed(asked, i)} for i in range(asked.n)]
@@ -99,14 +98,14 @@ class Service:
         return self._masks.plain._session(self._model, key)
 
     def _prompt(
-        self, chat: Chat, messages: list[Message], constraint: Constraint, salt: str | None
+        self, chat: Chat, messages: list[Message], constraint: Constraint, asked: ChatRequest
     ) -> tuple[Request, bytes | None]:
         """The request to a backend, and the digest to remember its turn by, if we do."""
         variables = chat.think_variables if constraint.choice.think else {}
         if chat.has_head and not self._exact:
             # Some histories can be rendered only as a whole. If one is bad, that says why.
             with suppress(MaskingError):
-                transcript, digest = self._histories.recall(chat, messages, variables, salt)
+                transcript, digest, _ = self._recall(chat, messages, variables, asked)
                 ids = transcript.prompt()
                 return Request(
                     ids,
@@ -119,6 +118,22 @@ class Service:
         ids = chat.encode(messages, variables)
         return Request(ids, constraint.after(ids), streamed=True), None
 
+    def _recall(
+        self, chat: Chat, messages: list[Message], variables: Mapping[str, Any], asked: ChatRequest
+    ) -> Recalled:
+        """With our own turns as they were sampled, unless that crowds out the completion.
+
+        A client can neither see nor drop the thoughts that they bring along.
+        """
+        recall = partial(self._histories.recall, chat, messages, variables, asked.salt)
+        recalled = recall()
+        if not self.window:
+            return recalled
+        wanted = min(asked.limit, self.window // 4) if recalled.has_thoughts else 1
+        if len(recalled.transcript.prompt()) + wanted <= self.window:
+            return recalled
+        return min(recalled, recall(render_all=True), key=lambda one: one.transcript.length)
+
     def _limit(self, prompt: Request, asked: ChatRequest) -> dict[str, Any]:
         """The options that keep a completion within its limit. A call's opening counts in it."""
         length, constraint = prompt_tokens(prompt), prompt.constraint
@@ -129,8 +144,7 @@ class Service:
                 f"and tools take {length}. Send fewer, or list fewer tools with masking.focus.",
                 "context_length_exceeded",
             )
-        most = length + (asked.max_completion_tokens or asked.max_tokens or DEFAULT_MAX_TOKENS)
-        most = min(most, self.window or most)
+        most = min(filter(None, (length + asked.limit, self.window)))
         fits = len(prompt.prompt) + len(constraint.prefill) < most
         return {"max_length": most, "max_new_tokens": None, "prefill": fits}
 

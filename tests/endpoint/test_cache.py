@@ -2,18 +2,22 @@
 
 import gc
 import json
+import random
 import re
 import secrets
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import combinations
 
 import pytest
 
-from masking import Local, ToolMask
+from masking import Local, ToolMask, Turn
 from masking.endpoint import history
-from masking.endpoint.masks import MAX_MASKS
+from masking.endpoint.masks import MAX_MASKS, Masks
+from masking.endpoint.service import Service
 from masking.tokenizer.encoder import Encoder
-from tests.decoding.models import TOKENIZER, build, header
+from tests.decoding.models import TOKENIZER, build, header, probabilities
 from tests.endpoint.support import (
     FEW,
     OPEN,
@@ -134,6 +138,17 @@ def test_a_turn_that_was_forgotten_is_rendered(monkeypatch):
         assert "Hello." in api.prompt and THOUGHT not in api.prompt
 
 
+def test_thoughts_that_the_client_never_sends_do_not_fill_its_window():
+    with serving(window=400) as api:
+        api.says, messages, kept = f"<think>\n{'Hm. ' * 25}\n</think>\n\nHello.", ASK, []
+        for _ in range(5):
+            [choice] = api.chat(messages, reasoning_effort="high").choices
+            assert (choice.message.content, choice.finish_reason) == ("Hello.", "stop")
+            messages = [*messages, {"role": "assistant", "content": "Hello."}, user("And?")]
+            kept.append(api.prompt.count("</think>"))
+    assert kept[:2] == [0, 1] and kept[-1] == 0
+
+
 def test_a_history_is_reused_only_under_the_same_salt_and_system_text(api, salt):
     def ask(system, ours, messages):
         messages = [{"role": "system", "content": system}, *messages]
@@ -232,15 +247,56 @@ def test_with_exact_16_clients_at_once_get_what_each_would_alone():
     assert len(set(map(str, alone))) > 12
 
 
-def test_masks_are_kept_by_catalog_within_a_bound(api):
-    def masks():
-        gc.collect()
-        mine = (one for one in gc.get_objects() if type(one) is ToolMask)
-        return {id(mask) for mask in mine if str(mask._catalog.names).startswith("('kept_")}
+@pytest.mark.parametrize("layers", [1, 2])
+def test_requests_that_interleave_fail_and_hang_up_leave_the_cache_sound(layers):
+    """A turn has the logits of a fresh pass, unless it says that it was spliced.
 
-    for i in range(MAX_MASKS + 8):
-        assert api.post(tools=[tool(f"kept_{i}")], max_tokens=1).is_success
-    before = masks()
-    assert len(before) == MAX_MASKS
-    api.post(tools=[tool(f"kept_{i}")], max_tokens=1)
-    assert masks() == before
+    With one layer a key depends only on its token and position, so a splice is exact too.
+    """
+    rng, model = random.Random(layers), build(num_hidden_layers=layers)
+    service = Service(Local(model, cache_bytes=500_000), PLAIN, "tiny")
+    histories, running, spliced = [[user("Start. " * 9)]], [], []
+    while len(spliced) < 16:
+        if len(running) < 3:
+            fields = {"messages": rng.choice(histories[-3:]), "tools": [tool(rng.choice("abc"))]}
+            body = json.dumps({**fields, "max_tokens": 4, "logprobs": True}).encode()
+            running.append((fields["messages"], service.prepare(body)))
+        messages, job = running.pop(rng.randrange(len(running)))
+        if (luck := rng.random()) < 0.03:
+            job.work.close()
+        elif luck < 0.06:
+            with (
+                model.model.norm.register_forward_hook(lambda *_: 1 / 0),
+                suppress(ArithmeticError),
+            ):
+                list(job.work)
+        elif isinstance(turn := getattr(next(job.work), "content", None), Turn):
+            fresh = probabilities(model, job.prompt.prompt, turn.ids)[
+                range(len(turn.ids)), turn.ids
+            ]
+            if layers == 1 or not turn.usage.spliced:
+                assert [t.raw for t in turn.logprobs] == pytest.approx(fresh.log(), abs=2e-3)
+            spliced.append(turn.usage.spliced)
+            histories.append([*messages, turn.to_openai(), user("More. " * rng.choice([1, 9]))])
+        else:
+            running.append((messages, job))
+    assert set(spliced) == {False, True}
+
+
+def test_masks_are_kept_by_catalog_within_a_bound():
+    masks, catalogs = Masks(PLAIN), [[tool(f"kept_{i}")] for i in range(MAX_MASKS + 1)]
+    first, second, *_ = map(masks.of, catalogs[:-1])
+    assert masks.of(catalogs[0]) is first
+    masks.of(catalogs[-1])
+    assert masks.of(catalogs[0]) is first and masks.of(catalogs[1]) is not second
+
+
+def test_nothing_else_keeps_a_mask_alive(api, monkeypatch):
+    made = []
+    monkeypatch.setattr(Masks, "of", lambda *_: made.append(ToolMask(TOKENIZER, FEW)) or made[-1])
+    api.says = OPEN
+    api.chat(answered(ASK, api.chat(tools=FEW)), tools=FEW)
+    parts = [weakref.ref(part) for part in (made[0], made[0]._chat, made[0]._constraints)]
+    made.clear()
+    gc.collect()
+    assert [part() for part in parts] == [None] * 3

@@ -46,6 +46,7 @@ def test_models_and_health(api):
     assert [model.id for model in api.client.models.list()] == ["tiny"]
     assert api.client.models.retrieve("org/any").max_model_len == 16384
     assert api.http.get(f"{api.root}/health").json() == {"status": "ok"}
+    assert api.http.head(f"{api.root}/health").is_success
     assert "chat completions" in error_of(api.http.post(f"{api.url}/responses"), 404)["message"]
     error_of(api.http.get(f"{api.url}/chat/completions"), 405)
 
@@ -98,7 +99,9 @@ def test_required_gets_a_call_from_a_model_that_wants_to_talk(api):
 def test_a_name_is_never_a_glob(api):
     api.says = call("ab", {})
     completion = api.chat(tools=[tool("a*"), tool("ab")], tool_choice=named("a*"), max_tokens=40)
-    assert called(completion)[0] == ("a*", {})
+    assert called(completion) == [("a*", {})]
+    api.says = call("a*", {})
+    assert called(api.chat(tools=[tool("a*"), tool("a[*]")])) == [("a*", {})]
 
 
 def test_the_number_of_calls_can_be_limited(api):
@@ -106,6 +109,16 @@ def test_the_number_of_calls_can_be_limited(api):
     assert len(called(api.chat(tools=FEW))) == 3
     assert len(called(api.chat(tools=FEW, masking={"max_calls": 2}))) == 2
     assert called(api.chat(tools=FEW, parallel_tool_calls=False)) == [OPENED]
+
+
+def test_a_named_function_is_called_once(api):
+    api.says, fields = (
+        f"{OPEN}\n{OPEN}\n{OPEN}",
+        {"tools": FEW, "tool_choice": named("browser_open")},
+    )
+    assert called(api.chat(**fields)) == [OPENED]
+    assert len(called(api.chat(masking={"max_calls": 2}, **fields))) == 2
+    assert len(called(api.chat(tools=FEW, tool_choice=among("required", "browser_open")))) == 3
 
 
 def test_narrow(api):
@@ -191,7 +204,7 @@ def test_logprobs_show_where_the_mask_overruled_the_model(api):
     assert max(math.exp(token.logprob) - math.exp(token.raw_logprob) for token in tokens) > 0.9
 
 
-def test_a_call_is_streamed_before_the_turn_goes_on(api):
+def test_a_rejected_call_takes_no_index_in_a_stream(api):
     api.says = f"{BAD}\n{GOOD}\n{GOOD}"
     sent = [delta["tool_calls"] for delta in deltas(api.chunks(tools=[PICKY]))[1:-1]]
     assert [[call["index"] for call in calls] for calls in sent] == [[0], [1]]

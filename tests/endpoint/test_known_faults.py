@@ -174,7 +174,7 @@ def test_a_stream_fails_with_a_status_or_else_with_an_event(api):
     assert last["error"]["type"] == "server_error"
 
 
-@pytest.mark.parametrize("arguments", ["null", "", '{"url": "https://exa', "[1]", "[" * 5000])
+@pytest.mark.parametrize("arguments", ["null", "", '{"url": "https://exa', "[1]", [1], "[" * 5000])
 def test_a_broken_past_call_is_shown_without_arguments(api, arguments):
     """vllm-project/vllm#43851"""
     function = {"name": "browser_open", "arguments": arguments}

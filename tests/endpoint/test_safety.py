@@ -1,9 +1,12 @@
 """Who may ask, what is refused, and what the log says."""
 
+import inspect
 import json
 import random
 import re
 import socket
+import sys
+from itertools import product
 
 import openai
 import pytest
@@ -20,6 +23,8 @@ from tests.support import ASK, tool
 
 BODY = json.dumps({"messages": ASK})
 NO_SUCH = {"type": "function", "function": {"name": "no_such"}}
+LONG = {"name": "*" * 10_000}
+CITY = {"type": "object", "required": ["city"]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -42,6 +47,8 @@ def post(api, body=BODY, **headers):
         ({"tools": [tool("a", {"b": {"type": "strung"}})]}, "tools", "strung"),
         ({"tools": FEW, "tool_choice": NO_SUCH}, "tool_choice", "no_such"),
         ({"tools": FEW, "tool_choice": "sometimes"}, "tool_choice", "sometimes"),
+        ({"tools": FEW, "tool_choice": {**NO_SUCH, "function": LONG}}, "tool_choice", "over 256"),
+        ({"tools": FEW, "tool_choice": LONG["name"]}, "tool_choice", "is not a choice"),
         ({"n": MAX_CHOICES + 1}, "n", str(MAX_CHOICES)),
         ({"temperature": "hot"}, "temperature", "number"),
         ({"temperature": -1}, "temperature", "greater"),
@@ -56,6 +63,14 @@ def post(api, body=BODY, **headers):
             "response_format",
             "type",
         ),
+        *(
+            ({"response_format": misplaced}, "response_format.json_schema", "'schema': {...}")
+            for misplaced in (
+                {"type": "json_schema", "json_schema": CITY},
+                {"type": "json_object", "schema": CITY},
+                {"type": "json_object", "json_schema": {"schema": CITY}},
+            )
+        ),
         ({"logit_bias": {"5": 100}}, "logit_bias", "can't honour"),
         ({"modalities": ["text", "audio"]}, "modalities", "text only"),
         ({"functions": [FEW[0]["function"]]}, "functions", "as tools"),
@@ -68,13 +83,14 @@ def post(api, body=BODY, **headers):
         ({"tools": FEW, "masking": {"allow": "shell_*"}}, "masking.allow", "matches no tool"),
         ({"tools": FEW, "masking": {"deny": "shell_*"}}, "masking.deny", "matches no tool"),
         ({"tools": FEW, "masking": {"narrow": {"a": {}}}}, "masking.narrow", "'a'"),
+        ({"tools": FEW, "masking": {"narrow": {"a": 1}}}, "masking.narrow", "must look like"),
         ({"tools": FEW, "tool_choice": "required", "masking": {"deny": "*"}}, "masking", "no tool"),
     ],
 )
 def test_a_400_names_the_field_and_the_cause(api, fields, param, cause):
     error = error_of(api.post(stream=True, **fields))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
-    assert cause in error["message"] and not api.passes
+    assert cause in error["message"] and len(error["message"]) < 2100 and not api.passes
 
 
 def test_every_field_of_openais_api_is_known():
@@ -254,3 +270,28 @@ def test_a_mutated_request_runs_or_gets_a_400():
             outcomes.append(list(job.work)[-1].content.finish)
     assert 100 < outcomes.count(400) < 350
     assert set(outcomes) <= {400, "length", "stop"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_json_that_all_but_fills_the_stack_runs_or_gets_a_400():
+    """A parser may take a depth that the next function, one call further down, fails on."""
+    service = Service(Local(build()), PLAIN, "tiny")
+    turn = '{"messages": [{"role": "assistant", %s}]}'
+    field = json.dumps({"messages": ASK, "tools": FEW[:1]})[:-1] + ", %s}"
+    shapes = [
+        turn % '"content": "DEEP"',
+        turn % '"content": "a", "name": DEEP',
+        turn % r'"tool_calls": [{"function": {"name": "a", "arguments": "{\"a\": DEEP}"}}]',
+        field % '"tool_choice": DEEP',
+        field % '"masking": {"think": DEEP}',
+        field % '"masking": {"narrow": {"a": DEEP}}',
+        field % '"tools": [{"name": "a", "other": DEEP}]',
+        field
+        % '"response_format": {"type": "json_schema", "json_schema": {"schema": {"a": DEEP}}}',
+    ]
+    full = sys.getrecursionlimit() - len(inspect.stack(0))
+    for shape, depth in product(shapes, range(full - 24, full)):
+        try:
+            service.prepare(shape.replace("DEEP", "[" * depth + "]" * depth).encode())
+        except ApiError as error:
+            assert error.status == 400

@@ -1,5 +1,6 @@
 """Requests beside each other."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -8,7 +9,9 @@ import openai
 import pytest
 
 from masking import MaskingError
-from masking.endpoint import app, scheduler, server
+from masking.endpoint import app, scheduler, server, service
+from masking.endpoint.request import read_request
+from masking.endpoint.service import Job, Piece
 from tests.endpoint.support import (
     FEW,
     OPEN,
@@ -100,11 +103,38 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(monkeypa
 
 
 def test_a_client_that_does_not_read_holds_no_place(monkeypatch):
+    """Through a socket this would show only after megabytes, which its buffers hold."""
+
+    def prepare(body):
+        return Job(None, None, (item for _ in range(100) for item in (Piece(0, body), None)))
+
+    async def read_the_second():
+        turns = scheduler.Scheduler(upstream=False)
+        _, second = turns.start(prepare, b"unread"), turns.start(prepare, b"read")
+        await second.job()
+        return [await second.piece() for _ in range(101)]
+
     monkeypatch.setattr(scheduler, "MAX_RUNNING", 1)
-    with serving() as api:
-        unread = api.send(stream=True)
-        assert api.chat().choices[0].message.content == "Hello."
-        unread.close()
+    assert asyncio.run(asyncio.wait_for(read_the_second(), 60)) == [Piece(0, b"read")] * 100 + [
+        None
+    ]
+
+
+def test_large_bodies_are_read_one_at_a_time_and_hold_up_no_small_one(api, monkeypatch, log):
+    def read(body):
+        seen.append(body.strip()[-3:])
+        brake(body.decode())
+        return read_request(body)
+
+    seen, large = [], "Large" + " " * scheduler.LARGE_BODY
+    monkeypatch.setattr(service, "read_request", read)
+    with Brake("Large") as brake:
+        first = api.send(padding=large, max_tokens=11)
+        assert brake.reached.wait(60)
+        api.send(padding=large, max_tokens=22).close()
+        wait_for(lambda: any("error=hung_up" in line for line in log()))
+        assert api.post(max_tokens=33).is_success
+    assert text_of(first) == "Hello." and seen == [b"11}", b"33}"]
 
 
 def test_shutting_down_lets_a_short_request_finish_and_fails_a_long_one(monkeypatch):

@@ -61,3 +61,7 @@ def test_what_needs_logits_is_refused_and_a_failure_is_a_502(both):
     assert json.loads(data_of(api.post(stream=True))[-1])["error"]["code"] == "upstream_failed"
     ignored = api.post(tools=FEW, tool_choice="none")
     assert "ignored the constraint" in error_of(ignored, 502)["message"]
+    fake.script = [Reply(status=400), Reply(status=404)]
+    refused = error_of(api.post())
+    assert refused["code"] == "upstream_refused" and "It went wrong." in refused["message"]
+    error_of(api.post(), 502)
