@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -85,6 +85,14 @@ class Runner(ABC):
     @abstractmethod
     def branch(self, length: int, row: int = 0) -> Runner:
         """An independent runner with as much of this row's first `length` ids as can be had."""
+
+    @abstractmethod
+    def dump(self) -> dict[str, torch.Tensor] | None:
+        """The only row's cache as tensors on the CPU, if it can be put so."""
+
+    @abstractmethod
+    def load(self, ids: Sequence[int], state: Mapping[str, torch.Tensor]) -> bool:
+        """Fill an empty runner with what `dump` gave for these ids. False if it doesn't fit."""
 
     def splice(self, other: Runner, count: int) -> None:
         """Take over what `other` holds at this row's next `count` positions, without a pass."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from masking.backends.local.store import Cache, Shelf
+from masking.backends.session import Request
 from masking.decoding.runner import shared_length
 from masking.turn import Progress
 
@@ -53,11 +54,9 @@ class ExactCache:
             self.trunks = [*self.trunks, trunk]
         return fork
 
-    def catch_up(
-        self, prompt: Sequence[int], head: int | None, shelf: Shelf, most: int
-    ) -> Iterator[Progress]:
-        """Bring the cache to a start of `prompt`, in passes of at most `most` tokens."""
-        runner = self.cache.runner
+    def catch_up(self, request: Request, shelf: Shelf, most: int) -> Iterator[Progress]:
+        """Bring the cache to a start of the prompt, in passes of at most `most` tokens."""
+        prompt, head, runner = request.prompt, request.head, self.cache.runner
         usable = runner.usable(shared_length(runner.ids[0], prompt), len(prompt))
         trunks = [t for t in self.trunks if len(t.ids) < len(prompt) and _starts(prompt, t.ids)]
         for trunk in trunks:
@@ -70,18 +69,25 @@ class ExactCache:
             self.cache.rewind(usable)
         runner, history = self.cache.runner, prompt[head:]
         stops = {(head or 0) + len(mark) for mark in self.marks if _starts(history, mark)}
-        if shelf.store.budget and not runner.croppable:
+        if (shelf.store.budget or shelf.store.disk) and not runner.croppable:
             # Another prompt may share just the head with this one, or all but its turn.
-            stops |= {head or 0, len(prompt) - 1}
+            stops |= {head or _first_message(request), len(prompt) - 1}
         runner.checkpoint(keeping=stops)  # If this turn fails, the cache comes back to here.
         for stop in sorted(stops | {len(trunk.ids) for trunk in trunks}):
             if len(runner) < stop < len(prompt):
                 yield from runner.read(prompt, stop, most)
                 runner.checkpoint()
+                shelf.save(self.cache)
             for trunk in trunks:
                 if len(trunk.ids) == stop and not trunk.cache:
                     trunk.cache = self.cache.branch(stop)
         self.trunks = []
+
+
+def _first_message(request: Request) -> int:
+    """Where it ends. Most templates put the tools there."""
+    ends = request.constraint.ends
+    return next((at for at, token in enumerate(request.prompt) if token in ends), 0)
 
 
 def _starts(ids: Sequence[int], prefix: Sequence[int]) -> bool:

@@ -141,6 +141,8 @@ class LocalSession(Session):
             for progress in cache.runner.read(shared.prompt, start, most, whole=len(writers) > 1):
                 shelf.put(cache, len(request.prompt))
                 yield 0, progress
+            if len(writers) > 1:
+                shelf.save(cache)
         yield from self._decode(request, decoder, writers, cache, shelf)
 
     def _catch_up(
@@ -148,7 +150,7 @@ class LocalSession(Session):
     ) -> Iterator[Progress]:
         if self._will_splice(request, decoder):
             return self.spliced.catch_up(request, shelf, most)
-        return self.exact.catch_up(request.prompt, request.head, shelf, most)
+        return self.exact.catch_up(request, shelf, most)
 
     def _cache(self, request: Request, decoder: Decoder) -> Cache:
         return (self._will_splice(request, decoder) and self.spliced.cache) or self.exact.cache

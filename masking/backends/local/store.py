@@ -8,7 +8,9 @@ from threading import Lock
 
 import numpy as np
 
+from masking.backends.local.disk import Disk
 from masking.decoding.runner import Ints, Runner
+from masking.errors import MaskingError
 
 DEFAULT_BYTES = 2**30
 _MOST_ENTRIES = 1024  # A look-up compares a prompt with each.
@@ -64,16 +66,26 @@ class Store:
     """The least recently used is dropped first. Any number of threads can share one.
 
     Entries are never fed: a look-up gives a branch, which shares their tensors until it grows.
+
+    Attributes:
+        disk: where exact prefixes are kept as well, and looked for next.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self.disk: Disk | None = None
         self.entries: list[_Entry] = []  # The most recently used is last.
         self.lock = Lock()
 
     @property
     def used(self) -> int:
         return sum(entry.size for entry in self.entries)
+
+
+def checked_bytes(name: str, value: object) -> int:
+    if not isinstance(value, int | float) or not 0 <= value < 2**63:
+        raise MaskingError(f"{name} must be a number, 0 or more, not {value!r:.60}.")
+    return int(value)
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,8 @@ class Shelf:
                     best, length = entry, usable
                 used += [entry] if shared == len(entry.ids) else []
         self._refresh([*used, best] if best else used)
+        if self.store.disk and (runner := self.store.disk.find(prompt, head, self.salt, length)):
+            return Cache(runner, head, billed=len(runner))
         return best.cache.branch(length) if best else None
 
     def find_history(self, history: Sequence[int], beyond: int) -> Cache | None:
@@ -114,6 +128,8 @@ class Shelf:
     def put(self, cache: Cache, prompt: int | None) -> None:
         """Keep `cache` as it is now. `prompt` is the length of its prompt, or None for a head."""
         store, length = self.store, len(cache.runner)
+        if length >= (prompt or 0):
+            self.save(cache)
         # Only a request with a system text can take a history that is not exact.
         if not store.budget or not length or (cache.stale and self.system is None):
             return
@@ -129,6 +145,11 @@ class Shelf:
             while excess > 0 or len(entries) > _MOST_ENTRIES:
                 excess -= entries.pop(0).size
             store.entries = entries
+
+    def save(self, cache: Cache) -> None:
+        """Keep `cache` on the store's disk, if it has one."""
+        if self.store.disk and not cache.stale:
+            self.store.disk.put(cache.runner, cache.head, self.salt)
 
     def _entries(self, ids: Sequence[int]) -> Iterator[tuple[_Entry, Ints]]:
         """This salt's entries, the latest first, each with `ids` as an array to compare."""

@@ -1,21 +1,24 @@
 """The backend of a transformers model."""
 
+import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from masking.backends.local.disk import DEFAULT_DISK_BYTES, Disk
 from masking.backends.local.session import LocalBackend, make_writers
-from masking.backends.local.store import DEFAULT_BYTES, Store
+from masking.backends.local.store import DEFAULT_BYTES, Store, checked_bytes
 from masking.backends.session import Request
 from masking.backends.transformers.cache import KVCache, Uncached
 from masking.backends.transformers.delegate import Delegate
+from masking.backends.transformers.saving import identity
 from masking.backends.transformers.settings import Settings
 from masking.backends.transformers.soundness import can_splice
 from masking.backends.transformers.traits import Traits, language_model
 from masking.decoding.loop import Decoder, Loop
 from masking.decoding.writer import Writer
-from masking.errors import MaskingError
 
 
 class Local:
@@ -26,13 +29,23 @@ class Local:
 
     Args:
         cache_bytes: the most memory that the store holds, on the model's device.
+        cache_dir: a folder that keeps prefixes for later processes too.
+        cache_dir_bytes: the most that they take there.
     """
 
-    def __init__(self, model: PreTrainedModel, cache_bytes: int = DEFAULT_BYTES) -> None:
-        language_model(model)
-        if not isinstance(cache_bytes, int | float) or not 0 <= cache_bytes < 2**63:
-            raise MaskingError(f"cache_bytes must be a number, 0 or more, not {cache_bytes!r:.60}.")
-        self._model, self._store = model, Store(int(cache_bytes))
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        cache_bytes: int = DEFAULT_BYTES,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int = DEFAULT_DISK_BYTES,
+    ) -> None:
+        core, limit = language_model(model), checked_bytes("cache_dir_bytes", cache_dir_bytes)
+        self._model, self._store = model, Store(checked_bytes("cache_bytes", cache_bytes))
+        if cache_dir is not None:
+            new_runner = Transformers(model, None).runner
+            self._store.disk = Disk(cache_dir, limit, identity(model, core), new_runner)
 
     def __repr__(self) -> str:
         store, name = self._store, type(self._model).__name__
@@ -40,7 +53,9 @@ class Local:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty store."""
-        return type(self), (self._model, self._store.budget)
+        disk = self._store.disk
+        keywords: Any = {"cache_dir": disk.folder, "cache_dir_bytes": disk.budget} if disk else {}
+        return partial(type(self), **keywords), (self._model, self._store.budget)
 
 
 class Transformers(LocalBackend):

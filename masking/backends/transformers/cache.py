@@ -6,7 +6,7 @@ import copy
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from masking.backends.transformers.layers import GrowingLayer, copy_layer, copy_past, is_plain_layer
+from masking.backends.transformers.saving import dump_layers, load_layers
 from masking.backends.transformers.traits import Traits
 from masking.decoding.runner import Flags, Ints, Runner
 
@@ -191,6 +192,15 @@ class KVCache(Runner):
                 layer.values = layer.values[row : row + 1, :, columns]
         twin.rewind(length)
         return twin
+
+    def dump(self) -> dict[str, torch.Tensor] | None:
+        return dump_layers(self.past.layers)
+
+    def load(self, ids: Sequence[int], state: Mapping[str, torch.Tensor]) -> bool:
+        load_layers(self.past.layers, state)
+        self.ids, self._held = [list(ids)], np.ones((1, len(ids)), dtype=bool)
+        self.checkpoint()
+        return True
 
     def splice(self, other: Runner, count: int) -> None:
         assert isinstance(other, KVCache)
