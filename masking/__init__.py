@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from masking.agent.conversation import Conversation
     from masking.agent.policy import Policy
     from masking.agent.workspace import Workspace
+    from masking.backends.llamacpp.backend import LlamaCpp
     from masking.backends.remote.server import Server
     from masking.backends.transformers.backend import Local
     from masking.mask import ToolMask
@@ -34,6 +35,7 @@ __all__ = [
     "CallStart",
     "Choice",
     "Conversation",
+    "LlamaCpp",
     "Local",
     "MaskingError",
     "Policy",
@@ -50,6 +52,7 @@ __all__ = [
 
 _HOMES = {
     "Conversation": "agent.conversation",
+    "LlamaCpp": "backends.llamacpp.backend",
     "Local": "backends.transformers.backend",
     "Policy": "agent.policy",
     "Server": "backends.remote.server",

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from masking.backends.models import Model, as_backend
+from masking.backends.models import Model, as_backend, load_tokenizer
 from masking.backends.remote.hosted import tool_choice
-from masking.backends.session import Request, Session
+from masking.backends.session import Backend, Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import Constraint, Constraints, Ids
 from masking.errors import MaskingError, too_many_tools
@@ -99,18 +99,8 @@ class ToolMask:
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], tools: Any, **options: Any) -> ToolMask:
-        """A mask for the tokenizer of a model on the Hugging Face Hub or in a folder."""
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".: ")
-            raise MaskingError(
-                f"Can't load a tokenizer from {str(name)!r}: {cause}. Give a model's name on the "
-                "Hugging Face Hub, or a folder that holds its tokenizer.json."
-            ) from error
-        return cls(tokenizer, tools, **options)
+        """A mask for a model on the Hugging Face Hub, in a folder or in a GGUF file."""
+        return cls(load_tokenizer(name), tools, **options)
 
     @property
     def format(self) -> CallFormat:
@@ -197,7 +187,7 @@ class ToolMask:
         """For each token of the last turn, what the model wanted against what was allowed."""
         from masking.decoding.trace import trace
 
-        runner = as_backend(model, self._tokenizer).runner()
+        runner = self._backend(model).runner()
         return trace(runner, _one_sequence(ids).tolist(), self._bind(choice), self._pad)
 
     def rank(
@@ -213,7 +203,7 @@ class ToolMask:
 
         request = self._request(_one_history(messages), self._bind(choice), template_kwargs)
         self._check_lists(self._session(model, None), [request])
-        return rank(as_backend(model, self._tokenizer).runner(), request.prompt, request.constraint)
+        return rank(self._backend(model).runner(), request.prompt, request.constraint)
 
     def search(self, text: str, k: int = 8) -> list[str]:
         """The names of the `k` tools whose words best match `text`, best first. No model runs."""
@@ -251,8 +241,11 @@ class ToolMask:
     def _bind(self, choice: Any) -> Constraint:
         return self._constraints.bind(as_choice(choice))
 
+    def _backend(self, model: Model) -> Backend:
+        return as_backend(model, self._tokenizer, self._vocabulary)
+
     def _session(self, model: Model, key: str | None) -> Session:
-        return as_backend(model, self._tokenizer).session(self._chat, self._vocabulary, key)
+        return self._backend(model).session(self._chat, self._vocabulary, key)
 
     def _session_for(self, model: Model, requests: list[Request]) -> Session:
         session = self._session(model, None)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
@@ -19,6 +19,13 @@ from masking.backends.transformers.soundness import can_splice
 from masking.backends.transformers.traits import Traits, language_model
 from masking.decoding.loop import Decoder, Loop
 from masking.decoding.writer import Writer
+
+
+class _Shared(NamedTuple):
+    """What all calls on a model have in common."""
+
+    model: Any
+    store: Store | None
 
 
 class Local:
@@ -43,6 +50,7 @@ class Local:
     ) -> None:
         core, limit = language_model(model), checked_bytes("cache_dir_bytes", cache_dir_bytes)
         self._model, self._store = model, Store(checked_bytes("cache_bytes", cache_bytes))
+        self._shared = _Shared(model, self._store)
         if cache_dir is not None:
             new_runner = Transformers(model, None).runner
             self._store.disk = Disk(cache_dir, limit, identity(model, core), new_runner)
@@ -62,8 +70,7 @@ class Transformers(LocalBackend):
     """Each call runs in our own loop where that is sure to match `model.generate`, else there."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model: Any = model._model if isinstance(model, Local) else model
-        self.store = model._store if isinstance(model, Local) else None
+        self.model, self.store = model._shared if isinstance(model, Local) else _Shared(model, None)
         self._tokenizer, self._traits = tokenizer, Traits(self.model)
         self.window = self._traits.window
         self._empty = (Uncached if self._traits.reads_whole_input else KVCache)(

@@ -1,0 +1,1 @@
+"""GGUF models, run in this process by llama.cpp."""

@@ -1,0 +1,292 @@
+"""Any number of cached sequences in one llama.cpp context, which has room for only a few.
+
+A context has a fixed number of cells, each with one token's keys and values, and a fixed number of
+sequence ids. Copies of a sequence share its cells. When cells or ids run out, sequences are
+*parked*: their state is copied to ordinary memory, and comes back when they are next used.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from masking.backends.llamacpp.file import ModelFile, created
+from masking.errors import MaskingError
+
+Logits: TypeAlias = npt.NDArray[np.float32]
+State: TypeAlias = npt.NDArray[np.uint8]
+
+_BATCH = 512  # Tokens in one call of llama.cpp. An interrupt is noticed between two calls.
+_NO_FREE_CELLS = 1  # A result of llama_decode.
+# A recurrent state or a sliding window takes memory for each sequence id, used or not.
+_SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
+# Attention walks past the cells of all sequences. So once a sequence has had this many passes in
+# a row, and other cells number this many and half its own, it gets the context to itself.
+_PATIENCE, _CLUTTER = 8, 1024
+
+
+@dataclass(eq=False)
+class Chain:
+    """The keys and values of one sequence, at the positions from `start` up to `stop`.
+
+    Attributes:
+        slot: its sequence id while it is in the context.
+        parked: its state while it is not. That may hold more positions than its own.
+    """
+
+    start: int
+    stop: int
+    slot: int | None = None
+    parked: State | None = None
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+class _Token(NamedTuple):
+    chain: Chain
+    id: int
+    logits: Logits | None
+    """Where the logits after it are to be written."""
+
+
+class Context:
+    """Any number of threads can share one. A chain's cells are freed when it is unreferenced.
+
+    Attributes:
+        croppable: whether a chain can lose any of its positions. With a recurrent state or a
+            sliding window, it can only be copied whole.
+    """
+
+    def __init__(self, file: ModelFile, cells: int, threads: int) -> None:
+        self.file, self._api = file, (api := file.api)
+        self.croppable = not (
+            api.llama_model_is_recurrent(file.model)
+            or api.llama_model_is_hybrid(file.model)
+            or api.llama_model_n_swa(file.model)
+        )
+        self._slots = range(_SLOTS if self.croppable else _SLOTS_WITH_OWN_STATE)
+        settings = api.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max = cells, len(self._slots)
+        settings.n_batch = settings.n_ubatch = _BATCH
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.kv_unified = True  # Else copying a part of a sequence ends the process.
+        settings.swa_full = False
+        self._context = created(
+            lambda: api.llama_init_from_model(file.model, settings),
+            f"Can't run {file.path!r} with a window of {cells:,} tokens",
+            "If memory is short, pass a smaller window or fewer gpu_layers.",
+        )
+        weakref.finalize(self, _free, file, self._context).atexit = False
+        self._memory = api.llama_get_memory(self._context)
+        if not self._memory:
+            raise MaskingError(f"{file.path!r} doesn't generate text. Give a chat model.")
+        self._batch = min(_BATCH, api.llama_n_batch(self._context))
+        self._lock = Lock()
+        # By slot, the most recently used last. An entry counts only while its chain has that slot.
+        self._owners: OrderedDict[int, weakref.ref[Chain]] = OrderedDict()
+        self._written = 0  # Cells filled since the context was empty, freed ones included.
+        self._streak = (-1, 0)  # The slot of the last passes, and how many it has had in a row.
+
+    def feed(self, chains: Sequence[Chain], chunks: Sequence[Sequence[int]], keep: int) -> Logits:
+        """Extend each chain. Gives the logits after its last `keep` ids: [chains, keep, width]."""
+        logits = np.empty((len(chains), keep, self.file.width), np.float32)
+        tokens = [
+            _Token(chain, token, logits[row, column] if column >= 0 else None)
+            for row, (chain, chunk) in enumerate(zip(chains, chunks, strict=True))
+            for column, token in enumerate(chunk, keep - len(chunk))
+        ]
+        for start in range(0, len(tokens), self._batch):
+            with self._lock:
+                self._decode(tokens[start : start + self._batch])
+        return logits
+
+    def copy(self, chain: Chain, start: int, stop: int) -> Chain:
+        """An independent chain with these positions of `chain`. No memory is copied."""
+        with self._lock:
+            return self._copy(chain, start, stop)
+
+    def crop(self, chain: Chain, stop: int) -> None:
+        with self._lock:
+            chain.stop = stop
+            if chain.slot is not None:
+                self._trim(chain, chain.slot)
+
+    def splice(self, chain: Chain, other: Chain, count: int) -> None:
+        """Extend `chain` by what `other` holds at its next `count` positions."""
+        with self._lock:
+            part = self._copy(other, chain.stop, chain.stop + count)
+            if not self._gather([part, chain]):
+                raise self._full()
+            self._api.llama_memory_seq_cp(self._memory, part.slot, chain.slot, -1, -1)
+            chain.stop += count
+
+    def state(self, chain: Chain) -> State:
+        """llama.cpp's own serialisation of a chain."""
+        with self._lock:
+            if not self._gather([chain]):
+                raise self._full()
+            return self._read_state(chain)
+
+    def from_state(self, state: State, start: int, stop: int) -> Chain | None:
+        """The chain that was serialised, or None if llama.cpp refuses it."""
+        chain = Chain(start, stop, parked=state)
+        with self._lock:
+            return chain if self._gather([chain]) else None
+
+    def _decode(self, tokens: Sequence[_Token]) -> None:
+        chains = list(dict.fromkeys(token.chain for token in tokens))
+        self._declutter(chains)
+        if self._gather(chains):
+            if self._call_model(tokens):
+                return
+            self._park_all(sparing=chains)
+            if self._call_model(tokens):
+                return
+        if len(chains) == 1:
+            raise self._full()
+        # The rows of a batch don't fit side by side, so they take turns.
+        middle = next(at for at, t in enumerate(tokens) if t.chain is chains[len(chains) // 2])
+        self._decode(tokens[:middle])
+        self._decode(tokens[middle:])
+
+    def _call_model(self, tokens: Sequence[_Token]) -> bool:
+        """False if there are too few free cells, and then nothing has changed."""
+        positions = {chain: itertools.count(chain.stop) for chain, _, _ in tokens}
+        rows = [(id_, next(positions[chain]), 1, chain.slot) for chain, id_, _ in tokens]
+        ids, at, ones, slots = np.array(rows, np.int32).T.copy()
+        slot_addresses = slots.ctypes.data + slots.itemsize * np.arange(len(tokens), dtype=np.uintp)
+        wanted = np.array([token.logits is not None for token in tokens], np.int8)
+        batch = self._api.llama_batch(
+            n_tokens=len(tokens),
+            token=_pointer(ids),
+            pos=_pointer(at),
+            n_seq_id=_pointer(ones),
+            seq_id=_pointer(slot_addresses, ctypes.POINTER(ctypes.c_int32)),
+            logits=_pointer(wanted, ctypes.c_int8),
+        )
+        result = self._api.llama_decode(self._context, batch)
+        if result == _NO_FREE_CELLS:
+            return False
+        if result:
+            raise MaskingError(
+                f"llama.cpp failed to run {self.file.path!r} (error {result}). If memory is "
+                "short, pass a smaller window or fewer gpu_layers."
+            )
+        self._written += len(tokens)
+        for index, (chain, _, logits) in enumerate(tokens):
+            chain.stop += 1
+            if logits is not None:
+                address = self._api.llama_get_logits_ith(self._context, index)
+                ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
+        return True
+
+    def _declutter(self, chains: Sequence[Chain]) -> None:
+        (slot, passes), chain = self._streak, chains[0]
+        alone = len(chains) == 1 and chain.slot is not None
+        self._streak = (slot, passes + 1) if alone and chain.slot == slot else (chain.slot or 0, 0)
+        clutter = self._written - len(chain)
+        if self._streak[1] >= _PATIENCE and clutter > max(_CLUTTER, len(chain) // 2):
+            self._park_all()  # This one too, so that it comes back into the first cells.
+
+    def _gather(self, chains: Sequence[Chain]) -> bool:
+        """Bring these into the context. False if they don't fit there together."""
+        if len(chains) > len(self._slots):
+            return False
+        if all(self._restore(chain, sparing=chains) for chain in chains):
+            return True
+        # Each fits on its own, and is then parked without the positions that it has given up.
+        for chain in chains:
+            self._park_all()
+            self._restore(chain, sparing=chains)
+        return all(self._restore(chain, sparing=chains) for chain in chains)
+
+    def _restore(self, chain: Chain, sparing: Sequence[Chain]) -> bool:
+        if chain.slot is not None:
+            self._owners.move_to_end(chain.slot)
+            self._free_unreferenced()
+            return True
+        slot, state = self._free_slot(sparing), chain.parked
+        if state is not None and len(chain):
+            write = self._api.llama_state_seq_set_data
+            if not write(self._context, _pointer(state, ctypes.c_uint8), len(state), slot):
+                return False
+        self._trim(chain, slot)
+        self._owners[slot] = weakref.ref(chain)
+        chain.slot, chain.parked = slot, None
+        self._written += len(chain)
+        return True
+
+    def _copy(self, chain: Chain, start: int, stop: int) -> Chain:
+        if chain.slot is None or start == stop:
+            return Chain(start, stop, parked=chain.parked if start < stop else None)
+        slot = self._free_slot(sparing=[chain])
+        self._api.llama_memory_seq_cp(self._memory, chain.slot, slot, start, stop)
+        twin = Chain(start, stop, slot)
+        self._owners[slot] = weakref.ref(twin)
+        return twin
+
+    def _trim(self, chain: Chain, slot: int) -> None:
+        """Remove from `slot` what lies outside the chain's positions."""
+        if self.croppable:
+            self._api.llama_memory_seq_rm(self._memory, slot, 0, chain.start)
+            self._api.llama_memory_seq_rm(self._memory, slot, chain.stop, -1)
+
+    def _free_slot(self, sparing: Sequence[Chain]) -> int:
+        """An empty sequence id. If all are taken, the least recently used chain is parked."""
+        residents = self._free_unreferenced()
+        if len(residents) == len(self._slots):
+            self._park(next(chain for chain in residents if chain not in sparing))
+        slot = next(slot for slot in self._slots if slot not in self._owners)
+        self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        return slot
+
+    def _free_unreferenced(self) -> list[Chain]:
+        """Returns the chains that stay in the context, the least recently used first."""
+        residents = []
+        for slot, owner in list(self._owners.items()):
+            if (chain := owner()) is not None and chain.slot == slot:
+                residents.append(chain)
+            else:
+                self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+                del self._owners[slot]
+        return residents
+
+    def _park_all(self, sparing: Sequence[Chain] = ()) -> None:
+        for chain in self._free_unreferenced():
+            if chain not in sparing:
+                self._park(chain)
+        if not self._owners:
+            self._api.llama_memory_clear(self._memory, False)
+            self._written = 0
+
+    def _park(self, chain: Chain) -> None:
+        chain.parked, chain.slot = self._read_state(chain), None
+        self._free_unreferenced()
+
+    def _read_state(self, chain: Chain) -> State:
+        state = np.empty(self._api.llama_state_seq_get_size(self._context, chain.slot), np.uint8)
+        address = _pointer(state, ctypes.c_uint8)
+        self._api.llama_state_seq_get_data(self._context, address, len(state), chain.slot)
+        return state
+
+    def _full(self) -> MaskingError:
+        return MaskingError("llama.cpp's context is full. Give LlamaCpp a larger window.")
+
+
+def _pointer(array: npt.NDArray[Any], element: Any = ctypes.c_int32) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(element))
+
+
+def _free(file: ModelFile, context: int) -> None:
+    """Holding `file` keeps the model alive until its context is gone."""
+    file.api.llama_free(context)

@@ -1,0 +1,156 @@
+"""`cache_dir`: a new `Local` or `LlamaCpp` stands for a new process."""
+
+import os
+import pickle
+import shutil
+import time
+
+import pytest
+import torch
+
+from masking import LlamaCpp, Local, MaskingError
+from masking.backends.local import disk
+from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, shared
+from tests.decoding.test_splice import numbers, step, words
+from tests.support import tiny_model
+
+
+def gguf(kind, **keywords):
+    pytest.importorskip("llama_cpp")
+    from tests.llamacpp.files import file_of
+
+    return LlamaCpp(file_of(kind), window=2048, **keywords)
+
+
+def local(kind, **keywords):
+    return Local(shared(kind), **keywords)
+
+
+def cached(model, ids, **options):
+    return step(MASK._session(model, None), [], ids, focus=False, **options).usage.cached_tokens
+
+
+PROMPT = words(0, 300)
+backends = pytest.mark.parametrize("start", [local, gguf])
+
+
+@backends
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_second_process_reads_the_tools_from_disk_and_gives_the_same_turn(start, kind, tmp_path):
+    options = {"max_new_tokens": 4, "logprobs": True, "top_logprobs": 3}
+    MASK.generate(start(kind, cache_dir=tmp_path), ask("Hello"), "none", **options)
+    warm, cold = (
+        MASK.generate(start(kind, cache_dir=folder), ask("Scroll up"), "none", **options)
+        for folder in (tmp_path, None)
+    )
+    assert warm == cold and numbers(warm) == pytest.approx(numbers(cold), abs=0.03)
+    assert warm.usage.prompt_tokens - warm.usage.cached_tokens < 40
+    (file,) = tmp_path.iterdir()
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+@backends
+def test_under_focus_each_head_is_kept_and_never_a_spliced_history(start, tmp_path):
+    def talk(heads):
+        session = MASK._session(start("full", cache_dir=tmp_path), "key")
+        return [step(session, words(head, 280), PROMPT[:40]) for head in heads]
+
+    talk([1, 2])
+    (warm,), (cold,) = (
+        talk([2]),
+        [step(MASK._session(start("full"), "k"), words(2, 280), PROMPT[:40])],
+    )
+    assert warm.usage.cached_tokens == 280 and not warm.usage.spliced
+    assert numbers(warm) == pytest.approx(numbers(cold), abs=0.03)
+
+
+@backends
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-900] + bytes([data[-900] ^ 1]) + data[-899:],
+        lambda data: data.replace(b'"ids"', b'"idz"'),
+        lambda data: pickle.dumps(data),
+    ],
+    ids=["empty", "half", "one bit", "header", "pickle"],
+)
+def test_a_damaged_file_is_a_miss_and_is_written_again(start, damage, tmp_path):
+    cached(start("full", cache_dir=tmp_path), PROMPT)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [cached(start("full", cache_dir=tmp_path), PROMPT) for _ in range(2)] == [0, 299]
+
+
+def test_other_weights_settings_or_salts_are_a_miss(tmp_path):
+    def hit(model, **options):
+        return cached(Local(model, cache_dir=tmp_path), PROMPT, **options) > 0
+
+    tuned, scaled = build(), build()
+    with torch.no_grad():
+        tuned.model.embed_tokens.weight[77, 3] += 1e-3
+    scaled.model.layers[0].self_attn.scaling *= 2
+    assert [hit(build()), hit(build())] == [False, True]
+    assert not any(map(hit, [tuned, scaled, build(rms_norm_eps=0.1), build().bfloat16()]))
+    assert [hit(build(), cache_salt=salt) for salt in "aab"] == [False, True, False]
+
+
+def test_a_gguf_that_was_replaced_is_a_miss(tmp_path):
+    pytest.importorskip("llama_cpp")
+    from tests.llamacpp.files import file_of
+
+    hits = []
+    for seed in (0, None, 1):
+        if seed is not None:
+            os.replace(shutil.copy2(file_of(seed=seed), tmp_path / "new"), tmp_path / "a.gguf")
+        hits.append(cached(LlamaCpp(tmp_path / "a.gguf", cache_dir=tmp_path), PROMPT))
+    assert hits == [0, 299, 0]
+
+
+def test_the_least_recently_used_file_goes_first_and_others_files_stay(tmp_path):
+    cached(local("full", cache_dir=tmp_path), words(1, 300))
+    limit = 2.5 * next(tmp_path.iterdir()).stat().st_size
+    for name in ("model.safetensors", "dead.prefix.partial", "busy.prefix.partial"):
+        (tmp_path / name).write_text("x")
+        os.utime(tmp_path / name, None if "busy" in name else (0, 0))
+    hits = []
+    for seed in (2, 1, 3, 1, 2):
+        time.sleep(0.02)  # A file's time is coarse.
+        model = local("full", cache_dir=tmp_path, cache_dir_bytes=limit)
+        hits.append(cached(model, words(seed, 300)) > 0)
+    assert hits == [False, True, False, True, False]
+    assert len(list(tmp_path.iterdir())) == 4 and not (tmp_path / "dead.prefix.partial").exists()
+
+
+def test_a_growing_conversation_is_written_only_now_and_then(tmp_path):
+    session, history = MASK._session(local("full", cache_dir=tmp_path), "key"), words(0, 2000)
+    for length in range(100, 2001, 100):
+        step(session, [], history[:length], focus=False)
+    assert len(list(tmp_path.iterdir())) == 5
+    assert cached(local("full", cache_dir=tmp_path, cache_bytes=0), history) >= 1500
+
+
+def test_a_write_that_fails_or_is_too_large_warns_and_leaves_nothing(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with pytest.warns(UserWarning, match="limit of 1,000 bytes"):
+        cached(local("full", cache_dir=tmp_path, cache_dir_bytes=1000), PROMPT)
+    monkeypatch.setattr(disk, "save_file", full)
+    with pytest.warns(UserWarning, match="No space left"):
+        cached(local("full", cache_dir=tmp_path), PROMPT)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pickle_keeps_its_folder(tmp_path):
+    model = Local(tiny_model(TOKENIZER), cache_dir=tmp_path / "new" / "folder")
+    twin = pickle.loads(pickle.dumps(model))
+    assert [cached(one, PROMPT) for one in (model, twin)] == [0, 299]
+
+
+def test_a_folder_that_cant_be_used_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for folder in (tmp_path / "file", "", True):
+        with pytest.raises(MaskingError, match="folder"):
+            local("full", cache_dir=folder)
