@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     call.add_argument("--system", metavar="TEXT", help="a system prompt")
     _add_model(call, runs=True)
     call.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
+    call.add_argument("--window", type=int, metavar="N", help="the most tokens in the context")
     _add_mask(call)
 
     check = commands.add_parser("check", help="list what the mask can't enforce in a catalog")
@@ -86,7 +87,12 @@ def _parser() -> argparse.ArgumentParser:
 
     for scripted in (call, check):
         scripted.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    _add_serve(commands.add_parser("serve", help="serve OpenAI's chat completions under the mask"))
+    serve = commands.add_parser("serve", help="serve OpenAI's chat completions under the mask")
+    _add_serve(serve)
+    for caching in (call, serve):
+        caching.add_argument(
+            "--cache-dir", metavar="FOLDER", help="keep computed prompts for later runs"
+        )
     return parser
 
 
@@ -109,8 +115,11 @@ def _patterns(purpose: str) -> dict[str, Any]:
 
 def _add_model(parser: argparse.ArgumentParser, *, runs: bool) -> None:
     parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hub name, a folder or a GGUF file (default: %(default)s)",
     )
+    parser.add_argument("--tokenizer", metavar="NAME", help="default: that of --model")
     if runs:
         parser.add_argument("--device", help="default: the accelerator if there is one, else cpu")
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from tqdm import tqdm
 
 from masking.choice import Choice
-from masking.cli.setup import describe, load_mask, load_model, printable, progress, read_tools
+from masking.cli.setup import describe, load_backend, load_mask, printable, progress, read_tools
 from masking.errors import MaskingError
 from masking.turn import Event, Progress, Turn
 
@@ -18,7 +18,6 @@ def run(args: argparse.Namespace) -> None:
     choice = _choice(args)
     tools = read_tools(args.tools)
     mask = load_mask(args, tools, focus=args.focus or args.top is not None)
-    from masking.backends.remote.server import Server
     from masking.prompt.messages import read_messages
 
     # Whatever is wrong with the tools or the choice is said before the model loads.
@@ -31,9 +30,11 @@ def run(args: argparse.Namespace) -> None:
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages = read_messages([*system, {"role": "user", "content": args.request}])
     request = mask._request(messages, mask._bind(choice), None)
+    if args.window is not None:
+        request = replace(request, room=args.window - len(request.prompt))
+        request.fit(args.max_new_tokens, 0)
 
-    remote = args.server is not None
-    model = Server(args.server, args.model) if remote else load_model(args.model, args.device)
+    model = load_backend(args)
     progress(f"Reading a prompt of {len(request.prompt):,} tokens")
     options = {"max_new_tokens": args.max_new_tokens, "max_masked_mass": args.max_masked_mass}
     turn = _watch(mask._session_for(model, [request]).work(request, **options))

@@ -2,16 +2,17 @@
 
 import argparse
 import json
-from copy import deepcopy
 from importlib.resources import files
 from statistics import mean, median
 from time import perf_counter
 from typing import Any
 
-from transformers import DynamicCache, LogitsProcessor
+import torch
 
+from masking.backends.models import load_tokenizer
 from masking.choice import Choice
-from masking.cli.setup import describe, labelled, load_model, progress
+from masking.cli.setup import describe, labelled, load_backend, progress
+from masking.constraint import Constraint
 from masking.mask import ToolMask
 from masking.tools.files import load_tools
 
@@ -30,42 +31,54 @@ _MAX_NEW_TOKENS = 48
 
 def run(args: argparse.Namespace) -> None:
     tools = load_tools(json.loads(files("masking.cli").joinpath("demo.json").read_bytes()))
-    mask = ToolMask.from_pretrained(args.model, tools)
+    tokenizer = load_tokenizer(args.tokenizer or args.model)
+    mask = ToolMask(tokenizer, tools)
     # Indexing the vocabulary takes a moment, once per process. Keep that out of the steps' times.
     mask._constraints.warm_up()
-    model = load_model(args.model, args.device).requires_grad_(False)
+    model = load_backend(args)
+    cache = mask._backend(model).runner()
     messages = [{"role": "user", "content": REQUEST}]
 
     # No choice changes the prompt, so one KV cache serves them all.
-    prompt = mask.prompt(messages, "auto", prefill=False)["input_ids"].to(model.device)
-    progress(f"Reading the prompt of {prompt.shape[1]} tokens, once for all choices")
-    cache = DynamicCache(config=model.config)
-    model(input_ids=prompt[:, :-1], cache=cache, logits_to_keep=1)
+    (prompt,) = mask.prompt(messages, "auto", prefill=False)["input_ids"].tolist()
+    progress(f"Reading the prompt of {len(prompt)} tokens, once for all choices")
+    cache.score(prompt[:-1])
+    bound = {choice: mask._bind(choice) for choice in (*CHOICES, UNFIT)}
+    seconds: list[float] = []
 
-    def generate(choice: Choice, processors: list[LogitsProcessor]) -> list[int]:
-        inputs = mask.prompt(messages, choice).to(model.device)
-        options = {"max_new_tokens": _MAX_NEW_TOKENS, "do_sample": False, "cache": deepcopy(cache)}
-        out = model.generate(**inputs, logits_processor=processors, **options)  # type: ignore[operator]
-        return list(out[0].tolist())
+    def generate(choice: Choice, masked: bool = True) -> list[int]:
+        """Greedily, and a token at a time, so that each step of the mask can be timed."""
+        ids: list[int] = mask.prompt(messages, choice)["input_ids"][0].tolist()
+        runner, processor = cache.branch(len(cache)), mask.processor(choice)
+        for _ in range(_MAX_NEW_TOKENS):
+            scores: Any = runner.score(ids[len(runner) :])
+            if masked:
+                so_far: Any = torch.tensor([ids], device=scores.device)
+                started = perf_counter()
+                scores = processor(so_far, scores)
+                seconds.append(perf_counter() - started)
+            ids.append(int(scores.argmax()))
+            if ids[-1] in bound[choice].ends:
+                break
+        return ids
 
     print(labelled("tools", ", ".join(tool.name for tool in tools)))
     print(labelled("request", REQUEST))
     print("\nNo mask", flush=True)
-    print(*describe(mask.parse(generate(Choice.auto(), []))), sep="\n")
-    seconds: list[float] = []
+    print(*describe(mask.parse(generate(Choice.auto(), masked=False))), sep="\n")
     for choice in CHOICES:
         print(
             f"\n{choice!r}", labelled("prefill", repr(mask.prefill(choice))), sep="\n", flush=True
         )
-        ids = generate(choice, [_Timed(mask.processor(choice), seconds)])
-        for name in _name_steps(mask, ids, choice):
+        turn = mask.parse(generate(choice), choice)
+        for name in _name_steps(bound[choice], turn.ids):
             print(labelled("allowed", name))
-        print(*describe(mask.parse(ids, choice)), sep="\n")
+        print(*describe(turn), sep="\n")
 
     print(f"\n{UNFIT!r}, with all {len(tools)} tools in the prompt", flush=True)
-    print(*describe(mask.parse(generate(UNFIT, [mask.processor(UNFIT)]), UNFIT)), sep="\n")
+    print(*describe(mask.parse(generate(UNFIT), UNFIT)), sep="\n")
     print("\nThe same with focus=True, which lists only the allowed tool", flush=True)
-    focused = ToolMask(mask._tokenizer, tools, focus=True)
+    focused = ToolMask(tokenizer, tools, focus=True)
     turn = focused.generate(model, messages, UNFIT, max_new_tokens=_MAX_NEW_TOKENS, do_sample=False)
     print(*describe(turn), sep="\n")
     print(
@@ -76,11 +89,10 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
-def _name_steps(mask: ToolMask, ids: list[int], choice: Choice) -> list[str]:
+def _name_steps(constraint: Constraint, ids: list[int]) -> list[str]:
     """For each call, the tokens of its name, and how many were allowed in the place of each."""
-    constraint = mask._bind(choice)
     state, names, steps = constraint.start, [], []
-    for token in mask.parse(ids, choice).ids:
+    for token in ids:
         if constraint.in_name(state):
             piece = constraint.vocabulary.decode([token]).decode(errors="replace")
             steps.append(f"{piece!r} of {len(constraint.allowed(state))}")
@@ -89,14 +101,3 @@ def _name_steps(mask: ToolMask, ids: list[int], choice: Choice) -> list[str]:
             names.append(", ".join(steps))
             steps = []
     return names
-
-
-class _Timed(LogitsProcessor):
-    def __init__(self, processor: LogitsProcessor, seconds: list[float]) -> None:
-        self._processor, self._seconds = processor, seconds
-
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        started = perf_counter()
-        masked = self._processor(input_ids, scores)
-        self._seconds.append(perf_counter() - started)
-        return masked

@@ -7,8 +7,7 @@ import signal
 import sys
 import warnings
 
-from masking.backends.models import Model
-from masking.cli.setup import load_mask, load_model
+from masking.cli.setup import load_backend, load_mask
 from masking.errors import MaskingError
 
 
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     with listen(args.host, args.port, key) as listener:
         plain = load_mask(args, NO_TOOLS)
         service = Service(
-            _model(args),
+            load_backend(args),
             plain,
             args.model,
             exact=args.exact,
@@ -41,21 +40,6 @@ def run(args: argparse.Namespace) -> None:
             "Serving %s at %s. A change of tools %s.", args.model, base_url(listener), cache
         )
         HttpServer(service, key).run([listener])
-
-
-def _model(args: argparse.Namespace) -> Model:
-    if args.server is None:
-        from masking.backends.transformers.backend import Local
-
-        budget = {} if args.cache_bytes is None else {"cache_bytes": args.cache_bytes}
-        return Local(load_model(args.model, args.device), **budget)
-    if args.device or args.cache_bytes is not None:
-        raise MaskingError(
-            "--device and --cache-bytes are for a local model. Drop them or --server."
-        )
-    from masking.backends.remote.server import Server
-
-    return Server(args.server, args.model)
 
 
 def _start_log() -> None:

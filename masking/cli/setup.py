@@ -7,7 +7,8 @@ import json
 import os
 import re
 import sys
-from typing import TYPE_CHECKING
+import warnings
+from typing import TYPE_CHECKING, Any
 
 from masking.errors import MaskingError
 from masking.tools.catalog import Tool
@@ -17,6 +18,7 @@ from masking.turn import Turn
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from masking.backends.models import Model
     from masking.mask import ToolMask
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -36,13 +38,44 @@ def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = Fals
 
     engine = None if args.engine == "none" else args.engine
     return ToolMask.from_pretrained(
-        args.model,
+        args.tokenizer or args.model,
         tools,
         template=args.template,
         engine=engine,
         extra_keys=args.extra_keys,
         focus=focus,
     )
+
+
+def load_backend(args: argparse.Namespace) -> Model:
+    """`--model` on a server, in llama.cpp or in transformers, with those flags that were given."""
+    from masking.backends.llamacpp.file import is_gguf
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+    if given("server"):
+        from masking.backends.remote.server import Server
+
+        for name in given("cache_dir", "cache_bytes"):
+            flag = "--" + name.replace("_", "-")
+            raise MaskingError(f"{flag} is for a local model. Drop it or --server.")
+        if given("device"):
+            warnings.warn("--device has no effect with --server.", stacklevel=1)
+        return Server(args.server, args.model)
+    if not is_gguf(args.model):
+        from masking.backends.transformers.backend import Local
+
+        return Local(load_model(args.model, args.device), **given("cache_dir", "cache_bytes"))
+    from masking.backends.llamacpp.backend import LlamaCpp
+
+    if args.device not in (None, "cpu"):
+        raise MaskingError(
+            "llama.cpp takes the GPU that it was built for by itself. Drop --device, or give cpu."
+        )
+    progress(f"Loading {args.model} in llama.cpp")
+    layers = 0 if args.device else None
+    return LlamaCpp(args.model, gpu_layers=layers, **given("window", "cache_dir", "cache_bytes"))
 
 
 def load_model(name: str, device: str | None) -> PreTrainedModel:

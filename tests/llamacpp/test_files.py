@@ -1,0 +1,103 @@
+"""What a GGUF file gives a mask, and files that aren't what they should be."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from masking import LlamaCpp, MaskingError, ToolMask
+from masking.backends.llamacpp.file import library
+from masking.cli import main
+from tests.decoding.models import TOKENIZER
+from tests.llamacpp.files import file_of, weights, write
+from tests.llamacpp.models import shared
+from tests.support import ASK, TEMPLATE_WITH_EMPTY_THINK, TOOLS, tokenizer
+
+
+def test_one_file_gives_the_vocabulary_and_the_template(capfd):
+    mask = ToolMask.from_pretrained(file_of(), TOOLS)
+    original = ToolMask(TOKENIZER, TOOLS, template=TEMPLATE_WITH_EMPTY_THINK)
+    model = LlamaCpp(file_of())
+    ours, theirs = (m.generate(model, ASK, "required", max_new_tokens=30) for m in (mask, original))
+    assert ours == theirs and ours.usage.prompt_tokens == theirs.usage.prompt_tokens
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_tokenizer_that_is_rebuilt_wrongly_is_asked_for_by_name(tmp_path, granite):
+    path = write(tmp_path / "a.gguf", tok=granite, tensors={}, **{"tokenizer.ggml.pre": "viking"})
+    with pytest.raises(MaskingError, match=r"another way than llama.cpp.*--tokenizer"):
+        ToolMask.from_pretrained(path, TOOLS)
+
+
+def test_a_mask_with_another_tokenizer_is_refused_before_the_first_step():
+    mask = ToolMask(tokenizer("sentencepiece"), TOOLS)
+    for use in (mask.generate, mask.stream, mask.rank):
+        with pytest.raises(MaskingError, match="tokenizer is not the model's"):
+            use(shared(), ASK, "required")
+
+
+DAMAGE = {
+    "not a GGUF file": lambda data: b"<!DOCTYPE html>" + data,
+    "starts with b''": lambda data: b"",
+    "Git LFS": lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+    "version": lambda data: data[:4] + b"\xff\0\0\0" + data[8:],
+    "download it again": lambda data: data[:300],
+    "not within the file bounds": lambda data: data[:-500],
+}
+
+
+@pytest.mark.parametrize("says", DAMAGE)
+def test_a_damaged_file_is_an_error_that_names_the_cause(tmp_path, says):
+    (tmp_path / "a.gguf").write_bytes(DAMAGE[says](file_of().read_bytes()))
+    with pytest.raises(MaskingError, match=says):
+        LlamaCpp(tmp_path / "a.gguf")
+
+
+def test_a_missing_or_foreign_file_is_an_error(tmp_path):
+    broken = weights() | {"output.bias": np.full(len(TOKENIZER), np.nan, np.float32)}
+    for path, says in [
+        (tmp_path / "no.gguf", "No such file"),
+        (tmp_path, "Is a directory"),
+        (write(tmp_path / "a.gguf", architecture="novel"), "unknown model architecture"),
+        (write(tmp_path / "b.gguf", tensors={}), "token_embd"),
+        (write(tmp_path / "c.gguf", tensors=broken), "not numbers"),
+        (7, "not a int"),
+    ]:
+        with pytest.raises(MaskingError, match=says):
+            LlamaCpp(path)
+    with pytest.raises(MaskingError, match="No such file"):
+        ToolMask.from_pretrained(tmp_path / "no.gguf", TOOLS)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"window": 0}, {"window": 10**6}, {"threads": 0}, {"gpu_layers": "all"}, {"cache_bytes": -1}],
+    ids=str,
+)
+def test_a_bad_keyword_is_named(keywords):
+    with pytest.raises(MaskingError, match=next(iter(keywords))):
+        LlamaCpp(file_of(), **keywords)
+
+
+def test_without_the_library_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(MaskingError, match=r"\[llamacpp\]"):
+        library.__wrapped__()
+
+
+def test_the_command_line_takes_a_file_and_keeps_its_prompt_on_disk(tmp_path, capsys):
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    command = ["call", "Close it", "--tools", str(tmp_path / "tools.json"), "--json"]
+    command += ["--allow", "browser_close", "--max-calls", "1", "--model", str(file_of())]
+    turns = []
+    for _ in range(2):
+        assert main([*command, "--cache-dir", str(tmp_path / "cache")]) == 0
+        turns.append(json.loads(capsys.readouterr().out))
+    assert [turn["calls"][0]["name"] for turn in turns] == ["browser_close"] * 2
+    assert turns[0]["usage"]["cached_tokens"] == 0 and turns[1]["usage"]["cached_tokens"] > 500
+
+
+def test_the_demo_runs_on_a_file(capsys):
+    assert main(["demo", "--model", str(file_of())]) == 0
+    assert "Choice.none()" in capsys.readouterr().out
