@@ -48,7 +48,7 @@ def test_fifty_steps_compute_little_more_than_their_context(kind, options):
             assert turn.usage.completion_tokens == len(turn.ids)
             computed += len(prompt) - turn.usage.cached_tokens
             context, prompt = prompt + turn.ids, after(prompt, turn, f"result {number}")
-    assert computed < fed(passes) <= 1.05 * len(context)
+    assert computed < fed(passes) <= 1.3 * len(context)
 
 
 @pytest.mark.parametrize("device", DEVICES)

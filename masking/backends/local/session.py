@@ -18,9 +18,9 @@ from masking.decoding.runner import LONGEST_PASS, Runner
 from masking.decoding.writer import Writer
 from masking.turn import Event, Progress, Turn, Usage
 
-# A conversation promises to compute little more than its context, and a refused guess is computed
-# in vain. So guesses may cost this share of the tokens that the session has computed and kept.
-_GUESSES = 0.03
+# A refused guess is computed in vain. So that a conversation computes little more than its context,
+# guesses may cost this share of the tokens that it has computed and kept, and some to begin with.
+_GUESSES, _FIRST_GUESSES = 0.25, 32
 _NO_STORE = Store(0)
 
 
@@ -85,7 +85,7 @@ class LocalSession(Session):
     exact: ExactCache
     spliced: SplicedCache
     store: Store
-    spare: float = 0.0
+    spare: float = _FIRST_GUESSES
 
     @property
     def window(self) -> int | None:
