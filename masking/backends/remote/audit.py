@@ -9,6 +9,8 @@ import json
 from jsonschema import Draft202012Validator, validators
 
 from masking.constraint import Constraint
+from masking.constraint.answer import Answer
+from masking.schema.export import Json
 from masking.turn import (
     ArgumentsDelta,
     CallEnd,
@@ -58,28 +60,47 @@ class Audit:
             case CallEnd(RejectedCall() as call) if call.reason != "cut_off":
                 return self._in_call(call)
             case Turn() if event.finish != "length":
-                if any(call.reason == "cut_off" for call in event.rejected):
-                    return "the end of its turn inside a call"
-                if self._calls_only and not self._calls:
-                    return "no call"
+                return self._in_turn(event)
         return None
+
+    def _in_turn(self, turn: Turn) -> str | None:
+        constraint = self._constraint
+        for rejected in turn.rejected:
+            # To a tag, every end but the server's own is text, which a JSON string may hold.
+            if rejected.reason == "cut_off" and len(constraint.ends) == 1:
+                return "the end of its turn inside a call"
+            if rejected.reason == "invalid_answer":
+                return self._in_answer(rejected.text)
+        return "no call" if self._calls_only and not self._calls else None
 
     def _in_call(self, call: RejectedCall) -> str | None:
         if call.reason == "unparsable" and self._constraint.format.parameters:
-            return None  # A tag can't tell a closer's token from text that spells it.
+            return None  # Raw text can run into its closer, and so be read in two ways.
         if not (call.name and self._arguments):
             return "a call that is not a name and its arguments"
-        enforced = _Enforced(self._constraint.tag_schema(call.name))
         try:
-            # xgrammar lets a raw tab into a string with a length limit, but never a NaN.
-            text = "".join(self._arguments)
-            arguments = json.loads(text, strict=False, parse_int=_capped, parse_constant=int)
-            valid = enforced.is_valid(arguments)
-        except RecursionError:  # The call is rejected anyway, as nesting too deeply.
-            return None
+            valid = _matches("".join(self._arguments), self._constraint.tag_schema(call.name))
         except ValueError:
             return "a call that is not JSON"
         return None if valid else f"arguments that {call.name} doesn't take"
+
+    def _in_answer(self, text: str) -> str | None:
+        answer = Answer(self._constraint.choice, extra_keys=self._constraint.catalog.extra_keys)
+        try:
+            valid = _matches(text, answer.plain_schema())
+        except ValueError:
+            return "an answer that is not JSON"
+        return None if valid else "an answer that its schema doesn't take"
+
+
+def _matches(text: str, schema: Json) -> bool:
+    """Whether a tag for `schema` may have let `text` through. Raises ValueError if it's no JSON."""
+    try:
+        # xgrammar lets a raw tab into a string with a length limit, but never a NaN.
+        value = json.loads(text, strict=False, parse_int=_capped, parse_constant=int)
+        return bool(_Enforced(schema).is_valid(value))
+    except RecursionError:  # It is rejected anyway, as nesting too deeply.
+        return True
 
 
 def _capped(digits: str) -> int:

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from masking.choice import Choice
+from masking.constraint.answer import Answer
 from masking.constraint.tags import parts
 from masking.constraint.tags.parameters import ParameterTags, is_json
 from masking.constraint.tags.parts import Part, const, one_of, optional, repeat, sequence
@@ -43,6 +44,7 @@ class Tags:
         # A tag can ban only text, not tokens, so it bans the few that text has no use for.
         role_markers = re.findall(r"<[^<>]+>|\[[^][]+\]", form.after_user.header)
         self._markers = {*vocabulary.tags, *role_markers} - {form.end}
+        self._ends = {form.end, form.end_of_calls, *form.other_ends}
         self._banned = self._markers | {opening.opener for opening in self._openings} - {""}
 
     def of(self, choice: Choice, names: list[str], after: str = "") -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Tags:
         newlines = repeat(const("\n"), 0, 2)
         if think:
             budget = {} if think is True else {"max_tokens": think}
-            thought = parts.text_without([*self._banned, form.think_close]) | budget
+            thought = parts.text_without([*self._banned, *self._ends, form.think_close]) | budget
             rest = sequence(thought, self._spelled(form.think_close), newlines)
             return rest if after else optional(self._spelled(form.think_open), rest)
         empty = form.after_user.empty_think.rstrip()
@@ -79,20 +81,24 @@ class Tags:
 
     def _after_think(self, choice: Choice, names: list[str]) -> Part:
         form = self._format
-        text = sequence(self._spelled(form.before_answer), self._text)
+        said = self._text if choice.answer is None else self._answer(choice)
+        text = sequence(self._spelled(form.before_answer), said)
         answer = sequence(text, self._spelled(form.after_answer))
         if choice.mode == "none":
             return answer
         calls = self._calls(choice, names)
         if choice.mode != "auto":
             return calls
-        if form.after_text is None:
+        if form.after_text is None or choice.answer is not None:
             return one_of([answer, calls])
         if form.after_text.strip() or form.before_answer:
             return one_of([answer, sequence(optional(text, self._spelled(form.after_text)), calls)])
         if form.after_answer:
             return sequence(text, one_of([const(self._spelled(form.after_answer)), calls]))
         return sequence(text, optional(calls))
+
+    def _answer(self, choice: Choice) -> Part:
+        return parts.json_value(Answer(choice, extra_keys=self._catalog.extra_keys).plain_schema())
 
     @property
     def _text(self) -> Part:
@@ -166,8 +172,7 @@ class Tags:
             if "value" not in begin or "value" not in end:  # A tag's ends can hold no blank.
                 return sequence(begin, content, end)
             return {"type": "tag", "begin": begin["value"], "content": content, "end": end["value"]}
-        banned = self._markers | {form.end, form.end_of_calls}
-        parameters = ParameterTags(form, schema, banned, self._spelled)
+        parameters = ParameterTags(form, schema, self._markers | self._ends, self._spelled)
         some = parameters.some()
         ways = [sequence(literal(after_name), some, end)] if some else []
         ways += [literal(form.no_arguments or "", last=True)] if parameters.may_be_none else []
