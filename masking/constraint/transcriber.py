@@ -104,7 +104,7 @@ class Transcriber:
             self._head = compiled(loosely(surround.before.rstrip()) + rb"\s*(?=\{)")
             self._tail = compiled(loosely(surround.after))
         self._colon, self._comma = form.notation.colon.encode(), form.notation.comma.encode()
-        ends = [*self._quotes, *self._key_ends, self._colon * form.notation.bare_keys]
+        ends = [*self._quotes, *self._key_ends, self._colon.rstrip() * form.notation.bare_keys]
         self.marks = {end[-1:] for end in ends if end}
         self._value_markers = lru_cache(None)(self._find_value_markers)
 
@@ -274,9 +274,11 @@ class Transcriber:
         return at._replace(part=Part.BARE_KEY), b'"', 0
 
     def _read_bare_key(self, at: Spot, data: bytes) -> _Step:
-        text, colon, _ = search(finder(self._colon), data)
+        # A space after the colon is forced, which would be too late to ban a repeated key.
+        text, colon, _ = search(finder(self._colon.rstrip()), data)
         if colon:
-            return at._replace(part=Part.VALUE), _escaped(text) + b'": ', len(text + colon)
+            written = _escaped(text) + b'":' + b" " * (colon == self._colon)
+            return at._replace(part=Part.VALUE), written, len(text + colon)
         return (at, _escaped(text), len(text)) if text else None
 
     _READERS: ClassVar[dict[Part, Callable[[Transcriber, Spot, bytes], _Step]]] = {

@@ -6,8 +6,12 @@ from functools import cache
 import pytest
 
 from masking import ArgumentsDelta, Choice, MaskingError, ToolMask
+from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import Call, write_calls
+from tests.formats.drawn import source_of, tokenizer_with, turn_text
 from tests.formats.support import OWN, exchange, tokenizer_for
+from tests.formats.test_drawn import START
+from tests.formats.turns import Turns
 from tests.support import ASK, tool
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -126,6 +130,23 @@ def test_invalid_arguments_are_masked_and_rejected(name):
 )
 def test_a_key_comes_once(name, call):
     assert not model(name).passes(model(name).calls(call).replace("KEY", "url"))
+
+
+@pytest.mark.parametrize("colon", [":", ": "])
+def test_a_nested_key_without_quotes_comes_once(colon):
+    around = ValueLiterals("=", "")
+    parameters = Parameters("", ",", around, around, Notation())
+    notation = Notation("<|q|>", "none", colon=colon, bare_keys=True)
+    form = CallFormat(
+        *(START, START, "<|end|>", "<|end|>"),
+        **{"before_name": "CALL ", "after_name": "(", "after_arguments": ")", "no_arguments": "()"},
+        parameters=parameters,
+        notation=notation,
+    )
+    one = Turns(tokenizer_with("bytes"), TOOLS, template=source_of(form))
+    turn = turn_text(form, [write(any={"k": 1, "kk": 2})[:2]])
+    assert one.calls(turn) == [write(any={"k": 1, "kk": 2})[:2]]
+    assert one.blocked(turn.replace("kk", "k")).endswith(", k:")
 
 
 @every_family
