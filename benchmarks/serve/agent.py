@@ -25,6 +25,7 @@ from openai import AsyncOpenAI
 
 def main(url: str, steps: int, new_lists: bool) -> None:
     requests: list[dict[str, int]] = []
+    page = 0
 
     class Count(RunHooks):  # type: ignore[misc]
         async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
@@ -34,14 +35,13 @@ def main(url: str, steps: int, new_lists: bool) -> None:
 
     def next_page() -> str:
         """Read the next page of the stock report."""
-        page = len(requests)
+        nonlocal page
+        page += 1
         return f"Page {page} of {steps}: aisle {page} holds {37 * page % 101} crates."
 
     def only_at(step: int) -> Any:
         name = f"read_page_{step + 1}"
-        return function_tool(
-            next_page, name_override=name, is_enabled=lambda *_: len(requests) == step
-        )
+        return function_tool(next_page, name_override=name, is_enabled=lambda *_: page == step)
 
     set_tracing_disabled(True)
     agent = Agent(

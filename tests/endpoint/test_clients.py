@@ -12,13 +12,19 @@ from pathlib import Path
 import pytest
 
 URL = os.environ.get("MASKING_SERVE_URL", "")
-PYTHON = os.environ.get("MASKING_CLIENTS_PYTHON", sys.executable)
+PYTHON = os.path.abspath(os.environ.get("MASKING_CLIENTS_PYTHON", sys.executable))
 pytestmark = pytest.mark.skipif(not URL, reason="MASKING_SERVE_URL is not set")
 
 PAGE = (Path(__file__).parents[2] / "docs" / "serve.md").read_text(encoding="utf-8")
 SECTIONS = PAGE.split("\n## Clients")[1].split("\n## ")[0].split("\n### ")
 START, *RECIPES = (re.search(r"```python\n(.*?)```", part, re.DOTALL)[1] for part in SECTIONS)
 TITLES = [section.partition("\n")[0] for section in SECTIONS[1:]]
+# A framework may write to the terminal too, so what a recipe prints goes to a file.
+KEEP = """
+def print(answer):
+    with open("answers", "a") as answers:
+        answers.write(ascii(answer) + "\\n")
+"""
 NO_TELEMETRY = {
     **dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_DISABLE_TELEMETRY"), "1"),
     **dict.fromkeys(("LANGSMITH_TRACING", "LOGFIRE_SEND_TO_LOGFIRE"), "false"),
@@ -30,7 +36,7 @@ NO_TELEMETRY = {
 def test_the_tools_result_reaches_the_answer_whole_and_streamed(recipe, tmp_path):
     key = os.environ.get("MASKING_SERVE_KEY", "none")
     script = tmp_path / "recipe.py"  # smolagents reads a tool's source.
-    script.write_text(f"{START}\nURL, KEY = {URL!r}, {key!r}\n{recipe}", encoding="utf-8")
-    printed = subprocess.check_output([PYTHON, script], env=os.environ | NO_TELEMETRY, text=True)
-    whole, streamed = printed.splitlines()
+    script.write_text(f"{START}\nURL, KEY = {URL!r}, {key!r}\n{KEEP}\n{recipe}", encoding="utf-8")
+    subprocess.run([PYTHON, script], env=os.environ | NO_TELEMETRY, cwd=tmp_path, check=True)
+    whole, streamed = (tmp_path / "answers").read_text(encoding="utf-8").splitlines()
     assert "17" in whole and "17" in streamed
