@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     with listen(args.host, args.port, key) as listener:
         plain = load_mask(args, NO_TOOLS)
         service = Service(
-            load_backend(args),
+            load_backend(args, stepwise=True),
             plain,
             args.model,
             exact=args.exact,
@@ -35,6 +35,9 @@ def run(args: argparse.Namespace) -> None:
             upstream=args.server is not None,
         )
         _start_log()
+        # A forward pass gives up the GIL at each operation. While another thread parses a request,
+        # it waits this long to get it back each time, and the default is 5 ms.
+        sys.setswitchinterval(2e-4)
         cache = "keeps the history's cache" if service.splices else "computes the history again"
         logging.getLogger("masking.serve").info(
             "Serving %s at %s. A change of tools %s.", args.model, base_url(listener), cache

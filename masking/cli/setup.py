@@ -47,8 +47,12 @@ def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = Fals
     )
 
 
-def load_backend(args: argparse.Namespace) -> Model:
-    """`--model` on a server, in llama.cpp or in transformers, with those flags that were given."""
+def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Model:
+    """`--model` on a server, in llama.cpp or in transformers, with those flags that were given.
+
+    Args:
+        stepwise: a turn must pause between its tokens, which it can't in `model.generate`.
+    """
     from masking.backends.llamacpp.file import is_gguf
 
     def given(*names: str) -> dict[str, Any]:
@@ -65,8 +69,16 @@ def load_backend(args: argparse.Namespace) -> Model:
         return Server(args.server, args.model)
     if not is_gguf(args.model):
         from masking.backends.transformers.backend import Local
+        from masking.backends.transformers.settings import drop_slow_defaults
 
-        return Local(load_model(args.model, args.device), **given("cache_dir", "cache_bytes"))
+        model = load_model(args.model, args.device)
+        if stepwise and (dropped := drop_slow_defaults(model)):
+            warnings.warn(
+                f"Ignoring {', '.join(dropped)} in the model's generation config, under which a "
+                "turn could be neither streamed nor stopped.",
+                stacklevel=1,
+            )
+        return Local(model, **given("cache_dir", "cache_bytes"))
     from masking.backends.llamacpp.backend import LlamaCpp
 
     if args.device not in (None, "cpu"):

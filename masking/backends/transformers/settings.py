@@ -111,5 +111,15 @@ class Settings:
                 raise MaskingError(f"{name!r} is no generation option. {near}")
 
 
+def drop_slow_defaults(model: Any) -> list[str]:
+    """Take out of its generation config, and name, what would hand each turn to `generate`."""
+    config, ours = model.generation_config, _FAST - {"num_return_sequences"} | _INERT
+    off = [*_OFF.items(), ("num_return_sequences", 1), ("cache_implementation", "hybrid")]
+    dropped = [n for n, value in _set_in(config).items() if n not in ours and (n, value) not in off]
+    for name in dropped:
+        setattr(config, name, None)
+    return dropped
+
+
 def _set_in(config: Any) -> dict[str, Any]:
     return {name: value for name in _KNOWN if (value := getattr(config, name, None)) is not None}
