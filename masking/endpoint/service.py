@@ -69,7 +69,7 @@ class Service:
         self._masks, self._histories = Masks(plain), Histories()
         session = self._session(None)
         self.window = min(filter(None, (window, session.window)), default=None)
-        self.splices = not exact and session.splices
+        self.splices = not exact and plain._chat.has_head and session.splices
 
     def prepare(self, body: bytes) -> Job:
         """All that can be wrong with a request is raised here, before any reply has begun."""

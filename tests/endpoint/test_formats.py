@@ -44,9 +44,10 @@ def test_a_history_that_is_not_ours_reads_as_under_exact(parts):
 
 def test_a_loop_has_the_ids_of_a_conversation(parts):
     model, plain, mask = parts
-    if not mask._chat.has_head:
-        pytest.skip("The template moves its tools, so each request is rendered as a whole.")
     service, messages = Service(Local(model), plain, "tiny"), [*ASK]
+    assert service.splices == mask._chat.has_head  # It is what the log says at the start.
+    if not service.splices:
+        pytest.skip("The template moves its tools, so each request is rendered as a whole.")
     conversation = Conversation(model, mask, messages=ASK)
     for _ in range(3):
         job = prepare(service, messages=messages, tool_choice="required", parallel_tool_calls=False)
