@@ -32,6 +32,8 @@ UNREADABLE = (PydanticUserError, NameError, TypeError, ValueError)
 _Kind = inspect.Parameter
 _HEX = "[0-9a-f]"
 _DECIMAL = r"^-?\d+(\.\d+)?([eE][+-]?\d{1,3})?$"
+# A key is always text, and these are the texts from which pydantic makes each type.
+_KEYS = {"int": r"^-?\d+$", "float": _DECIMAL, "decimal": _DECIMAL, "bool": "^(true|false)$"}
 _NAIVE_DATETIME = rf"^{DATE}T([01]\d|2[0-3]):[0-5]\d:[0-5]\d$"
 
 
@@ -43,6 +45,10 @@ class Signature:
         self.inner = self.layers[-1]
         partials = [layer for layer in self.layers if isinstance(layer, partial)]
         keywords = {name for layer in partials for name in layer.keywords}
+        self.bound: set[str] = set()
+        self.parameters: list[inspect.Parameter] = []
+        if self.is_record:  # Its fields are its arguments, and a TypedDict has no signature.
+            return
         # Given `__wrapped__`, inspect would look past a partial and show what it binds by position.
         bare = partial(self.inner, *(a for p in partials[::-1] for a in p.args))
         whole = inspect.signature(bare if partials else function).parameters
@@ -156,7 +162,8 @@ def describe(source: Callable[..., Any], name: str = "") -> dict[str, Any]:
     for argument, text in arguments.items():
         field = schema.get("properties", {}).get(keys.get(argument, argument))
         if isinstance(field, dict) and text:
-            field.setdefault("description", text)
+            known = field.setdefault("description", text)  # From a `Field`, or `Annotated`.
+            field["description"] = known if text in known else f"{known}\n{text}"
         elif field is None and argument not in signature.bound and (text or " " in argument):
             description += f"\n\n{argument}: {text}".removesuffix(": ")  # Such as `**options`.
     _warn_if_uncallable(name, signature, schema)
@@ -284,8 +291,8 @@ class _ToolSchema(GenerateJsonSchema):
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         made = super().dict_schema(schema)
-        if schema.get("keys_schema", {}).get("type") == "int":
-            made["propertyNames"] = {"pattern": r"^-?\d+$"}
+        if pattern := _KEYS.get(schema.get("keys_schema", {}).get("type")):
+            made["propertyNames"] = {"pattern": pattern}
         return made
 
     def literal_schema(self, schema: Any) -> dict[str, Any]:

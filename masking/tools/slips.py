@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from masking.schema.keywords import KEYWORDS, TYPES, subschemas
@@ -20,26 +21,57 @@ _ANY_TYPE = ("any", "type_unspecified")
 _SNAKE_CASE = {re.sub("[A-Z]", r"_\g<0>", name).lower(): name for name in KEYWORDS}
 _BOUND = re.compile("(min|max)(imum|Items|Length|Properties)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?")
-_NOT_ARGUMENTS = ("$", "x-")
+_REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
+# What generators write about a schema. Any of these words can be an argument's name too.
+_ANNOTATIONS = frozenset(
+    {
+        *("default", "example", "examples", "contentSchema", "definitions", "defs", "returns"),
+        *("annotations", "metadata", "meta", "_meta", "externalDocs", "discriminator", "xml"),
+    }
+)
+# A schema that has one of these says which keys it takes.
+_ABOUT_KEYS = (
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
+    *("propertyNames", "allOf", "anyOf", "oneOf", "if", "$ref"),
+)
 
 
 def mend(schema: Any) -> Any:
     """Correct a tool's schema in place, and return it."""
     if isinstance(schema, dict):
+        steps = {step for ref in _REFERENCE.findall(json.dumps(schema)) for step in ref.split("/")}
         _gather_properties(schema)
         pending = [schema]
         while pending:
-            _mend_one(each := pending.pop())
+            _mend_one(each := pending.pop(), steps)
             pending += (inner for _, inner in subschemas(each))
     return schema
 
 
+def names_its_keys(schema: Mapping[str, Any]) -> bool:
+    """Whether a schema of arguments says anything of their names."""
+    return any(
+        _SNAKE_CASE.get(key, key) in _ABOUT_KEYS and value is not None and value is not False
+        for key, value in schema.items()
+    )
+
+
+def unread_keys(schema: Mapping[str, Any]) -> list[str]:
+    """In a schema that names no arguments, the keys that may have been meant to."""
+    if "properties" in schema or names_its_keys(schema) or _loose_arguments(schema):
+        return []
+    texts = ("title", "description", "id", "name", "contentEncoding", "contentMediaType")
+    known = (*KEYWORDS, *_SNAKE_CASE, *_ANNOTATIONS, *texts)
+    return [
+        key
+        for key, value in schema.items()
+        if isinstance(value, str | list | Mapping) and value and key not in known and _is_free(key)
+    ]
+
+
 def _gather_properties(schema: dict[str, Any]) -> None:
     """Read `{"city": {"type": "string"}}` as the properties that it was meant to be."""
-    if "properties" in schema or "$ref" in schema:
-        return
-    loose = [key for key, value in schema.items() if _is_argument(key, value)]
-    if set(loose) - {*KEYWORDS, "contentSchema", "default", "example"}:
+    if loose := _loose_arguments(schema):
         values = {key: schema.pop(key) for key in loose}
         schema["type"] = "object"
         schema["properties"] = {
@@ -47,16 +79,36 @@ def _gather_properties(schema: dict[str, Any]) -> None:
         }
 
 
+def _loose_arguments(schema: Mapping[str, Any]) -> list[str]:
+    """The keys of a schema that is only a map of properties. A valid schema has none."""
+    if names_its_keys(schema):
+        return []
+    loose = [key for key, value in schema.items() if _is_free(key) and _is_argument(key, value)]
+    # An argument may be named `items` or `format`. Only the latter can't be read as the keyword.
+    sure = [key for key in loose if not (key in KEYWORDS and KEYWORDS[key].test(schema[key]))]
+    if isinstance(schema.get("type"), str):
+        sure = [key for key in sure if key not in _ANNOTATIONS]
+    if not any(schema[key] and key not in ("default", "example", "contentSchema") for key in sure):
+        return []
+    return loose
+
+
+def _is_free(key: object) -> bool:
+    return isinstance(key, str) and not key.startswith(("$", "x-"))
+
+
 def _is_argument(key: str, value: Any) -> bool:
-    if key.startswith(_NOT_ARGUMENTS) or key.endswith("Properties"):
-        return False
     if isinstance(value, str):
         return key not in ("type", "title", "description") and value in _TYPE_NAMES
     signs = ("type", "description", "enum", "anyOf", "oneOf", "$ref")
-    return isinstance(value, dict) and any(isinstance(value.get(s), str | list) for s in signs)
+    if not isinstance(value, Mapping):
+        return False
+    is_any_value = not value and key not in KEYWORDS and key not in _ANNOTATIONS
+    return is_any_value or any(isinstance(value.get(sign), str | list) for sign in signs)
 
 
-def _mend_one(schema: dict[str, Any]) -> None:
+def _mend_one(schema: dict[str, Any], steps: set[str]) -> None:
+    """`steps` are the keys that some `$ref` leads through, which must keep their names."""
     # A dumped SDK object has a null for each field that isn't set, `default` among them.
     if any(schema[key] is None and key != "const" for key in KEYWORDS.keys() & schema.keys()):
         for key in [key for key, value in schema.items() if value is None]:
@@ -73,14 +125,17 @@ def _mend_one(schema: dict[str, Any]) -> None:
             del schema["type"]
         else:
             schema["type"] = names if isinstance(written, list) else names[0]
-    for key in [key for key in schema if "_" in key and key in _SNAKE_CASE]:
-        schema.setdefault(_SNAKE_CASE[key], schema.pop(key))
+    for key in [key for key in schema if "_" in key and key in _SNAKE_CASE and key not in steps]:
+        # Under this spelling any value is valid, as an annotation. It mustn't become an error.
+        name = _SNAKE_CASE[key]
+        if name not in schema and KEYWORDS[name].test(_as_number(schema[key])):
+            schema[name] = schema.pop(key)
     for key, value in schema.items():
         if isinstance(value, str) and _BOUND.fullmatch(key):
             schema[key] = _as_number(value)  # Protocol buffers write a 64-bit number as text.
     if schema.get("properties") == []:  # PHP and Lua can't tell an empty object from a list.
         schema["properties"] = {}
-    if isinstance(schema.get("defs"), dict):
+    if isinstance(schema.get("defs"), dict) and "defs" not in steps:
         schema.setdefault("$defs", schema.pop("defs"))
     if str(schema.get("ref")).startswith("#/defs/"):
         schema["$ref"] = schema.pop("ref").replace("defs", "$defs", 1)

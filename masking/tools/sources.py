@@ -1,16 +1,26 @@
 """The shapes in which APIs, SDKs and registries write tools, and what is mistaken for them."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 MAPPING = (dict, Mapping)  # A dict is told apart several times as quickly on its own.
+_AROUND_A_SCHEMA = {"schema", "jsonSchema", "json_schema", "parameters", "inputSchema"}
 
 
 def json_schema(given: Any) -> Any:
-    """A schema as it is given, out of Bedrock's `{"json": ...}`, or from a class or a list."""
+    """A schema as it is given, out of a wrapper such as Bedrock's, or from a class or a list."""
     match given:
-        case {"json": {"properties": _} | {"type": "object"} as schema} if len(given) == 1:
+        case {"json": str(text)} if len(given) == 1 and text.lstrip().startswith("{"):
+            with suppress(ValueError):  # Bedrock's streaming API takes the schema as text.
+                return json.loads(text)
+        case {"json": {**schema}} if len(given) == 1 and schema.get("type", "object") == "object":
             return schema
+        case {**wrapper} if len(wrapper) == 1 and wrapper.keys() <= _AROUND_A_SCHEMA:
+            (inner,) = wrapper.values()
+            if isinstance(inner, MAPPING) and "properties" in inner:
+                return inner
         case type():
             from masking.tools.signatures import describe  # pydantic is slow to import.
 
@@ -66,9 +76,10 @@ class Shape(NamedTuple):
 
 # If a tool has several of these keys, the earliest counts.
 SHAPES = {
+    "JSON-RPC": Shape(("result",)),
     "OpenAI": Shape(("tools", "functions"), ("function",), ("parameters",)),
     "Anthropic": Shape(arguments=("input_schema",)),
-    "MCP": Shape(("result",), arguments=("inputSchema",)),
+    "MCP": Shape(arguments=("inputSchema",)),
     "Bedrock": Shape(("toolConfig",), ("toolSpec",)),
     "Gemini": Shape(
         ("functionDeclarations", "function_declarations"),
@@ -85,9 +96,17 @@ ARGUMENTS = {key: shape.read for shape in SHAPES.values() for key in shape.argum
 USUAL = ("parameters", "input_schema", "inputSchema")
 """The keys that only a tool has, and under which nothing but its arguments may stand."""
 
+DESCRIPTIONS = ("description", "desc", "Description", "summary")
+CURSORS = (
+    *("nextCursor", "next_cursor", "nextPageToken", "next_page_token", "nextToken"),
+    *("has_more", "hasMore"),
+)
+"""The keys by which a list says that it has more pages."""
+
 HARMLESS = frozenset(
     {
-        *("name", "description", "type", "title", "strict", "tags", "metadata", "_meta", "meta"),
+        *DESCRIPTIONS,
+        *("name", "type", "title", "strict", "tags", "metadata", "_meta", "meta"),
         *("annotations", "icons", "execution", "cache_control", "allowed_callers"),
         *("examples", "input_examples", "outputSchema", "output_schema", "returns"),
         *("response", "responseJsonSchema", "response_json_schema"),

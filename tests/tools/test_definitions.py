@@ -42,6 +42,11 @@ DEFINITIONS = {
         "parameters": {"type": "object", "properties": SCHEMA["properties"]},
         "required": ["url"],
     },
+    "an empty schema first": {**NAMED, "parameters": {}, "inputSchema": SCHEMA},
+    "the same schema twice": {**NAMED, "parameters": SCHEMA, "inputSchema": SCHEMA},
+    "a wrapped schema": {**NAMED, "parameters": {"jsonSchema": SCHEMA}},
+    "Bedrock's schema as text": {**NAMED, "inputSchema": {"json": serialised(SCHEMA)}},
+    "desc": {"name": "open", "desc": "Opens.", "parameters": SCHEMA},
     "description outside": {
         "description": "Opens.",
         "function": {"name": "open", "parameters": SCHEMA},
@@ -57,6 +62,12 @@ HOLDERS = {
     "Gemini": {"tools": [{"functionDeclarations": [MCP], "googleSearch": None}]},
     "Bedrock": {"toolConfig": {"tools": [DEFINITIONS["Bedrock"], {"cachePoint": {}}]}},
     "a map": {"open": {"description": "Opens.", "parameters": SCHEMA}},
+    "a map of Chat's shape": {
+        "open": {"function": {"description": "Opens.", "parameters": SCHEMA}}
+    },
+    "an empty list first": {"tools": [], "functions": [MCP]},
+    "a status beside the list": {"result": "ok", "tools": [MCP]},
+    "one tool beside a note": {"tools": MCP, "info": {"description": "A server."}},
     "a tuple": (MCP,),
     "dict values": {"open": MCP}.values(),
 }
@@ -112,8 +123,31 @@ def test_a_field_that_may_hold_the_arguments_is_named(field):
 
 
 @pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({**MCP, "parameters": {"properties": {"a": {}}}}, "/inputSchema is ignored"),
+        ({**NAMED, "parameters": {"type": "object"}, "properties": {"a": {}}}, "'properties'"),
+        ({**NAMED, "parameters": {"Properties": {"a": {}}}}, "'Properties' in it is no keyword"),
+        ({**NAMED, "parameters": {"url": "The page."}}, "'url' in it is no keyword"),
+        ({**MCP, "required": ["oauth"]}, "'required' beside its schema"),
+        ({**NAMED, "version": "1", "dependencies": ["a"]}, "'dependencies' is ignored"),
+        ({"tools": [MCP], "functions": [{"name": "other"}]}, "only 'tools' is read"),
+        ({"tools": [MCP], "has_more": True}, "has_more: true"),
+    ],
+)
+def test_what_is_not_read_gets_a_warning_and_the_tool_still_loads(given, cause):
+    with pytest.warns(UserWarning, match=cause):
+        (tool,) = as_tools([given])
+    assert tool.name == "open" and "oauth" not in tool.document
+
+
+@pytest.mark.parametrize(
     "page",
-    [{"tools": [MCP], "nextCursor": "2"}, types.ListToolsResult(tools=[SDK], nextCursor="2")],
+    [
+        {"tools": [MCP], "nextCursor": "2"},
+        {"result": {"tools": [MCP]}, "nextPageToken": "2"},
+        types.ListToolsResult(tools=[SDK], nextCursor="2"),
+    ],
 )
 def test_a_list_that_has_more_pages_gets_a_warning(page):
     with pytest.warns(UserWarning, match="cursor '2'"):

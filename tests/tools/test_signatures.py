@@ -190,6 +190,30 @@ def test_what_follows_the_arguments_stays_in_the_description(style):
     assert tool.parameters["properties"]["path"]["description"] == "Which\none."
 
 
+@pytest.mark.parametrize(
+    ("docstring", "description", "argument"),
+    [
+        ("\nReturns:\n    The sky.", "Returns:\n    The sky.", "A name."),
+        (":type city: str\n:return: The sky.", ":return: The sky.", "A name."),
+        ("Look.\n\nArgs:\n    - `city` (str): In English.", "Look.", "A name.\nIn English."),
+        ("Look.\n\nArgs:\n    city: A name.", "Look.", "A name."),
+        (
+            "Look.\n\nParameters\n----------\ncity : {'a', 'b'}\n\n"
+            "Returns\n-------\nstr\n    It.\n\nlist of str\n    More.\n\nAsk only once.",
+            "Look.\n\nAsk only once.",
+            "A name.\nOne of {'a', 'b'}.",
+        ),
+    ],
+)
+def test_no_words_for_the_model_are_lost(docstring, description, argument):
+    def sky(city: Annotated[str, Field(description="A name.")]): ...
+
+    sky.__doc__ = docstring
+    (tool,) = as_tools(sky)
+    assert tool.description == description
+    assert tool.parameters["properties"]["city"]["description"] == argument
+
+
 class Leg(BaseModel):
     to: Annotated[str, "Where to."]
 

@@ -46,6 +46,11 @@ def test_a_slip_is_read_as_it_was_meant(given, meant):
         {"properties": {"type": {"enum": [{"type": "STRING", "items": None}]}, "min_items": {}}},
         {"type": "object", "additionalProperties": TEXT, "x-origin": {"type": "a"}},
         {"title": "string", "not": {"type": "array"}},
+        {"type": "object", "returns": TEXT},
+        {"anyOf": [{"properties": {"a": TEXT}}], "docs": {"description": "More."}},
+        {"properties": {"v": {"$ref": "#/defs/a"}}, "defs": {"a": TEXT}},
+        {"properties": {"v": {"max_length": "none", "min_length": None, "min_items": -1}}},
+        {"properties": {"v": {"max_length": 3, "maxLength": 5}}},
     ],
 )
 def test_a_valid_schema_is_left_as_it_is(schema):
@@ -65,6 +70,17 @@ def test_a_bare_map_of_properties_is_enforced(schema):
     calls = [{"topic": "a", "type": 1}, {"topic": 1}, {"other": "a"}]
     allowed = [passes(mask, tokenizer, "required", support.call("t", each)) for each in calls]
     assert allowed == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"format": TEXT, "pattern": TEXT},
+        {"a": TEXT, "items": TEXT, "b": {}, "userProperties": TEXT},
+    ],
+)
+def test_a_bare_map_keeps_every_argument_whatever_its_name(arguments):
+    assert mended(arguments) == {"type": "object", "properties": arguments}
 
 
 @support.needs_data

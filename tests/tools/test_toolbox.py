@@ -135,8 +135,19 @@ def test_text_stays_text_where_the_type_allows_it():
 def test_a_class_is_made_of_its_own_types():
     day = dt.date(2026, 3, 4)
     assert result(Reminder, '{"day": "2026-03-04"}') == Reminder(day)
+    assert result(Options, '{"day": "2026-03-04", "token": "t"}') == {"day": day, "token": "t"}
     assert result(Point, '{"x": 1, "day": "2026-03-04"}') == Point(1, day)
     assert result(Task, '{"due": "2026-03-04", "level": 2}') == Task(due=day, level=Level.HIGH)
+
+
+@pytest.mark.parametrize(("kind", "key"), [(float, "1.5"), (Decimal, "1.5"), (bool, "true")])
+def test_a_key_is_text_that_its_type_can_be_made_of(kind, key):
+    def weigh(by: dict[kind, int]):
+        return [type(key) for key in by]
+
+    assert result(weigh, f'{{"by": {{"{key}": 1}}}}') == [kind]
+    mask = ToolMask(TOKENIZER, [weigh])
+    assert not passes(mask, TOKENIZER, "required", support.call("weigh", {"by": {"x": 1}}))
 
 
 def test_keyword_arguments_arrive():
