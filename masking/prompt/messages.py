@@ -18,12 +18,12 @@ Message: TypeAlias = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "model", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "model", "ai", "AIMessageChunk"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
-_ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "id")
+_ID_KEYS = ("tool_call_id", "toolCallId", "call_id", "tool_use_id", "toolUseId", "id")
 # Left in the message, for a template to read.
 _KEPT = {"role", "content", "tool_calls", "tool_call_id", "name", "is_error", *_REASONING_KEYS}
 # An API's bookkeeping, which no model would have read.
@@ -31,6 +31,7 @@ _HARMLESS = {
     *("type", "id", "status", "phase", "annotations", "cache_control", "metadata", "parsed"),
     *("model", "usage", "stop_reason", "stop_sequence", "tool_name", "provider_specific_fields"),
     *("additional_kwargs", "response_metadata", "usage_metadata", "artifact", "example"),
+    *("tool_call_chunks", "chunk_position", "finish_reason", "isError", *_ID_KEYS),
     *("reasoning_details", "thinking_blocks"),  # Signed copies of the reasoning.
 }
 _MEDIA_KEYS = ("audio", "images")
@@ -78,7 +79,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
     for i, given in enumerate(messages):
         try:
             fields = _fields(given)
-            new = _messages(fields)
+            new = _messages(fields, is_last=i == len(messages) - 1)
         except _Unfit as error:
             raise MaskingError(f"messages[{i}] {error}") from None
         except RecursionError:
@@ -87,9 +88,25 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
         goes_on = after_reasoning or fields.get("type") == "function_call"
         if goes_on and read and read[-1]["role"] == new[0]["role"] == "assistant":
             _merge(read[-1], new.pop(0))
-        read += new
+        for message in new:
+            _join_its_turn(read, message)
+            read.append(message)
         after_reasoning = fields.get("type") == "reasoning"
     return read
+
+
+def _join_its_turn(read: list[Message], result: Message) -> None:
+    """Assistant messages in a row are one turn, if this result answers a call among the earlier."""
+    if result["role"] != "tool" or "tool_call_id" not in result:
+        return
+    end = next((i for i in range(len(read), 0, -1) if read[i - 1]["role"] != "tool"), 0)
+    for at in reversed(range(end)):
+        if read[at]["role"] != "assistant":
+            return
+        if result["tool_call_id"] in [call.get("id") for call in read[at].get("tool_calls", ())]:
+            _merge(read[at], *read[at + 1 : end])
+            del read[at + 1 : end]
+            return
 
 
 def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Paired]]]:
@@ -155,7 +172,7 @@ def _fields(given: object) -> dict[str, Any]:
     return {key: value for key, value in {**fields, **lists}.items() if value is not None}
 
 
-def _messages(fields: dict[str, Any]) -> list[Message]:
+def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     """One given message as ours. It is several if it holds results, as Anthropic's do."""
     match fields:
         case {"type": "function_call"}:
@@ -170,12 +187,14 @@ def _messages(fields: dict[str, Any]) -> list[Message]:
     if role is None:
         what = "role" if "role" in fields or named in (None, "message") else "type"
         raise _Unfit(f"has the {what} {fields.get(what)!r}. Use system, user, assistant or tool.")
-    message = {**fields, "role": role}
+    message = {**_from_langchain(fields), "role": role}
+    if not is_last:  # A turn that others follow is over, however it began.
+        message = {key: value for key, value in message.items() if key not in _PREFILL_KEYS}
     if role == "tool" and "parts" not in message:
         _check_keys(message)
-        failed = bool(message.get("is_error")) or message.get("status") == "error"
+        failed = any(map(message.get, ("is_error", "isError"))) or message.get("status") == "error"
         name = message.get("name", message.get("tool_name"))
-        return [message | _result(message.get("content", ""), None, name, failed)]
+        return [message | _result(message.get("content", ""), _answered(message), name, failed)]
     body = [message.pop(key) for key in ("content", "parts", "refusal") if key in message]
     calls = message.pop("tool_calls", None) or []
     if not isinstance(calls, list | tuple):
@@ -202,18 +221,37 @@ def _messages(fields: dict[str, Any]) -> list[Message]:
     )
 
 
+def _from_langchain(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields, with those that LangChain leaves among its `additional_kwargs`."""
+    extra = fields.get("additional_kwargs")
+    if not isinstance(extra, Mapping):
+        return fields
+    calls = () if fields.get("tool_calls") else ("tool_calls", "function_call")
+    keys = [key for key in (*calls, "refusal", "reasoning_content") if not fields.get(key)]
+    lifted = {key: extra[key] for key in keys if extra.get(key)}
+    return fields | lifted | {"additional_kwargs": {k: extra[k] for k in extra if k not in lifted}}
+
+
+def _answered(result: Message) -> Any:
+    """The id of a result's call. Its `id` is the message's own."""
+    return _id({**result, "id": None})
+
+
 def _check_keys(message: Message, is_empty: bool = False) -> None:
     for key, value in message.items():
-        if key in _KEPT or key in _HARMLESS or not value:
+        holds_text = isinstance(value, str | list | tuple | Mapping)
+        is_unset = not value if holds_text or isinstance(value, int | float) else False
+        if key in _KEPT or key in _HARMLESS or is_unset:
             continue
-        if key in _MEDIA_KEYS:
+        # An assistant's `audio` is the spoken form of its text.
+        if key in _MEDIA_KEYS and (is_empty or key != "audio" or message["role"] != "assistant"):
             raise _Unfit(f"has {key!r}, but only text can go in the prompt. Describe it in words.")
         if key in _PREFILL_KEYS:
             raise _Unfit(
                 f"has {key}={value!r:.20}, but a turn can't be continued: each starts with its "
                 "choice's prefill. Remove the message, and ask for that start in a user's."
             )
-        if is_empty:
+        if is_empty and holds_text:
             raise _Unfit(f"has {key!r} and no 'content'. Put its text under 'content'.")
         warnings.warn(
             f"A message has the key {key!r}, which the model sees only if the chat template "
@@ -249,7 +287,13 @@ def _part(given: object) -> Message:
             return {"reasoning_content": _text(thought)}
         case {"text": str(text), **rest} if rest.get("type", "text") in TEXT_TYPES:
             return {"content": text}
-        case {"type": "redacted_thinking"} | {"cachePoint": _}:  # Only their own API reads these.
+        case (  # Only their own API reads these.
+            {"type": "redacted_thinking"}
+            | {"cachePoint": _}
+            | {"reasoningContent": {"redactedContent": _}}
+        ):
+            return {}
+        case {"thoughtSignature": _} | {"thought_signature": _} if len(part) == 1:
             return {}
         case (
             ({"type": "tool_use" | "tool_call"} as call)
@@ -321,7 +365,7 @@ def _call(given: object) -> Message:
             values = (function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None)
             other = function.keys() - {*_ARGUMENT_KEYS, *_ID_KEYS, *_HARMLESS, "name", "index"}
             if (arguments := next(values, None)) is None and (
-                lost := sorted(str(key) for key in other if function[key])
+                lost := sorted(str(key) for key in other if _may_be_arguments(function[key]))
             ):
                 raise _Unfit(f"calls {name!r} with {lost[0]!r}. Put the arguments in 'arguments'.")
             known = {"id": call_id} if (call_id := _id(call)) else {}
@@ -331,6 +375,10 @@ def _call(given: object) -> Message:
         f"has a tool call without a name: {given!r:.60}. "
         "Write {'type': 'function', 'function': {'name': ..., 'arguments': {...}}}."
     )
+
+
+def _may_be_arguments(value: object) -> bool:
+    return not isinstance(value, int | float) and bool(value)
 
 
 def _arguments(given: object, name: str) -> dict[str, Any]:

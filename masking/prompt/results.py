@@ -47,7 +47,7 @@ def render(result: object, keep: Keep | None = None) -> Rendered:
         return Rendered(well_formed(_describe(result)), True, None)
     try:
         value = _plain(result, keep)
-        failed = isinstance(value, dict) and "content" in value and _says_error(value)
+        failed = _is_failure(value)
         if not _is_mcp_result(value):
             return Rendered(well_formed(_text(value)), failed, find_url(value))
         content = value.get("content") or ""
@@ -201,18 +201,33 @@ def _bytes_text(data: bytes, keep: Keep | None) -> str:
 def _without_media(value: dict[str, Any]) -> dict[str, Any]:
     """Turn a content block of MCP, OpenAI or Anthropic that holds media into a text block."""
     match value:
-        case {"type": str(kind)} if kind in _MEDIA_TYPES and (
-            value.keys() & _PAYLOAD_KEYS or value.keys() <= _MEDIA_KEYS
-        ):
+        case {"type": str(kind)} if kind in _MEDIA_TYPES and _is_media(value):
             source = value.get("source")
             kind, media = _MEDIA_TYPES[kind], source if isinstance(source, dict) else value
         case {"type": "resource", "resource": {"blob": str()} as media}:
             kind = "resource"
         case _:
             return value
-    details = [media[k] for k in ("uri", "mimeType", "mime_type", "media_type") if media.get(k)]
+    keys = ("uri", "url", "path", "mimeType", "mime_type", "media_type")
+    details = [media[k] for k in keys if media.get(k) and not str(media[k]).startswith("data:")]
     label = f"{kind}: {', '.join(map(str, details))}" if details else kind
     return {"type": "text", "text": f"[{label}]"}
+
+
+def _is_media(block: dict[str, Any]) -> bool:
+    """A tool's own record may be of the type "video" too, as a hit of a search is."""
+    match block:
+        case (
+            {"type": "image" | "audio", "data": str()}
+            | {"base64": str()}
+            | {"source": {"type": "base64"}}
+            | {"type": "image_url" | "input_image", "image_url": _}
+        ):
+            return True
+        case {"data": dict() | list()} | {"source": str()}:
+            return False
+    others = block.keys() - _MEDIA_KEYS
+    return others <= _PAYLOAD_KEYS if others else "id" not in block
 
 
 def _is_mcp_result(value: Any) -> bool:
@@ -226,6 +241,18 @@ def _is_mcp_result(value: Any) -> bool:
             return False
         return isinstance(content, list | str) or (content is None and structured is not None)
     return "data" not in value and isinstance(content, list) and _are_blocks(content)
+
+
+def _is_failure(value: Any) -> bool:
+    """Whether a result is in one of the APIs' shapes for a call that failed."""
+    match value:
+        case {"jsonrpc": _, "error": dict()}:
+            return True
+        case {"jsonrpc": _, "result": inner}:
+            return _is_failure(inner)
+        case {"content": _, "status": "error"} if value.keys() & {"toolUseId", "tool_call_id"}:
+            return True
+    return isinstance(value, dict) and "content" in value and _says_error(value)
 
 
 def _says_error(result: dict[str, Any]) -> bool:
@@ -257,7 +284,8 @@ def _block_text(block: object) -> str | None:
     """The text of a content block, or None for data that only looks a little like one."""
     match block:
         case {"type": str(kind), "text": str(text), **rest} if kind in TEXT_TYPES:
-            return text if rest.keys() <= _BLOCK_KEYS else None
+            is_langchains = str(rest.get("id")).startswith("lc_")
+            return text if rest.keys() <= _BLOCK_KEYS or is_langchains else None
         case {"type": "resource", "resource": {"uri": uri, "text": str(text)}}:
             return f"[resource: {uri}]\n{text}"
         case {"type": "resource_link", "uri": uri, "name": name}:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 
+import numpy as np
 import pytest
 from pydantic import BaseModel, TypeAdapter
 from typing_extensions import TypedDict
@@ -186,8 +187,36 @@ def test_another_apis_history_gives_the_same_prompt_and_conversation(shape):
             [calling("a", "b"), result("b", "low")],
             [calling("a", "b"), result("a", "Error: This call has no result."), result("b", "low")],
         ),
+        (
+            [
+                *({**calling(), "tool_calls": [call]} for call in calling("a", "b")["tool_calls"]),
+                *(result("b", "low"), result("a", "grey")),
+            ],
+            [calling("a", "b"), result("a", "grey"), result("b", "low")],
+        ),
+        (
+            [calling("a", "b"), {**says("tool", "low"), "call_id": "b", "isError": True}],
+            [calling("a", "b"), result("b", "Error: low")],
+        ),
+        (
+            [{"type": "ai", "additional_kwargs": {"tool_calls": calling("a")["tool_calls"]}}],
+            [calling("a")],
+        ),
+        (
+            [{"type": "AIMessageChunk", "additional_kwargs": {"refusal": "No."}}],
+            [says("assistant", "No.")],
+        ),
+        ([{**says("assistant", "It is"), "prefix": True}], [says("assistant", "It is")]),
+        (
+            [says("assistant", ["No.", {"reasoningContent": {"redactedContent": "x"}}])],
+            [says("assistant", "No.")],
+        ),
     ],
-    ids=["function_call", "refusal", "refusal part", "null arguments", "a gap in the results"],
+    ids=[
+        *("function_call", "refusal", "refusal part", "null arguments", "a gap in the results"),
+        *("a message for each call", "other keys for a result", "LangChain's other calls"),
+        *("LangChain's refusal", "a prefix that is past", "redacted reasoning"),
+    ],
 )
 def test_nothing_in_a_turn_is_lost(given, same):
     assert prompt([ASK, *given, ASK]) == prompt([ASK, *same, ASK])
@@ -247,6 +276,33 @@ def test_parts_that_pydantic_made_an_iterator_of_are_read_at_every_step():
 def test_what_cannot_be_shown_is_refused_by_name(messages, cause):
     with pytest.raises(MaskingError, match=cause):
         prompt([ASK, *messages])
+
+
+@pytest.mark.parametrize(
+    "extra", [{"created": 5}, {"vector": np.ones(2)}, {"content": "", "audio": {"id": "a"}}]
+)
+def test_a_key_that_holds_no_text_gets_only_a_warning(extra):
+    with pytest.warns(UserWarning, match=repr([*extra][-1])):
+        given = prompt([ASK, {"role": "assistant", **extra}, ASK])
+    assert given == prompt([ASK, says("assistant", ""), ASK])
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ({"type": "image", "source": "camera 3", "seen": "a cat"}, '"seen": "a cat"'),
+        ({"type": "video", "id": "7", "url": "https://a.example"}, '"id": "7"'),
+        ([{"type": "text", "text": "grey", "id": "lc_1"}], "\ngrey\n"),
+        ({"type": "video", "data": {"views": 5}}, '"views": 5'),
+        ({"type": "image", "url": "https://a.example"}, "[image: https://a.example]"),
+        ({"type": "image", "url": "data:image/png;base64,QUJD"}, "[image]"),
+        ({"jsonrpc": "2.0", "error": {"code": 1}}, 'Error: {"error"'),
+        ({"jsonrpc": "2.0", "result": {"content": [], "isError": True}}, 'Error: {"jsonrpc"'),
+        ({"toolUseId": "a", "content": [], "status": "error"}, 'Error: {"content"'),
+    ],
+)
+def test_a_result_keeps_its_data_and_its_failure(value, shown):
+    assert shown in prompt([ASK, calling("a"), result("a", value)])
 
 
 def test_an_unknown_key_beside_the_content_gets_a_warning():
