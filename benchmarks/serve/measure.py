@@ -52,15 +52,15 @@ def warm(name: str, steps: int, rounds: int = 3) -> dict[str, Any]:
         return call.name, call.arguments
 
     with running(_service(tokenizer, Local(model))) as url, _client(url) as client:
-        for round in range(rounds):
+        for run in range(rounds):
             arms: list[tuple[str, Callable[[str], Any]]] = [
-                ("request", partial(by_request, [], f"round {round}")),
+                ("request", partial(by_request, [], f"run {run}")),
                 ("conversation", partial(by_conversation, Conversation(model, mask))),
             ]
             for step in range(steps + 1):
                 topic, city = ("weather", "time")[step % 2], _CITIES[step % len(_CITIES)]
                 calls = []
-                for arm, take_step in arms if (step + round) % 2 else reversed(arms):
+                for arm, take_step in arms if (step + run) % 2 else reversed(arms):
                     start = time.process_time()
                     calls.append(take_step(f"What is the {topic} in {city}?"))
                     seconds[arm] += [time.process_time() - start] if step else []
@@ -69,7 +69,7 @@ def warm(name: str, steps: int, rounds: int = 3) -> dict[str, Any]:
     return {
         "ratio_of_totals": round(sum(seconds["request"]) / sum(seconds["conversation"]), 3),
         "median_ratio": round(median(ratios), 3),
-        "seconds": {arm: [round(one, 4) for one in all] for arm, all in seconds.items()},
+        "seconds": {arm: [round(one, 4) for one in own] for arm, own in seconds.items()},
     }
 
 
