@@ -139,7 +139,10 @@ def test_a_nested_key_without_quotes_comes_once(colon):
     notation = Notation("<|q|>", "none", colon=colon, bare_keys=True)
     form = CallFormat(
         *(START, START, "<|end|>", "<|end|>"),
-        **{"before_name": "CALL ", "after_name": "(", "after_arguments": ")", "no_arguments": "()"},
+        before_name="CALL ",
+        after_name="(",
+        after_arguments=")",
+        no_arguments="()",
         parameters=parameters,
         notation=notation,
     )
