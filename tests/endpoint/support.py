@@ -109,7 +109,7 @@ _decode = PLAIN._vocabulary.decode
 
 @contextmanager
 def serving(model=None, key=None, plain=PLAIN, **options):
-    own = build() if model is None else None
+    own = build(num_hidden_layers=1) if model is None else None
     with running(Service(model or Local(own), plain, "tiny", **options), key) as url:
         endpoint = Endpoint(url, key)
         if own:

@@ -221,22 +221,22 @@ def test_exact_renders_the_request_and_never_splices():
         assert cached(completion) > 100
 
 
+@pytest.mark.filterwarnings("ignore:Decoding is greedy")
 def test_with_exact_16_clients_at_once_get_what_each_would_alone():
-    lists = [list(pair) for pair in combinations(TOOLS, 2)]
+    lists = [[tool(name) for name in pair] for pair in combinations("abcde", 2)]
 
     def converse(api, client):
         messages, said = [user(f"Task {client % 4}")], []
         for step in range(2):
-            fields = {"temperature": client % 2, "seed": client, "max_tokens": 16}
+            fields = {"temperature": client % 2, "seed": client, "max_tokens": 12, "logprobs": True}
             choice = ("auto", "required", "none")[(client + step) % 3]
             ask = api.streamed if client % 3 else api.chat
             tools = lists[(client + step) % len(lists)]
             [choice] = ask(messages, tools=tools, tool_choice=choice, **fields).choices
-            calls = [
-                (c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()
-            ]
-            said.append((choice.message.content or "", calls, choice.finish_reason))
-            messages += [{"role": "assistant", "content": json.dumps(said[-1])}, user("Go on")]
+            # A call that is cut off shows in nothing but its tokens.
+            tokens = [token.token for token in choice.logprobs.content]
+            said.append((choice.message.content or "", tokens, choice.finish_reason))
+            messages += [{"role": "assistant", "content": "".join(tokens)}, user("Go on")]
         return said
 
     model = build()
