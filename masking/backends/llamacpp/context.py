@@ -26,12 +26,15 @@ Logits: TypeAlias = npt.NDArray[np.float32]
 State: TypeAlias = npt.NDArray[np.uint8]
 
 _BATCH = 512  # Tokens in one call of llama.cpp. An interrupt is noticed between two calls.
+_BATCH_ON_A_CPU = 128  # Attention then takes memory for this many tokens times the context.
 _NO_FREE_CELLS = 1  # A result of llama_decode.
 # A recurrent state or a sliding window takes memory for each sequence id, used or not.
 _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
-# Attention walks past the cells of all sequences. So once a sequence has had this many passes in
-# a row, and other cells number this many and half its own, it gets the context to itself.
-_PATIENCE, _CLUTTER = 8, 1024
+# Attention reads the cells of all sequences. So one gets the context to itself once its tokens
+# have wasted as much time on others' cells as parking takes. To park a cell costs about as much as
+# this many tokens reading it. On a GPU, where the cell has to leave the device, that is a guess.
+_PARKING_ON_A_CPU, _PARKING_ON_A_GPU = 4, 1024
+_PADDING = 256  # llama.cpp rounds the cells that it reads up to a multiple of this.
 
 
 @dataclass(eq=False)
@@ -81,6 +84,10 @@ class Context:
         settings.n_threads = settings.n_threads_batch = threads
         settings.kv_unified = True  # Else copying a part of a sequence ends the process.
         settings.swa_full = False
+        if not file.on_gpu:
+            # On a CPU, flash attention has no fast kernel for the narrow passes that decode a turn.
+            settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            settings.n_ubatch = _BATCH_ON_A_CPU
         self._context = created(
             lambda: api.llama_init_from_model(file.model, settings),
             f"Can't run {file.path!r} with a window of {cells:,} tokens",
@@ -95,7 +102,8 @@ class Context:
         # By slot, the most recently used last. An entry counts only while its chain has that slot.
         self._owners: OrderedDict[int, weakref.ref[Chain]] = OrderedDict()
         self._written = 0  # Cells filled since the context was empty, freed ones included.
-        self._streak = (-1, 0)  # The slot of the last passes, and how many it has had in a row.
+        self._wasted = 0  # How often since then a token has read a cell that isn't its own.
+        self._parking = _PARKING_ON_A_GPU if file.on_gpu else _PARKING_ON_A_CPU
 
     def feed(self, chains: Sequence[Chain], chunks: Sequence[Sequence[int]], keep: int) -> Logits:
         """Extend each chain. Gives the logits after its last `keep` ids: [chains, keep, width]."""
@@ -145,7 +153,8 @@ class Context:
 
     def _decode(self, tokens: Sequence[_Token]) -> None:
         chains = list(dict.fromkeys(token.chain for token in tokens))
-        self._declutter(chains)
+        if len(chains) == 1:
+            self._declutter(chains[0], len(tokens))
         if self._gather(chains):
             if self._call_model(tokens):
                 return
@@ -190,12 +199,11 @@ class Context:
                 ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
         return True
 
-    def _declutter(self, chains: Sequence[Chain]) -> None:
-        (slot, passes), chain = self._streak, chains[0]
-        alone = len(chains) == 1 and chain.slot is not None
-        self._streak = (slot, passes + 1) if alone and chain.slot == slot else (chain.slot or 0, 0)
-        clutter = self._written - len(chain)
-        if self._streak[1] >= _PATIENCE and clutter > max(_CLUTTER, len(chain) // 2):
+    def _declutter(self, chain: Chain, tokens: int) -> None:
+        clutter = self._written - (0 if chain.slot is None else len(chain))
+        self._wasted += tokens * clutter if clutter > _PADDING else 0
+        moved = len(chain) + sum(map(len, self._free_unreferenced()))
+        if self._wasted > self._parking * moved:
             self._park_all()  # This one too, so that it comes back into the first cells.
 
     def _gather(self, chains: Sequence[Chain]) -> bool:
@@ -220,11 +228,15 @@ class Context:
             write = self._api.llama_state_seq_set_data
             if not write(self._context, _pointer(state, ctypes.c_uint8), len(state), slot):
                 return False
+            self._written += self._span(slot)
         self._trim(chain, slot)
         self._owners[slot] = weakref.ref(chain)
         chain.slot, chain.parked = slot, None
-        self._written += len(chain)
         return True
+
+    def _span(self, slot: int) -> int:
+        first = self._api.llama_memory_seq_pos_min(self._memory, slot)
+        return int(self._api.llama_memory_seq_pos_max(self._memory, slot) - first + 1)
 
     def _copy(self, chain: Chain, start: int, stop: int) -> Chain:
         if chain.slot is None or start == stop:
@@ -267,7 +279,7 @@ class Context:
                 self._park(chain)
         if not self._owners:
             self._api.llama_memory_clear(self._memory, False)
-            self._written = 0
+            self._written = self._wasted = 0
 
     def _park(self, chain: Chain) -> None:
         chain.parked, chain.slot = self._read_state(chain), None

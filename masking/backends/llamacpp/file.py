@@ -80,6 +80,7 @@ class ModelFile:
         gpu_layers: how many layers go to the GPU, or -1 for all. With None no weights are read.
 
     Attributes:
+        on_gpu: whether any of its layers are there.
         width: the size of its vocabulary.
         identity: text that changes with the file, and with llama.cpp's version.
     """
@@ -88,6 +89,7 @@ class ModelFile:
         self.path = _checked_path(path)
         self.api = api = library()
         self.identity = f"{api.__version__} {_stamps(self.path)}"
+        self.on_gpu = bool(gpu_layers and api.llama_supports_gpu_offload())
         settings = api.llama_model_default_params()
         settings.vocab_only, settings.n_gpu_layers = gpu_layers is None, gpu_layers or 0
         self.model = created(
