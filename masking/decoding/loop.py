@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median_high
+from time import perf_counter
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 from masking.decoding.apply import apply_packed, pack_masks
 from masking.decoding.draft import Drafter
 from masking.decoding.options import Options
+from masking.decoding.pace import USUAL, Pace
 from masking.decoding.plan import plan
 from masking.decoding.readings import Reading, Step, read_logits
 from masking.decoding.runner import LONGEST_PASS, Ints, Runner, shared_length
@@ -28,9 +30,8 @@ from masking.turn import Event, Progress
 Happening: TypeAlias = tuple[int, Event | Progress]
 """An event, with the index of its writer."""
 
-# One more token in a pass costs about an eighth of what getting it right saves. A batch already
-# spreads the fixed cost of a pass over its rows, so there a guess has to be likelier to pay.
-_WORTHWHILE, _WORTHWHILE_IN_BATCH = 0.12, 0.6
+# A batch spreads the fixed cost of a pass over its rows, so there a guess must be likelier to pay.
+_WORTHWHILE_IN_BATCH = 0.6
 
 
 @dataclass
@@ -83,8 +84,8 @@ class Loop:
 
     takes_spliced = True
 
-    def __init__(self, options: Options) -> None:
-        self.options, self._sampler = options, Sampler(options)
+    def __init__(self, options: Options, pace: Pace) -> None:
+        self.options, self._sampler, self._pace = options, Sampler(options), pace
 
     def start(self, cache: Runner, prompts: Sequence[Sequence[int]]) -> int | None:
         """What all prompts start with, which includes the tools, is computed once for a batch."""
@@ -97,7 +98,9 @@ class Loop:
         self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
     ) -> Iterator[Happening]:
         drafts = cache.croppable and (cache.ragged or len(writers) == 1)
-        worthwhile = min(_WORTHWHILE * len(writers), _WORTHWHILE_IN_BATCH)
+        # Rounding depends on the widths of passes, and what a seed gives must not follow the clock.
+        alone = self._pace.worthwhile() if self.options.seed is None else USUAL
+        worthwhile = min(alone * len(writers), _WORTHWHILE_IN_BATCH)
         rows = [
             _Row(
                 index,
@@ -120,8 +123,12 @@ class Loop:
                 rows = [rows[at] for at in going]
             total = len(rows[0].writer.prompt)
             yield rows[0].index, Progress(min(len(cache), total), total)
+            started, decodes = perf_counter(), len(rows) == 1 and len(cache) >= total
             _plan_pass(rows, cache, allowance)
-            yield from _write_pass(rows, cache, self._ask_model(rows, cache), allowance)
+            readings = self._ask_model(rows, cache)
+            if decodes:
+                self._pace.note(len(rows[0].chunk), perf_counter() - started)
+            yield from _write_pass(rows, cache, readings, allowance)
 
     def _ask_model(self, rows: Sequence[_Row], cache: Runner) -> dict[tuple[int, int], Reading]:
         """The token, and what else was asked for, at each (row, step) that needs logits."""

@@ -20,6 +20,7 @@ from masking.backends.local.store import DEFAULT_BYTES, Store, checked_bytes
 from masking.backends.session import Request
 from masking.decoding.loop import Decoder, Loop
 from masking.decoding.options import Options
+from masking.decoding.pace import Pace
 from masking.decoding.writer import Writer
 from masking.errors import MaskingError, did_you_mean
 from masking.tokenizer.vocabulary import Vocabulary
@@ -94,7 +95,7 @@ class Llama(LocalBackend):
             raise MaskingError(
                 f"The model has {trained:,} positions, so its window can't be {window:,}."
             )
-        self.file, self.store = file, store
+        self.file, self.store, self._pace = file, store, Pace()
         self.window = window or min(trained, DEFAULT_WINDOW)
         self._context = Context(file, self.window, threads)
         self._sizes = self._measure_sizes()
@@ -142,7 +143,7 @@ class Llama(LocalBackend):
                     f"LlamaCpp has no option {name!r}. {did_you_mean(name, known)}".strip()
                     + " For what only model.generate can do, use a transformers model."
                 )
-        return Loop(options), make_writers(requests, options, self.runner())
+        return Loop(options, self._pace), make_writers(requests, options, self.runner())
 
     def _runner(self, first_position: int) -> LlamaRunner:
         return LlamaRunner(self._context, self.window, self._sizes, first_position)

@@ -18,6 +18,7 @@ from masking.backends.transformers.settings import Settings
 from masking.backends.transformers.soundness import can_splice
 from masking.backends.transformers.traits import Traits, language_model
 from masking.decoding.loop import Decoder, Loop
+from masking.decoding.pace import Pace
 from masking.decoding.writer import Writer
 
 
@@ -26,6 +27,7 @@ class _Shared(NamedTuple):
 
     model: Any
     store: Store | None
+    pace: Pace
 
 
 class Local:
@@ -50,7 +52,7 @@ class Local:
     ) -> None:
         core, limit = language_model(model), checked_bytes("cache_dir_bytes", cache_dir_bytes)
         self._model, self._store = model, Store(checked_bytes("cache_bytes", cache_bytes))
-        self._shared = _Shared(model, self._store)
+        self._shared = _Shared(model, self._store, Pace())
         if cache_dir is not None:
             new_runner = Transformers(model, None).runner
             self._store.disk = Disk(cache_dir, limit, identity(model, core), new_runner)
@@ -70,7 +72,8 @@ class Transformers(LocalBackend):
     """Each call runs in our own loop where that is sure to match `model.generate`, else there."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.store = model._shared if isinstance(model, Local) else _Shared(model, None)
+        shared = model._shared if isinstance(model, Local) else _Shared(model, None, Pace())
+        self.model, self.store, self._pace = shared
         self._tokenizer, self._traits = tokenizer, Traits(self.model)
         self.window = self._traits.window
         self._empty = (Uncached if self._traits.reads_whole_input else KVCache)(
@@ -89,7 +92,7 @@ class Transformers(LocalBackend):
     ) -> tuple[Decoder, list[Writer]]:
         settings, traits = Settings(self.model, keywords), self._traits
         writers = make_writers(requests, settings.options, self._empty)
-        loop = Loop(settings.options)  # It refuses bad sampling options for both.
+        loop = Loop(settings.options, self._pace)  # It refuses bad sampling options for both.
         longest = max(len(writer.prompt) + writer.most for writer in writers)
         # In a batch, the longest row sets the rotation of all.
         steady = traits.drifts_after or (traits.long_after if writers[1:] else None)
