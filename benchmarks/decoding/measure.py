@@ -1,8 +1,9 @@
 """One request, decoded in each way from the same cached prompt."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
 import torch
@@ -43,22 +44,24 @@ def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Cloc
     masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
     cache = Transformers(model, tokenizer).runner()
-    _, _, prompt_seconds = _watch(model, clock, lambda: cache.score(prompt[:-1]).argmax().tolist())
+    with watch(model, clock) as reading:
+        cache.score(prompt[:-1]).argmax().tolist()
     runs = {}
     for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
-        runs[arm] = _watch(model, clock, partial(_run, arm, masks[arm], cache, prompt))
+        with watch(model, clock) as seen:
+            runs[arm] = _run(arm, masks[arm], cache, prompt), seen
     arms = {
         arm: Cost(
             tokens=len(ids),
-            passes=len(widths),
-            fed=sum(widths),
-            seconds=seconds,
+            passes=len(seen.widths),
+            fed=sum(seen.widths),
+            seconds=seen.seconds,
             same=ids == runs["plain processor"][0],
         )
         for arm in ARMS
-        for ids, widths, seconds in [runs[arm]]
+        for ids, seen in [runs[arm]]
     }
-    return Row(id=request.id, prompt_tokens=len(prompt), prompt_seconds=prompt_seconds, arms=arms)
+    return Row(id=request.id, prompt_tokens=len(prompt), prompt_seconds=reading.seconds, arms=arms)
 
 
 def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[int]:
@@ -83,11 +86,17 @@ def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[in
     return turn.ids[len(constraint.prefill) :]
 
 
-def _watch(model: Any, clock: Clock, run: Callable[[], Any]) -> tuple[Any, list[int], float]:
-    """The result, the tokens in each forward pass, and the seconds."""
-    widths: list[int] = []
-    embedding = model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].numel())):
+@dataclass
+class Seen:
+    widths: list[int] = field(default_factory=list)
+    """The tokens in each forward pass."""
+    seconds: float = 0
+
+
+@contextmanager
+def watch(model: Any, clock: Clock) -> Iterator[Seen]:
+    seen, embedding = Seen(), model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, ids: seen.widths.append(ids[0].numel())):
         start = clock()
-        result = run()
-        return result, widths, round(clock() - start, 4)
+        yield seen
+        seen.seconds = round(clock() - start, 4)

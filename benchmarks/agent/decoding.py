@@ -1,0 +1,72 @@
+"""A conversation's decoding against the plain processor's, from the same cache at every step."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import torch
+
+from benchmarks.agent.arms import LIMIT, choice_of
+from benchmarks.agent.workload import SYSTEM, Task
+from benchmarks.decoding.measure import watch
+from masking import Conversation, ToolMask
+from masking.backends.local.session import LocalSession
+from masking.backends.transformers.cache import KVCache
+from masking.backends.transformers.layers import copy_past
+
+OURS, PLAIN = "Conversation", "plain processor"
+
+
+class Cost(TypedDict):
+    seconds: float
+    passes: int
+    fed: int
+
+
+class Decoding(TypedDict):
+    steps: list[dict[str, Cost]]
+    same: int
+    """In how many steps both wrote the same ids."""
+    fed: int
+    """All tokens that the conversation's model computed, prompts and refused guesses included."""
+    context: int
+
+
+def compare(model: Any, tokenizer: Any, task: Task, clock: Callable[[], float]) -> Decoding:
+    """Each has a mask of its own, and so pays for its own compilations."""
+    mask, plain_mask = (ToolMask(tokenizer, task.catalog) for _ in range(2))
+    conversation = Conversation(model, mask, system=SYSTEM)
+    session = conversation._session
+    assert isinstance(session, LocalSession)
+    result = Decoding(steps=[], same=0, fed=0, context=0)
+    keywords: dict[str, Any] = {"max_new_tokens": LIMIT, "do_sample": False}
+    for step in task.steps:
+        conversation.add_user(step.request)
+        choice, prompt = choice_of(step), conversation._context.transcript.prompt()
+        # The prompt is read beforehand. The step's budget for guesses stays what it would be.
+        cache = session.exact.cache.runner
+        assert isinstance(cache, KVCache) and cache.ids[0] == prompt[: len(cache)]
+        result["fed"] += len(prompt) - 1 - len(cache)
+        cache.score(prompt[len(cache) : -1]).argmax().item()
+        ids = torch.tensor([[*prompt, *plain_mask._bind(choice).prefill]], device=model.device)
+        with watch(model, clock) as plain:
+            (output,) = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                cache=copy_past(cache.past),
+                logits_processor=[plain_mask.processor(choice)],
+                **keywords,
+            ).tolist()
+        with watch(model, clock) as ours:
+            turn = conversation.step(choice, **keywords)
+        for call in turn.calls:
+            conversation.observe(call, step.result)
+        result["steps"].append(
+            {
+                name: Cost(seconds=seen.seconds, passes=len(seen.widths), fed=sum(seen.widths))
+                for name, seen in [(PLAIN, plain), (OURS, ours)]
+            }
+        )
+        result["same"] += turn.ids == output[len(prompt) :]
+        result["fed"] += sum(ours.widths)
+        result["context"] = len(prompt) + len(turn.ids)
+    return result

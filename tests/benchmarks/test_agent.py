@@ -1,0 +1,54 @@
+from itertools import count
+from types import SimpleNamespace
+
+from benchmarks.agent import __main__ as command
+from benchmarks.agent.arms import ours
+from benchmarks.agent.decoding import OURS, PLAIN, compare
+from benchmarks.agent.measure import SERVER, Run
+from benchmarks.agent.report import tables
+from benchmarks.agent.workload import SYSTEM, Step, Task
+from tests.decoding.models import TOKENIZER, scripted
+from tests.support import TOOLS, call
+
+CATALOG = [tool["function"] for tool in TOOLS]
+MESSAGES = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Open example.com"}]
+
+
+def test_only_the_right_call_counts_and_both_ways_of_decoding_write_it():
+    model = scripted(call("browser_open", {"url": "example.com"}), MESSAGES)
+    right, wrong = (
+        Step(
+            MESSAGES[1]["content"],
+            CATALOG,
+            {"name": "browser_open", "arguments": {"url": [url]}},
+            "ok",
+        )
+        for url in ("example.com", "example.org")
+    )
+    task = Task(CATALOG, [right])
+    (reply,) = ours(model, TOKENIZER, task, focus=False)
+    assert right.is_right(reply.call) and not wrong.is_right(reply.call)
+    assert not right.is_right(None)
+    decoding = compare(model, TOKENIZER, task, count().__next__)
+    (step,) = decoding["steps"]
+    assert decoding["same"] == 1 and step[OURS]["passes"] == 1 < step[PLAIN]["passes"]
+
+
+def test_the_server_gets_its_best_flags_the_arms_alternate_and_a_study_resumes(monkeypatch):
+    def measure(arm, task, flags):
+        order.append(arm)
+        seconds = 8 - 2 * ("--cache-ram" in flags) + ("--flash" in flags) if arm == SERVER else 2
+        return Run(seconds=[seconds], right=[1], computed=[9], written=[1], flags=flags)
+
+    monkeypatch.setattr(command, "draw", lambda *_: Task([], []))
+    order, arms = [], ["llama.cpp + mask", SERVER]
+    args = command._parser().parse_args(["a.gguf", "--workloads", "fixed", "--arms", *arms])
+    results = {"tuning": {}, "runs": {}, "decoding": [], "restart": {}}
+    study = command.Study(args, results, [], SimpleNamespace(measure=measure))
+    list(study.tuning())
+    order.clear()
+    next(study.runs())
+    list(study.runs())
+    assert order == [*arms, *reversed(arms), *arms]
+    assert {run["flags"] for run in results["runs"]["fixed"][SERVER]} == {"--cache-ram 0"}
+    assert "| llama.cpp + mask | 3 | 2.0 | 3.00× | 3 of 3 | 9 |" in tables(results)
