@@ -1,6 +1,7 @@
 """Tokenizers, tiny models and a small catalog for all tests."""
 
 import json
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -145,3 +146,20 @@ TEMPLATE_WITH_EMPTY_THINK = """\
 {% if add_generation_prompt %}
 <|im_start|>assistant
 {{ "<think>\\n\\n</think>\\n\\n" if enable_thinking is false }}{% endif %}"""
+
+
+def lines_run(function, *arguments):
+    """Work, counted in the lines of this package that run, since a clock is no fit for a test."""
+    lines, tracer = 0, sys.gettrace()
+
+    def count(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return count if frame.f_globals.get("__name__", "").startswith("masking") else None
+
+    sys.settrace(count)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(tracer)
+    return lines

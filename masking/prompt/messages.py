@@ -8,6 +8,8 @@ import json
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from masking.errors import MaskingError
@@ -74,7 +76,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
             "messages must be a list of one or more messages, such as "
             f"[{{'role': 'user', 'content': 'Hello'}}], not {messages!r:.60}."
         )
-    read: list[Message] = []
+    read: list[list[Message]] = []  # The parts of each message.
     after_reasoning = False
     for i, given in enumerate(messages):
         try:
@@ -86,27 +88,33 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
             raise MaskingError(f"messages[{i}] is nested too deeply. Pass it as text.") from None
         # The Responses API spreads one turn over several items: reasoning, text, then each call.
         goes_on = after_reasoning or fields.get("type") == "function_call"
-        if goes_on and read and read[-1]["role"] == new[0]["role"] == "assistant":
-            _merge(read[-1], new.pop(0))
-        for message in new:
-            _join_its_turn(read, message)
-            read.append(message)
+        if goes_on and read and read[-1][0]["role"] == new[0]["role"] == "assistant":
+            read[-1].append(new.pop(0))
+        read += ([message] for message in new)
         after_reasoning = fields.get("type") == "reasoning"
-    return read
+    for first, *rest in read:
+        if rest:
+            _merge(first, *rest)
+    return _with_turns_joined([first for first, *_ in read])
 
 
-def _join_its_turn(read: list[Message], result: Message) -> None:
-    """Assistant messages in a row are one turn, if this result answers a call among the earlier."""
-    if result["role"] != "tool" or "tool_call_id" not in result:
-        return
-    end = next((i for i in range(len(read), 0, -1) if read[i - 1]["role"] != "tool"), 0)
-    for at in reversed(range(end)):
-        if read[at]["role"] != "assistant":
-            return
-        if result["tool_call_id"] in [call.get("id") for call in read[at].get("tool_calls", ())]:
-            _merge(read[at], *read[at + 1 : end])
-            del read[at + 1 : end]
-            return
+def _with_turns_joined(messages: list[Message]) -> list[Message]:
+    """Assistant messages in a row are one turn, from the first one that a result answers."""
+    runs = [list(run) for _, run in groupby(messages, itemgetter("role"))]
+    for said, results in pairwise(runs):
+        if (said[0]["role"], results[0]["role"]) != ("assistant", "tool"):
+            continue
+        maker = {
+            str(call["id"]): at
+            for at, message in enumerate(said)
+            for call in message.get("tool_calls", ())
+            if "id" in call
+        }
+        answered = {str(result["tool_call_id"]) for result in results if "tool_call_id" in result}
+        if places := [maker[call_id] for call_id in answered & maker.keys()]:
+            _merge(*said[min(places) :])
+            del said[min(places) + 1 :]
+    return [message for run in runs for message in run]
 
 
 def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Paired]]]:

@@ -1,7 +1,5 @@
 """The one KV cache: what it saves, and that it never changes what the model says."""
 
-import sys
-
 import pytest
 from transformers import MistralConfig, MistralForCausalLM
 
@@ -21,7 +19,7 @@ from tests.agent.support import (
     snapshot,
 )
 from tests.drive import hurried
-from tests.support import tiny_model
+from tests.support import lines_run, tiny_model
 
 PAGE = "The quick brown fox jumps over the lazy dog. " * 8
 
@@ -70,29 +68,12 @@ def test_a_model_that_defies_every_guess_also_computes_each_token_once(model):
 
 
 def test_our_work_per_step_has_not_grown_after_500_steps():
-    """Work is counted in the lines of this package that run, since a clock is no fit for a test."""
     conversation = scripted(CLOSE, policy=Choice.specified("browser_close", max_calls=1))
-    lines = 0
-
-    def count(frame, event, _):
-        nonlocal lines
-        lines += event == "line"
-        return count if frame.f_globals.get("__name__", "").startswith("masking") else None
-
-    def lines_in_a_step():
-        before, tracer = lines, sys.gettrace()
-        sys.settrace(count)
-        try:
-            act(conversation)
-        finally:
-            sys.settrace(tracer)
-        return lines - before
-
     act(conversation), act(conversation)
-    early = lines_in_a_step()
+    early = lines_run(act, conversation)
     for _ in range(496):
         act(conversation)
-    assert 0 < lines_in_a_step() <= early * 1.05
+    assert 0 < lines_run(act, conversation) <= early * 1.05
     assert len(conversation.stats.steps) == 500
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from masking.errors import MaskingError
 from masking.prompt.messages import normalise
 from tests.prompt.templates import calls, says
+from tests.support import lines_run
 
 TEXT = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -77,9 +78,21 @@ def test_a_bad_message_is_refused(messages, cause):
         normalise(messages)
 
 
-def test_a_turn_of_thousands_of_calls_is_paired_with_its_results():
-    """Comparing each result with each call would take half a minute."""
-    ids = [f"call_{n}" for n in range(10_000)]
-    turn = {"role": "assistant", "tool_calls": [{"id": id, "name": "a"} for id in ids]}
-    results = [{"role": "tool", "tool_call_id": id} for id in reversed(ids)]
-    assert [result["tool_call_id"] for result in normalise([turn, *results])[1:]] == ids
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda made: [{"role": "assistant", "tool_calls": made}],
+        lambda made: [{"role": "assistant", "tool_calls": [call]} for call in made],
+        lambda made: [{"type": "function_call", "call_id": c["id"], "name": "a"} for c in made],
+    ],
+    ids=["one message", "a message each", "an item each"],
+)
+def test_a_turn_of_many_calls_is_paired_with_its_results_in_linear_time(turn):
+    def work(count):
+        ids = [f"call_{n}" for n in range(count)]
+        results = [{"role": "tool", "tool_call_id": id} for id in reversed(ids)]
+        messages = [*turn([{"id": id, "name": "a"} for id in ids]), *results]
+        assert [result["tool_call_id"] for result in normalise(messages)[1:]] == ids
+        return lines_run(normalise, messages)
+
+    assert work(400) < 4.1 * work(100)
