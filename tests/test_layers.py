@@ -58,7 +58,7 @@ def test_objects_seldom_reach_into_each_other():
         and node.attr.startswith("_")
         and not node.attr.endswith("__")
         and node.attr not in OF_NAMED_TUPLES
-        and ast.unparse(node.value) not in ("self", "cls")
+        and ast.unparse(node.value) not in ("self", "cls", "super()")
     ]
     assert len(uses) <= MOST_PRIVATE_USES, "\n".join(uses)
 

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from masking import ToolMask
+from masking.decoding import loop
+from masking.decoding.pace import Pace
 from tests.drive import hurried
 from tests.support import TOOLS, tokenizer
 
@@ -102,6 +104,11 @@ def watching(model):
     embedding = model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
         yield shapes
+
+
+def guess_everywhere(monkeypatch):
+    monkeypatch.setattr(loop, "USUAL", 1e-9)
+    monkeypatch.setattr(Pace, "worthwhile", lambda _: 1e-9)
 
 
 def fed(shapes):

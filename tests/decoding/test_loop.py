@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig
 
 from masking import ArgumentsDelta, CallEnd, Choice, MaskingError, TextDelta, ToolMask, Turn
-from masking.decoding import loop
 from tests.decoding.models import (
     KINDS,
     MASK,
@@ -18,6 +17,7 @@ from tests.decoding.models import (
     ask,
     build,
     fed,
+    guess_everywhere,
     header,
     plain,
     scripted,
@@ -69,7 +69,7 @@ def test_a_batch_with_a_choice_per_prompt_equals_the_plain_processors(kind, pena
 
 
 def test_rows_that_refuse_guesses_leave_no_trace_in_a_batch(monkeypatch):
-    monkeypatch.setattr(loop, "_WORTHWHILE", 1e-9)
+    guess_everywhere(monkeypatch)
     for seed in range(3):
         model, options = shared(seed=seed), {"max_new_tokens": 60, "repetition_penalty": 1.3}
         turns = MASK.generate(model, BATCH, "required", **options)
@@ -179,7 +179,7 @@ def test_a_batch_computes_the_tools_once_and_drops_rows_that_are_done():
     ids=str,
 )
 def test_sampling_keeps_its_distribution(options, device, monkeypatch):
-    monkeypatch.setattr(loop, "_WORTHWHILE", 1e-9)  # Guess at every position.
+    guess_everywhere(monkeypatch)
     colours = {"enum": ["red", "green", "blue", "pink"]}
     tools = [tool("paint", {"a": colours, "b": {"type": "boolean"}}), tool("wash", {"a": colours})]
     mask, choice = ToolMask(TOKENIZER, tools, key_order="schema"), Choice.required(max_calls=1)

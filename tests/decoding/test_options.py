@@ -10,12 +10,12 @@ import torch
 from scipy.stats import chisquare
 
 from masking import Choice, MaskingError, TextDelta
-from masking.decoding import loop
 from tests.decoding.models import (
     MASK,
     TOKENIZER,
     ask,
     build,
+    guess_everywhere,
     header,
     plain,
     probabilities,
@@ -49,7 +49,7 @@ def test_a_seed_holds_whatever_is_guessed_batched_or_run_in_between(monkeypatch)
         return MASK.stream(shared(), ASK, "required", seed=seed, **SAMPLE)
 
     alone = [list(stream(seed))[-1] for seed in (5, 6)]
-    monkeypatch.setattr(loop, "_WORTHWHILE", 1e-9)
+    guess_everywhere(monkeypatch)
     mixed = zip(*itertools.zip_longest(stream(5), stream(6)), strict=True)
     assert [[*filter(None, events)][-1] for events in mixed] == alone
     batch = [ask("Hi"), ASK]
