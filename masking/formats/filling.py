@@ -39,6 +39,8 @@ class Filling:
     """Whether the text before calls needs a message of its own."""
     no_empty_text: bool = False
     """Whether the `content` of a message that only calls must be None."""
+    no_empty_results: bool = False
+    """Whether an empty result must be a space."""
     arguments_as_text: bool = False
     strings: Notation | None = None
     """How to escape a string argument, if the template puts it in quotes as it is."""
@@ -113,6 +115,8 @@ class Filling:
     def _result(self, result: Message) -> Message:
         if self.results_as_user:
             return _says("user", f"<tool_response>\n{result['content']}\n</tool_response>")
+        if self.no_empty_results and not result["content"]:
+            return {**result, "content": " "}
         return result
 
 

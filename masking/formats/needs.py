@@ -59,3 +59,10 @@ def find_needs_of_format(probe: Probe, format: CallFormat) -> None:
         or one_call
         or format.end_of_calls != format.end
     )
+
+
+def find_needs_of_messages(probe: Probe) -> None:
+    """Fill in what it needs so as not to drop a message, or object to one."""
+    turn, result = exchange(CALL)
+    full, empty = (probe.attempt(turn, {**result, "content": text}) for text in (OUTPUT, ""))
+    probe.fill(no_empty_results=probe.token.findall(empty) != probe.token.findall(full))

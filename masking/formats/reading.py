@@ -18,7 +18,12 @@ from masking.formats.call_format import (
     TurnStart,
     ValueLiterals,
 )
-from masking.formats.needs import find_needs, find_needs_of_format, writes_calls
+from masking.formats.needs import (
+    find_needs,
+    find_needs_of_format,
+    find_needs_of_messages,
+    writes_calls,
+)
 from masking.formats.probe import (
     ANSWER,
     CALL,
@@ -140,6 +145,7 @@ def _read_own(probe: Probe, whose: str) -> Reading:
         lacks.append("the list of tools")
     format = replace(format, after_results=read_after_results(probe, switch, format))
     find_needs_of_format(probe, format)
+    find_needs_of_messages(probe)
     origin = f"{whose}, with {' and '.join(lacks)} filled in" if lacks else whose
     return Reading(probe.template, _completed(probe, format, origin), past_end, switch)
 
