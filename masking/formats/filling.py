@@ -14,6 +14,7 @@ Exchange: TypeAlias = list[tuple[dict[str, Any], Message | None]]
 """The calls of one turn, each with its result if that has come."""
 
 UNKNOWN_TOOL = "unknown"
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Filling:
     """Whether the `content` of a message that only calls must be None."""
     no_empty_results: bool = False
     """Whether an empty result must be a space."""
+    thought_in_text: bool = False
+    """Whether a message that calls can't have both a thought and a text."""
     arguments_as_text: bool = False
     strings: Notation | None = None
     """How to escape a string argument, if the template puts it in quotes as it is."""
@@ -99,6 +102,9 @@ class Filling:
         if self.strings:
             calls = [_with_escaped_strings(call, self.strings) for call in calls]
         calling = {**message, "tool_calls": calls}
+        if self.thought_in_text and message["content"] and message.get("reasoning_content"):
+            calling = {key: value for key, value in calling.items() if key not in _THOUGHT_KEYS}
+            calling["content"] = f"{message['reasoning_content']}\n\n{message['content']}"
         if self.calls:
             written = write_calls(
                 self.calls, [Call(**c["function"]) for c in calling["tool_calls"]]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from masking.prompt.messages import read_messages
 from tests.formats.support import FOLDER, READABLE, chat_for, exchange, says, text_of
 
 USER, ANSWER, MORE = says("user", "Open it."), says("assistant", "Done."), says("user", "More")
@@ -9,6 +10,9 @@ TURN, RESULT = exchange(("abcDEF123", "shell_kill", {"pid": 3}))
 _LOOP = "{% for m in messages %}"
 FLAWS = {
     "drops_empty_results": "{% for m in messages if m.role != 'tool' or m.content %}",
+    "refuses_both": _LOOP
+    + "{{ raise_exception('Not both') if m.tool_calls and m.content and m.thinking }}"
+    + "{% set m = dict(m, thinking=m.thinking or m.content) if m.tool_calls else m %}",
 }
 
 
@@ -29,3 +33,11 @@ def test_an_empty_result_is_written_like_any_other(name):
     ):
         full, empty = (text_of(name, write(RESULT | {"content": text})) for text in ("§", ""))
         assert empty in (full.replace("§", ""), full.replace("§", " "))
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+@pytest.mark.parametrize("name", ["refuses_both", "gpt-oss"])
+def test_a_call_can_follow_both_a_thought_and_a_text(name, key):
+    chat, name = chat_and_name(name)
+    messages = read_messages([USER, TURN | {"content": "Stopping it.", key: "It hangs."}, RESULT])
+    assert "It hangs.\n\nStopping it." in text_of(name, chat.encode(messages))
