@@ -44,6 +44,8 @@ class Filling:
     """Whether an empty result must be a space."""
     thought_in_text: bool = False
     """Whether a message that calls can't have both a thought and a text."""
+    late_system_as_user: bool = False
+    """Whether a system message is dropped unless it comes first."""
     arguments_as_text: bool = False
     strings: Notation | None = None
     """How to escape a string argument, if the template puts it in quotes as it is."""
@@ -53,6 +55,8 @@ class Filling:
     ) -> tuple[list[Message], Sequence[Any] | None]:
         """New messages, and the tools that are still the template's to list."""
         filled = list(self._messages(messages))
+        if self.late_system_as_user:
+            filled[1:] = [{**m, "role": "user"} if m["role"] == "system" else m for m in filled[1:]]
         if self.tools == "listed" or not tools:
             return filled, tools
         system = filled.pop(0) if filled[0]["role"] == "system" else _says("system", "")

@@ -3,7 +3,18 @@
 from itertools import combinations
 
 from masking.formats.call_format import NUMBER, CallFormat
-from masking.formats.probe import ANSWER, CALL, OUTPUT, REPLY, THOUGHT, USER, Probe, exchange
+from masking.formats.probe import (
+    ANSWER,
+    CALL,
+    NEXT_USER,
+    OUTPUT,
+    REPLY,
+    SYSTEM,
+    THOUGHT,
+    USER,
+    Probe,
+    exchange,
+)
 
 # What a template may insist on before it writes a call at all.
 _DEMANDS = ("named_results", "arguments_as_text", "no_empty_text")
@@ -68,3 +79,5 @@ def find_needs_of_messages(probe: Probe) -> None:
     probe.fill(no_empty_results=probe.token.findall(empty) != probe.token.findall(full))
     if not probe.attempt(*exchange(CALL, content=REPLY, reasoning_content=THOUGHT)):
         probe.fill(thought_in_text=REPLY in probe.attempt(*exchange(CALL, content=REPLY)))
+    if late := probe.prompt([USER, ANSWER, SYSTEM, NEXT_USER], {}):
+        probe.fill(late_system_as_user=SYSTEM["content"] not in late)

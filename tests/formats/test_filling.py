@@ -1,7 +1,10 @@
 """Messages that a template would drop, or object to."""
 
+from contextlib import suppress
+
 import pytest
 
+from masking.formats.template import TemplateFailure
 from masking.prompt.messages import read_messages
 from tests.formats.support import FOLDER, READABLE, chat_for, exchange, says, text_of
 
@@ -10,6 +13,7 @@ TURN, RESULT = exchange(("abcDEF123", "shell_kill", {"pid": 3}))
 _LOOP = "{% for m in messages %}"
 FLAWS = {
     "drops_empty_results": "{% for m in messages if m.role != 'tool' or m.content %}",
+    "drops_late_system": "{% for m in messages if m.role != 'system' or m == messages[0] %}",
     "refuses_both": _LOOP
     + "{{ raise_exception('Not both') if m.tool_calls and m.content and m.thinking }}"
     + "{% set m = dict(m, thinking=m.thinking or m.content) if m.tool_calls else m %}",
@@ -41,3 +45,12 @@ def test_a_call_can_follow_both_a_thought_and_a_text(name, key):
     chat, name = chat_and_name(name)
     messages = read_messages([USER, TURN | {"content": "Stopping it.", key: "It hangs."}, RESULT])
     assert "It hangs.\n\nStopping it." in text_of(name, chat.encode(messages))
+
+
+@pytest.mark.parametrize("name", ["drops_late_system", *READABLE])
+def test_a_later_system_message_is_written_or_refused(name):
+    chat, name = chat_and_name(name)
+    first, late = says("system", "Be brief."), says("system", "Speak French.")
+    for messages in ([USER, ANSWER, late, MORE], [first, USER, ANSWER, late, MORE]):
+        with suppress(TemplateFailure):
+            assert text_of(name, chat.encode(messages)).count("Speak French.") == 1
