@@ -46,6 +46,8 @@ class Filling:
     """Whether a message that calls can't have both a thought and a text."""
     late_system_as_user: bool = False
     """Whether a system message is dropped unless it comes first."""
+    system_needs_user: bool = False
+    """Whether the system text is dropped unless a user's message comes last."""
     arguments_as_text: bool = False
     strings: Notation | None = None
     """How to escape a string argument, if the template puts it in quotes as it is."""
@@ -57,6 +59,8 @@ class Filling:
         filled = list(self._messages(messages))
         if self.late_system_as_user:
             filled[1:] = [{**m, "role": "user"} if m["role"] == "system" else m for m in filled[1:]]
+        if self.system_needs_user and filled[0]["role"] == "system":
+            filled = _with_system_in_last_user(filled)
         if self.tools == "listed" or not tools:
             return filled, tools
         system = filled.pop(0) if filled[0]["role"] == "system" else _says("system", "")
@@ -128,6 +132,17 @@ class Filling:
         if self.no_empty_results and not result["content"]:
             return {**result, "content": " "}
         return result
+
+
+def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
+    """Unless a user's message comes last, the latest one starts with the system text."""
+    system, *rest = messages
+    users = [at for at, message in enumerate(rest) if message["role"] == "user"]
+    if not users or rest[-1]["role"] == "user":
+        return messages
+    user = rest[users[-1]]
+    rest[users[-1]] = {**user, "content": f"{system['content']}\n\n{user['content']}"}
+    return rest
 
 
 def _call_for(result: Message) -> dict[str, Any]:

@@ -81,3 +81,5 @@ def find_needs_of_messages(probe: Probe) -> None:
         probe.fill(thought_in_text=REPLY in probe.attempt(*exchange(CALL, content=REPLY)))
     if late := probe.prompt([USER, ANSWER, SYSTEM, NEXT_USER], {}):
         probe.fill(late_system_as_user=SYSTEM["content"] not in late)
+    if SYSTEM["content"] not in (text := probe.prompt([SYSTEM, USER, turn, result], {})) and text:
+        probe.fill(system_needs_user=SYSTEM["content"] in probe.prompt([SYSTEM, USER], {}))

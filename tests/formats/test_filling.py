@@ -14,6 +14,7 @@ _LOOP = "{% for m in messages %}"
 FLAWS = {
     "drops_empty_results": "{% for m in messages if m.role != 'tool' or m.content %}",
     "drops_late_system": "{% for m in messages if m.role != 'system' or m == messages[0] %}",
+    "drops_system": "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}",
     "refuses_both": _LOOP
     + "{{ raise_exception('Not both') if m.tool_calls and m.content and m.thinking }}"
     + "{% set m = dict(m, thinking=m.thinking or m.content) if m.tool_calls else m %}",
@@ -54,3 +55,11 @@ def test_a_later_system_message_is_written_or_refused(name):
     for messages in ([USER, ANSWER, late, MORE], [first, USER, ANSWER, late, MORE]):
         with suppress(TemplateFailure):
             assert text_of(name, chat.encode(messages)).count("Speak French.") == 1
+
+
+@pytest.mark.parametrize("name", ["drops_system", *READABLE])
+def test_the_system_prompt_is_still_there_after_a_result(name):
+    chat, name = chat_and_name(name)
+    messages = [says("system", "Be brief."), USER, TURN, RESULT]
+    for write in (chat.encode, chat.history):
+        assert text_of(name, write(messages)).count("Be brief.") == 1
