@@ -40,7 +40,8 @@ def main(arguments: list[str] | None = None) -> None:
     outcomes, ratios = [], []
     for entry in tqdm(entries, disable=None):
         outcome = try_template(entry.tokenizer(words))
-        outcomes.append((entry.model, outcome))
+        alone = sum(other.model == entry.model for other in entries) == 1
+        outcomes.append((entry.model if alone else f"{entry.model} (`{entry.name}`)", outcome))
         for problem in outcome.problems:
             tqdm.write(f"{entry.name}: {problem}", file=sys.stderr)
         if not outcome.problems:

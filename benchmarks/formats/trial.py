@@ -70,8 +70,7 @@ class _Trial:
         ids = self._prompt([_ASK]) + turn
         for choice in (Choice.required(), Choice.specified(name)):
             yield from self._check(f"a call under {choice.mode}", ids, calls, choice)
-            if ids[: len(prefilled := self._prompt([_ASK], choice))] != prefilled:
-                yield f"the prefill of {choice.mode} doesn't start the template's call"
+            yield from self._check_prefill(ids, calls, choice)
         for choice in (Choice.auto(deny=name), Choice.none()):
             if self._blocked(ids, choice) is None:
                 yield f"{name} passes under {choice!r}"
@@ -79,6 +78,16 @@ class _Trial:
         if thought := self._thinking_turn(calls):
             ids = self._prompt([_ASK], thinking) + thought
             yield from self._check("a call after a thought", ids, calls, thinking, _THOUGHT)
+
+    def _check_prefill(self, ids: list[int], calls: Calls, choice: Choice) -> Iterator[str]:
+        """By text, since the prefill's start may share a token with the end of an empty thought."""
+        prefilled, what = self._prompt([_ASK], choice), f"the prefill of {choice.mode}"
+        whole, start = (str(self._tokenizer.decode(each)) for each in (ids, prefilled))
+        if not whole.startswith(start):
+            yield f"{what} doesn't start the template's call"
+            return
+        rest = self._encode(whole.removeprefix(start))
+        yield from self._check(f"a call after {what}", prefilled + rest, calls, choice)
 
     def _check(
         self,

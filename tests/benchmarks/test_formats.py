@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.formats import trial
 from benchmarks.formats.__main__ import END, START, main
-from masking import ToolMask
+from masking import Choice, ToolMask
 from tests import support
 from tests.formats.support import FOLDER, OWN, tokenizer_for
 
@@ -27,6 +27,14 @@ def test_a_parser_that_loses_a_call_is_found_out(monkeypatch):
     parse = ToolMask.parse
     monkeypatch.setattr(ToolMask, "parse", lambda *given: replace(parse(*given), calls=[]))
     assert "write_file parses as" in trial.try_template(tokenizer_for("tagged")).problems[0]
+
+
+def test_a_prefill_that_starts_another_call_is_found_out(monkeypatch):
+    prompt, other = ToolMask.prompt, {Choice.specified("write_file"): Choice.specified("list_*")}
+    monkeypatch.setattr(ToolMask, "prompt", lambda mask, m, c: prompt(mask, m, other.get(c, c)))
+    assert trial.try_template(tokenizer_for("tagged")).problems == [
+        "the prefill of specified doesn't start the template's call"
+    ]
 
 
 def test_the_table_replaces_its_place_in_a_page(tmp_path, capsys):
