@@ -177,7 +177,8 @@ def _make(
     if not isinstance(think, int) or think < 0:
         raise MaskingError(f"think must be True, False or a number of tokens, not {think!r}.")
     budget = None if isinstance(think, bool) else think or None
-    allowed = tuple(chain.from_iterable(map(_patterns, patterns)))
+    flat = set(map(type, patterns)) <= {str}  # The usual case, which may be hundreds of names.
+    allowed = _patterns(patterns) if flat else tuple(chain.from_iterable(map(_patterns, patterns)))
     if patterns and not allowed:
         raise MaskingError(
             f"Choice.{mode} was given an empty list, which allows no tool. "

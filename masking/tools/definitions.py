@@ -210,18 +210,20 @@ def _as_mapping(given: Any, where: str, name: str = "") -> Mapping[str, Any]:
 
 
 def _description_elsewhere(fields: Mapping[str, Any], outer: Mapping[str, Any]) -> Any:
-    texts = (holder.get(key) for key in DESCRIPTIONS for holder in (fields, outer))
-    found = (text for text in texts if text and isinstance(text, str))
-    return next(found, fields.get("description"))
+    for key in DESCRIPTIONS:
+        for holder in (fields, outer):
+            if key in holder and (text := holder[key]) and isinstance(text, str):
+                return text
+    return fields.get("description")
 
 
 def _schema(fields: Mapping[str, Any], where: str) -> Mapping[str, Any] | None:
     """The first of a definition's schemas, unless it is empty and a later one has arguments."""
     found: dict[str, Mapping[str, Any]] = {}
-    for key, read in ARGUMENTS.items():
-        if (given := fields.get(key)) is None:
+    for key in filter(fields.__contains__, ARGUMENTS):
+        if (given := fields[key]) is None:
             continue
-        if isinstance(schema := read(given), MAPPING):
+        if isinstance(schema := ARGUMENTS[key](given), MAPPING):
             found[key] = schema
         elif key in USUAL and not found:
             raise MaskingError(
