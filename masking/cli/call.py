@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 
 from tqdm import tqdm
 
-from masking.choice import Choice
+from masking.choice import Choice, Mode
 from masking.cli.setup import describe, load_backend, load_mask, printable, progress, read_tools
 from masking.errors import MaskingError
 from masking.turn import Event, Progress, Turn
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _among(names: list[str], choice: Choice) -> Choice:
-    mode = "auto" if choice.mode == "auto" else "specified"
+    mode: Mode = "auto" if choice.mode == "auto" else "specified"
     return replace(choice, mode=mode, patterns=tuple(names), deny=())
 
 

@@ -90,9 +90,10 @@ def call_reader(form: CallFormat) -> Callable[[AllowedTools, str], Call]:
     before, brace, inside = form.before_name.partition("{")
     sample = SLOT.sub("0", brace + inside) + NAME + SLOT.sub("0", form.after_name)
     sample += "{}" + SLOT.sub("0", form.after_arguments)
+    marks: tuple[object, ...] = (NAME, {})
     try:
         members, end = json.JSONDecoder().raw_decode(sample)
-        (name,), (arguments,) = ([k for k in members if members[k] == v] for v in (NAME, {}))
+        (name,), (arguments,) = ([k for k in members if members[k] == v] for v in marks)
     except (ValueError, TypeError):
         return partial(_NamedCall, form)
     keys = Keys(name, arguments, frozenset(members) - {name, arguments})

@@ -154,7 +154,8 @@ class TokenTables:
         foreign = ~np.isin(np.frombuffer(self._text, np.uint8), list(characters))
         count = np.concatenate([[0], foreign.cumsum()])
         pure: Flags = count[self._ends] == count[self._starts]
-        return pure & (self._ends - self._starts <= most) & self.usable
+        short: Flags = self._ends - self._starts <= most
+        return pure & short & self.usable
 
     def joins(self, left: int, right: int) -> bool:
         """Whether an ordinary token holds these bytes in a row. If not, one ends between them."""

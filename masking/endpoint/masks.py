@@ -1,6 +1,7 @@
 """From a request's tools and `tool_choice` to a constraint."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -30,7 +31,9 @@ class Masks:
 
     def __init__(self, plain: ToolMask) -> None:
         self.plain, self._lock = plain, Lock()
-        self._make = partial(ToolMask, plain._tokenizer, **plain._options)
+        self._make: Callable[[Any], ToolMask] = partial(
+            ToolMask, plain._tokenizer, **plain._options
+        )
         self._kept: LRUCache[str, tuple[ToolMask, int]] = LRUCache(
             _MAX_CHARACTERS, getsizeof=lambda entry: entry[1]
         )

@@ -72,7 +72,8 @@ def _make(
             facts = low == 0 or nullable[0], low * shortest[0], high * (longest[0] or 1)
     size, depth = 1 + sum(p.size for p in parts), 1 + max((p.depth for p in parts), default=0)
     plain = op not in ("and", "not") and all(p.plain for p in parts)
-    made = Regular(op, parts, ranges, low, high, *facts, size, depth, plain)
+    empty, least, most = facts
+    made = Regular(op, parts, ranges, low, high, empty, least, most, size, depth, plain)
     return _INTERNED.setdefault(key, made)
 
 

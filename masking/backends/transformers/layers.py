@@ -22,7 +22,7 @@ class GrowingLayer(DynamicLayer):
     __slots__ = ("_buffers", "_shared")  # So that `vars` has just what a `DynamicLayer` has.
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffers: list[torch.Tensor] = []
         self._shared = 0  # How many columns of the buffers a copy may still read.
 

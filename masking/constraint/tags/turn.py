@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -23,7 +24,7 @@ from masking.tools.catalog import Catalog, effective_schema
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _BLANKS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
 _BLANK = re.compile(f"({ID}|{NUMBER})")
-_ORDERS = {"sorted": str, "sorted, ignoring case": str.lower}
+_ORDERS: dict[str, Callable[[str], str]] = {"sorted": str, "sorted, ignoring case": str.lower}
 
 
 class Tags:
