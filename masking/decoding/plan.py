@@ -22,7 +22,7 @@ def plan(writer: Writer, drafter: Drafter | None, risk: float) -> list[Step]:
             step = step._replace(token=drafter.guess(state, step.allowed))
         steps.append(step)
         guessed += bool(guessed or not step.certain)
-        if step.token is None or guessed > risk or len(steps) == _LONGEST:
+        if step.token is None or guessed > max(risk, 0) or len(steps) == _LONGEST:
             break
         if writer.ends_with(step.token, len(writer.ids) + len(steps)):
             break
