@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 from masking.formats.call_format import ID_LENGTH, CallFormat, Notation
@@ -58,7 +59,7 @@ class Filling:
         """New messages, and the tools that are still the template's to list."""
         filled = list(self._messages(messages))
         if self.late_system_as_user:
-            filled[1:] = [{**m, "role": "user"} if m["role"] == "system" else m for m in filled[1:]]
+            filled = _with_late_system_as_user(filled)
         if self.system_needs_user and filled[0]["role"] == "system":
             filled = _with_system_in_last_user(filled)
         if self.tools == "listed" or not tools:
@@ -132,6 +133,20 @@ class Filling:
         if self.no_empty_results and not result["content"]:
             return {**result, "content": " "}
         return result
+
+
+def _with_late_system_as_user(messages: list[Message]) -> list[Message]:
+    """Each joins a user's message beside it, since a template may insist that roles alternate."""
+    result = messages[:1]
+    for before, message in pairwise(messages):
+        late = message["role"] == "system"
+        follows_late = before["role"] == "system" and message["role"] == "user"
+        if result[-1]["role"] == "user" and (late or follows_late):
+            text = f"{result.pop()['content']}\n\n{message['content']}"
+            result.append({**message, "role": "user", "content": text})
+        else:
+            result.append({**message, "role": "user"} if late else message)
+    return result
 
 
 def _with_system_in_last_user(messages: list[Message]) -> list[Message]:

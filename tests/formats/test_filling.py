@@ -57,6 +57,13 @@ def test_a_later_system_message_is_written_or_refused(name):
             assert text_of(name, chat.encode(messages)).count("Speak French.") == 1
 
 
+def test_a_later_system_message_keeps_the_roles_alternating():
+    late = says("system", "Speak French.")
+    chat, joined = chat_for("name_then_json"), says("user", "Speak French.\n\nMore")
+    assert chat.encode([USER, ANSWER, late, MORE]) == chat.encode([USER, ANSWER, joined])
+    assert chat.encode([USER, late]) == chat.encode([says("user", "Open it.\n\nSpeak French.")])
+
+
 @pytest.mark.parametrize("name", ["drops_system", *READABLE])
 def test_the_system_prompt_is_still_there_after_a_result(name):
     chat, name = chat_and_name(name)
