@@ -1,5 +1,6 @@
 """Keeping the digits of a number that a float can't hold, for an argument such as a `Decimal`."""
 
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -29,8 +30,17 @@ def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
             for i, each in enumerate(value)
         ]
     if isinstance(value, float):
-        texts = (shape for shape in shapes if isinstance(shape, String))
-        takes_it = any(text.admits(written) and not text.admits("a") for text in texts)
-        if takes_it and len(written.lower().partition("e")[2]) < 9:  # Decimal has limits too.
-            return value if Decimal(written) == Decimal(repr(value)) else written
+        numeric = [s for s in shapes if isinstance(s, String) and not s.admits("a")]
+        for text in _exact_spellings(value, written) if numeric else ():
+            if any(shape.admits(text) for shape in numeric):
+                return text
     return value
+
+
+def _exact_spellings(value: float, written: str) -> Iterator[str]:
+    """None if `value` lost no digit. pydantic 2.12's schema for a `Decimal` takes no exponent."""
+    exponent = written.lower().partition("e")[2]
+    if len(exponent) < 9 and Decimal(written) != Decimal(repr(value)):  # Decimal has limits too.
+        yield written
+        if 0 < len(exponent) < 5:
+            yield f"{Decimal(written):f}"
