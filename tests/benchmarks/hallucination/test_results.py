@@ -1,6 +1,7 @@
 """The committed results say what the docs say, and can be rebuilt without a model."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from benchmarks.hallucination.results import RESULTS, Run
 from benchmarks.hallucination.scoring import VALID_CALLS
 
 DOCS = (Path(__file__).parents[3] / "docs" / "hallucination.md").read_text("utf-8")
-MODELS = ["granite-4.0-350m", "SmolLM2-360M-Instruct"]
+MODELS = ["granite-4.0-350m", "SmolLM2-360M-Instruct", "SmolLM3-3B"]
 
 
 def figures(row):
@@ -41,8 +42,10 @@ def test_every_row_in_the_docs_is_from_a_report():
     rows = [row for row in DOCS.splitlines() if figures(row)]
     assert len(rows) > 40
     for row in rows:
-        same_arm = (other for other in reported if other.startswith(row[: row.index(" |") + 2]))
-        assert any(set(figures(row)) <= set(figures(other)) for other in same_arm), row
+        same_name = [other for other in reported if other.startswith(row[: row.index(" |") + 2])]
+        # Focus's table joins the rows of its comparisons with removing and with the mask.
+        joined = (a + b for a, b in pairwise(same_name) if row.count("p =") + row.count("p <") > 1)
+        assert any(set(figures(row)) <= set(figures(it)) for it in (*same_name, *joined)), row
 
 
 def test_the_example_case_in_the_docs_is_read(tmp_path):
