@@ -232,7 +232,8 @@ class _NamedCall(Call):
         name = self._name = head[found.start(1) :].decode(errors="replace").strip()
         before_key = form.parameters.before_key if form.parameters else ""
         closing = [form.after_arguments, form.no_arguments or ""]
-        if opener not in ("", form.opener):  # Whoever leaves out the opener may omit the closer.
+        # Whoever leaves out the opener may omit the closer, if something else ends the arguments.
+        if opener not in ("", form.opener) and closing[0].removesuffix(form.closer).strip():
             closing = [text.removesuffix(form.closer).rstrip() or text for text in closing]
         surround = Surround(after_name + before_key, closing[0], (), closing[1]).named(name)
         root = self._tools.root(name)

@@ -8,6 +8,7 @@ from hypothesis import Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 from masking import Choice, MaskingError
+from masking.formats.call_format import CallFormat, Notation, Parameters, TurnStart, ValueLiterals
 from tests import strategies
 from tests.formats.drawn import call_formats, source_of, tokenizer_with, turn_text, unruly
 from tests.formats.turns import Turns
@@ -168,3 +169,26 @@ def test_the_properties_catch_a_broken_mask(broken):
 
     with pytest.raises(AssertionError):
         check()
+
+
+def test_a_later_call_in_a_list_keeps_its_arguments():
+    """It starts as a call without the opener does, and only the closer ends its arguments."""
+    start, equals = TurnStart("<|role|>assistant\n"), ValueLiterals("=", "")
+    form = CallFormat(
+        after_user=start,
+        after_results=start,
+        end="<|end|>",
+        end_of_calls="<|wait|>",
+        before_calls="<calls>\n",
+        between_calls="",
+        after_calls="\n</calls>",
+        before_name="<fn=",
+        after_name=">\n",
+        after_arguments="\n</fn>",
+        parameters=Parameters("", "; ", equals, equals, Notation()),
+        no_arguments=">\n\n</fn>",
+    )
+    calls = [("go", {"n": 1}), ("go", {"n": 2}), ("go", {})]
+    tools = [{"name": "go", "parameters": {"properties": {"n": {"type": "integer"}}}}]
+    model = Turns(tokenizer_with("bytes"), tools, template=source_of(form))
+    assert model.calls(turn_text(form, calls)) == calls

@@ -42,5 +42,5 @@ class Turns:
         """The names and arguments in a turn that passes the mask."""
         assert self.blocked(turn, choice) is None
         parsed = self.parse(turn, choice)
-        assert not parsed.rejected
+        assert not parsed.rejected, parsed
         return [(call.name, call.arguments) for call in parsed.calls]
