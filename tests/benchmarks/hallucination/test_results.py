@@ -1,7 +1,6 @@
 """The committed results say what the docs say, and can be rebuilt without a model."""
 
 import re
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -42,10 +41,8 @@ def test_every_row_in_the_docs_is_from_a_report():
     rows = [row for row in DOCS.splitlines() if figures(row)]
     assert len(rows) > 40
     for row in rows:
-        same_name = [other for other in reported if other.startswith(row[: row.index(" |") + 2])]
-        # Focus's table joins the rows of its comparisons with removing and with the mask.
-        joined = (a + b for a, b in pairwise(same_name) if row.count("p =") + row.count("p <") > 1)
-        assert any(set(figures(row)) <= set(figures(it)) for it in (*same_name, *joined)), row
+        same_arm = (other for other in reported if other.startswith(row[: row.index(" |") + 2]))
+        assert any(set(figures(row)) <= set(figures(other)) for other in same_arm), row
 
 
 def test_the_example_case_in_the_docs_is_read(tmp_path):
