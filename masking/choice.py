@@ -178,7 +178,7 @@ def _make(
         raise MaskingError(f"think must be True, False or a number of tokens, not {think!r}.")
     budget = None if isinstance(think, bool) else think or None
     flat = set(map(type, patterns)) <= {str}  # The usual case, which may be hundreds of names.
-    allowed = _patterns(patterns) if flat else tuple(chain.from_iterable(map(_patterns, patterns)))
+    allowed: Any = patterns if flat else tuple(chain.from_iterable(map(_patterns, patterns)))
     if patterns and not allowed:
         raise MaskingError(
             f"Choice.{mode} was given an empty list, which allows no tool. "

@@ -38,7 +38,7 @@ def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
 
 
 def _exact_spellings(value: float, written: str) -> Iterator[str]:
-    """None if `value` lost no digit. pydantic 2.12's schema for a `Decimal` takes no exponent."""
+    """`written`, if `value` lost digits, and then without its exponent, for pydantic 2.12."""
     exponent = written.lower().partition("e")[2]
     if len(exponent) < 9 and Decimal(written) != Decimal(repr(value)):  # Decimal has limits too.
         yield written
