@@ -200,8 +200,9 @@ def _shuffled(draw, value):
 
 
 def _numbers(schema, kind):
-    low = schema.get("minimum", schema.get("exclusiveMinimum", -(2**64)))
-    high = schema.get("maximum", schema.get("exclusiveMaximum", 2**64))
+    most = 10**15 - 1 if "multipleOf" in schema else 2**64  # The limit in docs/schemas.md.
+    low = schema.get("minimum", schema.get("exclusiveMinimum", -most))
+    high = schema.get("maximum", schema.get("exclusiveMaximum", most))
     step = schema.get("multipleOf", 1)
     first = math.floor(low / step) + 1 if "exclusiveMinimum" in schema else math.ceil(low / step)
     last = math.ceil(high / step) - 1 if "exclusiveMaximum" in schema else math.floor(high / step)
