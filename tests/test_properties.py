@@ -98,7 +98,8 @@ def test_every_valid_turn_passes(tokenizer, tools, data):
 
 NAMES = st.lists(
     st.lists(
-        st.sampled_from(["browser", "_", "open", "shell", ".", "é", "🦔", "1"]), min_size=1
+        st.sampled_from(["browser", "_", "open", "shell", ".", "-", "Get", "é", "🦔", "1"]),
+        min_size=1,
     ).map(lambda parts: "".join(parts[:4])),
     min_size=1,
     unique=True,

@@ -170,16 +170,6 @@ class _Schema(str):
         return schema
 
 
-class _Ranks(dict[NameTrie, bytes]):
-    """The flags of the allowed tools, as each trie ranks them."""
-
-    def __init__(self, tools: AllowedTools) -> None:
-        self._tools = tools
-
-    def __missing__(self, trie: NameTrie) -> bytes:
-        return self.setdefault(trie, trie.by_rank(self._tools.flags))
-
-
 class Constraint:
     """A choice bound to a catalog and a format. Making one compiles no tool.
 
@@ -199,7 +189,6 @@ class Constraint:
         self.end, self.ends, self.width = shared.end, shared.ends, shared.width
         self.turn_start = turn_start or shared.format.after_user
         self._tools = AllowedTools(shared.catalog, choice, shared.selector.select(choice))
-        self._flags = _Ranks(self._tools)
         self._name_masks: dict[NameNode, TokenSet] = {}
         self._max_calls = choice.max_calls if shared.segments.again else 1
         self._budget = None if isinstance(choice.think, bool) else choice.think
@@ -234,7 +223,7 @@ class Constraint:
             return tokens or self._shared.only_ends
         if isinstance(place, NameNode):
             if place not in self._name_masks:
-                self._name_masks[place] = place.allowed(self._flags[place.trie])
+                self._name_masks[place] = place.allowed(self._tools.flags)
             return self._name_masks[place]
         if isinstance(place, tuple):
             return self._shared.union(*map(self.allowed, place))
@@ -258,11 +247,11 @@ class Constraint:
                 return self._enter(after and after.read(edge), calls + 1)
             return state if edge is place else State(edge, calls, 0, tool) if edge else OVER
         if isinstance(place, NameNode):
-            flags = self._flags[place.trie]
-            node = place.step(token, flags)
-            if node and node.complete and flags[node.low]:
-                return self._after_name(node, calls)
-            return State(node, calls) if node else OVER
+            if token not in self.allowed(state):
+                return OVER
+            node = place.children[token]
+            ends = node.ends_one_of(self._tools.flags)
+            return self._after_name(node, calls) if ends else State(node, calls)
         if isinstance(place, tuple):
             states = [self.step(each, token) for each in place]
             if any(each.tool >= 0 for each in states):  # What has come this far is no answer.
@@ -365,8 +354,7 @@ class Constraint:
             # Keep only what the text shares with a whole call, in case its last token merges.
             ids = common_start(ids, self.before_name)
         if mode == "specified" and not think and fixed == route.fixed:
-            trie = self._shared.first_trie
-            ids += tuple(trie.shared_path(self._flags[trie]))
+            ids += tuple(self._shared.first_trie.shared_path(self._tools.flags))
         return ids
 
     @cached_property

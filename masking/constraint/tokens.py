@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from string import ascii_letters
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
@@ -114,6 +115,7 @@ class TokenTables:
         self.containing = lru_cache(256)(self._containing)
         self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
         self._joined = self._pairs_in_tokens(vocabulary)
+        self._word_end = self._word_ends(vocabulary)
         self.quoting = self.containing(b'"')
         texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
         plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
@@ -178,6 +180,18 @@ class TokenTables:
             left -= len(pieces[token])
         return int(encode(text)[0])
 
+    def first_words(self, lead: str, names: Sequence[str]) -> list[list[int]]:
+        """For each name, the tokens of `lead` and its first word, or none if it has no second.
+
+        What follows can't change them, since no token reaches from a word into its separator.
+        """
+        search = self._word_end.search
+        words = [name[: found.end()] if (found := search(name)) else "" for name in names]
+        distinct = list({*words} - {""})
+        paths = self._vocabulary.encode_all([lead + word for word in distinct])
+        tokens = {word: path[:-1] for word, path in zip(distinct, paths, strict=True)}
+        return [tokens.get(word, []) for word in words]
+
     def token_set(self, bitmask: bytes) -> TokenSet:
         """The usable tokens in an engine's bitmask. Equal bitmasks share one set."""
         # A keyed 64-bit hash stands for the bitmask, which is often far larger than its set.
@@ -188,6 +202,15 @@ class TokenTables:
             flags = np.unpackbits(bits, count=len(self.usable), bitorder="little").view(np.bool_)
             tokens = self._sets[key] = TokenSet.from_flags(flags & self.usable)
         return tokens
+
+    def _word_ends(self, vocabulary: Vocabulary) -> re.Pattern[str]:
+        """Matches a letter and a separator that no token and no tag holds in a row."""
+        tags, classes = " ".join(vocabulary.tags), []
+        for mark in "_.-":
+            free = (c for c in ascii_letters if not self.joins(ord(c), ord(mark)))
+            if letters := "".join(c for c in free if c + mark not in tags):
+                classes.append(f"[{letters}][{mark}]")
+        return re.compile("|".join(classes) or "(?!)")
 
     def _pairs_in_tokens(self, vocabulary: Vocabulary) -> bytes:
         ordinary = self.usable.copy()

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import TypeVar
 
 import numpy as np
 
-from masking.constraint.tokens import Flags, TokenSet
+from masking.constraint.tokens import Flags, Ids, TokenSet, TokenTables
 from masking.tokenizer.vocabulary import Vocabulary
 
 _Path = TypeVar("_Path", list[int], tuple[int, ...], bytes, str)
+_END = -1  # In place of the token after a path's last.
 
 
 class NameTrie:
     """Every name as the tokenizer spells it in a call, between the texts `lead` and `after`.
 
-    Tools are ranked by their token paths, so the tools below a node are one range of ranks, and
-    a choice is one flag per rank. A token is allowed when its range holds a flag. So a new
-    choice compiles nothing, and the trie grows no faster than the catalog.
+    A choice is one flag per tool, and a token is allowed when a tool below it is flagged. So a new
+    choice compiles nothing. At first only the names' first words are tokenised, which many share.
+    The rest of a name is, once a call gets past its first word.
 
     Args:
         sequel: what follows `after`. If that is empty, a name's last token may run on into this,
@@ -34,33 +35,31 @@ class NameTrie:
     def __init__(
         self, names: Sequence[str], vocabulary: Vocabulary, lead: str, after: str, sequel: str
     ) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary, self._names, self._lead = vocabulary, names, lead
         # No token straddles a space, so from there on all paths are the same.
         cut = after.find(" ", 1) % (len(after) + 1)
         self._close, self._middle = after[:cut], vocabulary.encode(after[cut:].encode())
-        self._paths = vocabulary.encode_all([lead + name + self._close for name in names])
+        self._paths = TokenTables.of(vocabulary).first_words(lead, names)
+        self._unfinished = set(range(len(names)))
         self.tools = list(range(len(names)))
         self.spills: dict[int, bytes] = {}
+        if not vocabulary.byte_tokens.keys() >= set("".join(names).encode()):
+            self._finish(self.tools)  # A name that has no tokens is an error now, not in a turn.
         if sequel and not after:
             for tool, path in enumerate(vocabulary.encode_all([lead + n + sequel for n in names])):
                 if spare := self._trim(path, len(sequel.encode())):
                     self.spills[len(self._paths)] = vocabulary.pieces[path[-1]][-spare:]
                     self._paths.append(path)
                     self.tools.append(tool)
-        self.ranked = sorted(range(len(self._paths)), key=self._paths.__getitem__)
-        self._order = np.array(self.tools)[self.ranked]
-        self.root = NameNode(self, 0, len(self._paths), 0)
-
-    def by_rank(self, selected: Flags) -> bytes:
-        """Flags in catalog order, put in the order that nodes look them up in."""
-        return selected.take(self._order).tobytes()
+        self.root = NameNode(self, range(len(self._paths)), 0)
 
     def path(self, number: int) -> list[int]:
-        return self._paths[number] + self._middle
+        self._finish([number])
+        return self._paths[number]
 
     def name_path(self, number: int) -> list[int]:
         """The start of a path, through the token that shows where its name ends, if one does."""
-        path = self._paths[number][:]
+        path = self.path(number)[: -len(self._middle) or None]
         self._trim(path, len(self._close.encode()) - 1)
         return path
 
@@ -70,15 +69,34 @@ class NameTrie:
 
     def leads_on(self, number: int) -> bool:
         """Whether a path is the start of another."""
-        node, everything = self.root, b"\1" * len(self.ranked)
+        node = self.root
         for token in self.path(number):
-            node = node.step(token, everything) or node
-        return len(node.allowed(everything)) > 0
+            node = node.children[token]
+        return bool(node.children)
 
-    def shared_path(self, flags: bytes) -> list[int]:
-        """The longest path that all flagged tools share, which the outer two decide."""
-        first, last = self.ranked[flags.find(1)], self.ranked[flags.rfind(1)]
-        return common_start(self.path(first), self.path(last))
+    def shared_path(self, flags: Flags) -> list[int]:
+        """The longest path that all flagged tools share."""
+        node, path = self.root, list[int]()
+        while (token := node.allowed(flags).only) is not None and not node.ends_one_of(flags):
+            node = node.children[token]
+            path.append(token)
+        return path
+
+    def grouped(self, numbers: Sequence[int], depth: int) -> dict[int, list[int]]:
+        """These paths by the token that follows their first `depth`."""
+        paths, groups = self._paths, defaultdict(list)
+        self._finish([number for number in numbers if len(paths[number]) <= depth])
+        for number in numbers:
+            groups[paths[number][depth] if depth < len(paths[number]) else _END].append(number)
+        return dict(groups)
+
+    def _finish(self, numbers: Iterable[int]) -> None:
+        """Tokenise these names whole."""
+        if todo := [number for number in numbers if number in self._unfinished]:
+            texts = [self._lead + self._names[number] + self._close for number in todo]
+            for number, path in zip(todo, self.vocabulary.encode_all(texts), strict=True):
+                self._paths[number] = path + self._middle
+            self._unfinished.difference_update(todo)
 
     def _trim(self, path: list[int], spare: int) -> int:
         """Drop the tokens that lie within the last `spare` bytes. Returns how many are left."""
@@ -94,26 +112,30 @@ def common_start(one: _Path, other: _Path) -> _Path:
 
 
 class NameNode:
-    """The paths of ranks `low` up to `high`, which share their first `depth` tokens."""
+    """Some paths, which share their first `depth` tokens."""
 
-    def __init__(self, trie: NameTrie, low: int, high: int, depth: int) -> None:
-        self.trie, self.low = trie, low
-        self._high, self._depth = high, depth
-        self.number = trie.ranked[low]
+    def __init__(self, trie: NameTrie, numbers: Sequence[int], depth: int) -> None:
+        self.trie, self._numbers, self._depth = trie, numbers, depth
 
     @cached_property
-    def complete(self) -> bool:
-        """Whether the first of the paths, `number`, ends here, so that arguments can follow."""
-        return self._depth == len(self.trie.path(self.number))
+    def children(self) -> dict[int, NameNode]:
+        """In the order of their tokens."""
+        below = sorted(self._groups.items())
+        return {t: NameNode(self.trie, group, self._depth + 1) for t, group in below if t != _END}
+
+    @cached_property
+    def number(self) -> int:
+        """One of its paths: that which ends here, if any does."""
+        return self._groups.get(_END, self._numbers)[0]
 
     @cached_property
     def in_name(self) -> bool:
         trie = self.trie
         return trie.is_open_ended(self.number) or self._depth < len(trie.name_path(self.number))
 
-    def step(self, token: int, flags: bytes) -> NameNode | None:
-        child = self._children.get(token)
-        return child if child and flags.find(1, child.low, child._high) >= 0 else None
+    def ends_one_of(self, flags: Flags) -> bool:
+        """Whether a flagged tool's path ends here, so that arguments can follow."""
+        return _END in self._groups and bool(flags[self.trie.tools[self.number]])
 
     def towards(self, tool: int) -> int | None:
         """The next token of a tool's path, if that goes on from here."""
@@ -121,26 +143,25 @@ class NameNode:
         on_the_way = len(path) > self._depth and path[: self._depth] == own[: self._depth]
         return path[self._depth] if on_the_way else None
 
-    def allowed(self, flags: bytes) -> TokenSet:
-        if len(self._children) + self.complete == 1:
+    def allowed(self, flags: Flags) -> TokenSet:
+        """The tokens that lead to a flagged tool, given that this node does."""
+        if len(self._groups) == 1:
             return self._tokens
-        below = np.frombuffer(flags, np.bool_)[: self._high]
-        alive = np.logical_or.reduceat(below, self._starts)
+        tools, starts = self._tools_below
+        alive = np.logical_or.reduceat(flags.take(tools), starts)
         return TokenSet(self._tokens.ids[alive], self._tokens.size)
 
     @cached_property
-    def _children(self) -> dict[int, NameNode]:
-        trie, children, low = self.trie, {}, self.low + self.complete
-        tokens = (trie.path(each)[self._depth] for each in trie.ranked[low : self._high])
-        for token, group in groupby(tokens):
-            high = low + len(list(group))
-            children[token], low = NameNode(trie, low, high, self._depth + 1), high
-        return children
+    def _groups(self) -> dict[int, list[int]]:
+        return self.trie.grouped(self._numbers, self._depth)
 
     @cached_property
     def _tokens(self) -> TokenSet:
-        return TokenSet.of(self._children, self.trie.vocabulary.size)
+        return TokenSet.of(self.children, self.trie.vocabulary.size)
 
     @cached_property
-    def _starts(self) -> np.ndarray:
-        return np.array([child.low for child in self._children.values()])
+    def _tools_below(self) -> tuple[Ids, Ids]:
+        """Those of one child after the other, and where each child's start."""
+        groups = [child._numbers for child in self.children.values()]
+        tools = [self.trie.tools[number] for group in groups for number in group]
+        return np.array(tools), np.cumsum([0, *map(len, groups[:-1])])
