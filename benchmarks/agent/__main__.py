@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from benchmarks.agent.decoding import compare
-from benchmarks.agent.measure import ARMS, BACKENDS, SERVER, WARM_UP, Bench
+from benchmarks.agent.measure import ARMS, BACKENDS, SERVER, WARM_UP, Bench, Run
 from benchmarks.agent.report import tables
 from benchmarks.agent.restart import TOOLS, restart
 from benchmarks.agent.server import FLAGS
@@ -42,7 +43,7 @@ class Study:
     bench: Bench
 
     def tuning(self) -> Iterator[str]:
-        """Add each flag in turn, and keep it if the start of a run gets faster."""
+        """Add each flag in turn, and keep it if the start of a run promises a faster whole."""
         for workload in self.args.workloads:
             whole = draw(self.entries, workload, self.args.steps, _TUNING_SEED)
             task = Task(whole.catalog, whole.steps[: self.args.tuning_steps])
@@ -51,7 +52,7 @@ class Study:
                 if (flags := f"{best} {flag}".strip()) not in tried:
                     tried[flags] = self.bench.measure(SERVER, task, flags)
                     yield f"{workload}, {SERVER} {flags}"
-                if sum(tried[flags]["seconds"]) < _LEAST_GAIN * sum(tried[best]["seconds"]):
+                if self._projected(tried[flags]) < _LEAST_GAIN * self._projected(tried[best]):
                     best = flags
 
     def runs(self) -> Iterator[str]:
@@ -88,7 +89,12 @@ class Study:
             return str(self.args.flags)
         if not (tried := self.results["tuning"].get(workload)):
             raise MaskingError(f"{SERVER} isn't tuned yet. Run the part 'tuning', or give --flags.")
-        return str(min(tried, key=lambda flags: sum(tried[flags]["seconds"])))
+        return str(min(tried, key=lambda flags: self._projected(tried[flags])))
+
+    def _projected(self, start: Run) -> float:
+        """The seconds of a whole run. Only its first step has to read a fixed list."""
+        first, *later = start["seconds"]
+        return float(first + (self.args.steps - 1) * fmean(later or [first]))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -36,11 +36,12 @@ def _runs(workload: str, runs: Mapping[str, Sequence[Run]]) -> Iterator[str]:
 
 
 def _tuning(workload: str, tried: Mapping[str, Run]) -> Iterator[str]:
-    yield f"| {SERVER}'s flags, {workload} | Seconds | Right calls | Tokens read |"
-    yield "|---|--:|--:|--:|"
+    yield f"| {SERVER}'s flags, {workload} | First step | The rest | Right calls | Tokens read |"
+    yield "|---|--:|--:|--:|--:|"
     for flags, run in tried.items():
+        first, *later = run["seconds"]
         yield (
-            f"| {f'`{flags}`' if flags else 'none'} | {sum(run['seconds']):.1f} "
+            f"| {f'`{flags}`' if flags else 'none'} | {first:.1f} | {sum(later):.1f} "
             f"| {sum(run['right'])} of {len(run['right'])} | {sum(run['computed']):,} |"
         )
 

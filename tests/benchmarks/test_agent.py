@@ -52,3 +52,10 @@ def test_the_server_gets_its_best_flags_the_arms_alternate_and_a_study_resumes(m
     assert order == [*arms, *reversed(arms), *arms]
     assert {run["flags"] for run in results["runs"]["fixed"][SERVER]} == {"--cache-ram 0"}
     assert "| llama.cpp + mask | 3 | 2.0 | 3.00× | 3 of 3 | 9 |" in tables(results)
+
+
+def test_flags_are_chosen_for_the_whole_run_and_not_for_its_first_step():
+    args = command._parser().parse_args(["a.gguf"])
+    tried = {"": {"seconds": [30, 4, 4]}, "--flash-attn off": {"seconds": [40, 2, 2]}}
+    study = command.Study(args, {"tuning": {"fixed": tried}}, [], None)
+    assert study._flags("fixed") == "--flash-attn off"
