@@ -30,7 +30,6 @@ from masking.errors import MaskingError
 
 _PACKAGES = ("llama-cpp-python", "torch", "transformers", "llguidance", "xgrammar")
 _TUNING_SEED = 1000  # No repeat has this task.
-_LEAST_GAIN = 0.99
 
 
 @dataclass
@@ -43,29 +42,30 @@ class Study:
     bench: Bench
 
     def tuning(self) -> Iterator[str]:
-        """Add each flag in turn, and keep it if the start of a run promises a faster whole."""
+        """The start of a run, on one server for each set of flags."""
         for workload in self.args.workloads:
-            whole = draw(self.entries, workload, self.args.steps, _TUNING_SEED)
-            task = Task(whole.catalog, whole.steps[: self.args.tuning_steps])
-            tried, best = self.results["tuning"].setdefault(workload, {}), ""
-            for flag in ("", *FLAGS):
-                if (flags := f"{best} {flag}".strip()) not in tried:
-                    tried[flags] = self.bench.measure(SERVER, task, flags)
-                    yield f"{workload}, {SERVER} {flags}"
-                if self._projected(tried[flags]) < _LEAST_GAIN * self._projected(tried[best]):
-                    best = flags
+            if workload not in self.results["tuning"]:
+                whole = draw(self.entries, workload, self.args.steps, _TUNING_SEED)
+                task = Task(whole.catalog, whole.steps[: self.args.tuning_steps])
+                runs = self.bench.measure([(SERVER, flags) for flags in FLAGS], task)
+                self.results["tuning"][workload] = dict(zip(FLAGS, runs, strict=True))
+                yield f"{workload}, {SERVER}'s flags"
 
     def runs(self) -> Iterator[str]:
-        """Each repeat has a task of its own, and starts with another arm."""
+        """Each repeat has a task of its own."""
         for repeat in range(self.args.repeats):
             for workload in self.args.workloads:
-                task, arms = draw(self.entries, workload, self.args.steps, repeat), self.args.arms
-                runs = self.results["runs"].setdefault(workload, {})
-                for arm in arms[repeat % len(arms) :] + arms[: repeat % len(arms)]:
-                    if len(runs.setdefault(arm, [])) == repeat:
-                        flags = self._flags(workload) if arm == SERVER else ""
-                        runs[arm].append(self.bench.measure(arm, task, flags))
-                        yield f"{workload}, {arm}, run {repeat + 1}"
+                done = self.results["runs"].setdefault(workload, {})
+                arms = [
+                    (arm, self._flags(workload) if arm == SERVER else "")
+                    for arm in self.args.arms
+                    if len(done.setdefault(arm, [])) == repeat
+                ]
+                if arms:
+                    task = draw(self.entries, workload, self.args.steps, repeat)
+                    for (arm, _), run in zip(arms, self.bench.measure(arms, task), strict=True):
+                        done[arm].append(run)
+                    yield f"{workload}, run {repeat + 1}"
 
     def decoding(self) -> Iterator[str]:
         done = self.results["decoding"]

@@ -108,4 +108,4 @@ class Xgrammar:
             turn = output[len(prompt) :]
             return Reply(read_call(self._tokenizer.decode(turn)), len(prompt) - kept, len(turn))
 
-        return chat(ask, task)
+        yield from chat(ask, task)

@@ -1,8 +1,8 @@
-"""One arm's run of one task."""
+"""Runs of one task by several arms, which take turns step by step."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -70,19 +70,28 @@ class Bench:
         model, tokenizer = self.transformers
         return Local(model, cache_dir=cache_dir), tokenizer
 
-    def measure(self, arm: str, task: Task, flags: str = "") -> Run:
-        """From cold caches. `flags` are for llama-server."""
-        run = Run(seconds=[], right=[], computed=[], written=[], flags=flags)
-        with self._started(arm, flags) as (runs, clock):
-            list(runs(WARM_UP))
-            last = clock()
-            for step, reply in zip(task.steps, runs(task), strict=True):
-                run["seconds"].append(round(clock() - last, 3))
-                run["right"].append(int(step.is_right(reply.call)))
-                run["computed"].append(reply.computed)
-                run["written"].append(reply.written)
-                last = clock()
-        return run
+    def measure(self, arms: Sequence[tuple[str, str]], task: Task) -> list[Run]:
+        """A run from cold caches for each arm and its flags.
+
+        A shared machine's speed drifts from minute to minute. Taking turns slows all arms alike.
+        """
+        with ExitStack() as stack:
+            going = []
+            for arm, flags in arms:
+                runs, clock = stack.enter_context(self._started(arm, flags))
+                list(runs(WARM_UP))
+                run = Run(seconds=[], right=[], computed=[], written=[], flags=flags)
+                going.append((run, runs(task), clock))
+            for number, step in enumerate(task.steps):
+                first = number % len(going)
+                for run, replies, clock in going[first:] + going[:first]:
+                    began = clock()
+                    reply = next(replies)
+                    run["seconds"].append(round(clock() - began, 3))
+                    run["right"].append(int(step.is_right(reply.call)))
+                    run["computed"].append(reply.computed)
+                    run["written"].append(reply.written)
+        return [run for run, _, _ in going]
 
     @contextmanager
     def _started(self, arm: str, flags: str) -> Iterator[tuple[Runs, Clock]]:

@@ -16,14 +16,10 @@ from benchmarks.agent.workload import Step, as_function
 from benchmarks.hallucination.cases import Json
 from masking.errors import MaskingError
 
+_NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
+_NO_FLASH = "--flash-attn off --ubatch-size 128"  # Without it, a large batch only costs memory.
 # What its users would try. Its prompt cache and flash attention are on without a flag.
-FLAGS = (
-    "--flash-attn off",
-    "--cache-reuse 64",
-    "--cache-ram 0",
-    "--ubatch-size 128",
-    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8",
-)
+FLAGS = ("", "--cache-reuse 64", "--cache-ram 0", _NGRAMS, _NO_FLASH, f"{_NO_FLASH} {_NGRAMS}")
 
 
 @contextmanager

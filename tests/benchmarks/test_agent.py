@@ -1,10 +1,11 @@
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 
 from benchmarks.agent import __main__ as command
-from benchmarks.agent.arms import ours
+from benchmarks.agent.arms import Reply, ours
 from benchmarks.agent.decoding import OURS, PLAIN, compare
-from benchmarks.agent.measure import SERVER, Run
+from benchmarks.agent.measure import SERVER, Bench, Run
 from benchmarks.agent.report import tables
 from benchmarks.agent.workload import SYSTEM, Step, Task
 from tests.decoding.models import TOKENIZER, scripted
@@ -34,24 +35,45 @@ def test_only_the_right_call_counts_and_both_ways_of_decoding_write_it():
     assert decoding["same"] == 1 and step[OURS]["passes"] == 1 < step[PLAIN]["passes"]
 
 
-def test_the_server_gets_its_best_flags_the_arms_alternate_and_a_study_resumes(monkeypatch):
-    def measure(arm, task, flags):
-        order.append(arm)
+def test_the_server_gets_its_best_flags_and_a_study_resumes(monkeypatch):
+    def run_of(arm, flags):
         seconds = 8 - 2 * ("--cache-ram" in flags) + ("--flash" in flags) if arm == SERVER else 2
         return Run(seconds=[seconds], right=[1], computed=[9], written=[1], flags=flags)
 
+    def measure(pairs, task):
+        measured.append([arm for arm, _ in pairs])
+        return [run_of(*pair) for pair in pairs]
+
     monkeypatch.setattr(command, "draw", lambda *_: Task([], []))
-    order, arms = [], ["llama.cpp + mask", SERVER]
+    measured, arms = [], ["llama.cpp + mask", SERVER]
     args = command._parser().parse_args(["a.gguf", "--workloads", "fixed", "--arms", *arms])
     results = {"tuning": {}, "runs": {}, "decoding": [], "restart": {}}
     study = command.Study(args, results, [], SimpleNamespace(measure=measure))
     list(study.tuning())
-    order.clear()
+    measured.clear()
+    list(study.tuning())
     next(study.runs())
     list(study.runs())
-    assert order == [*arms, *reversed(arms), *arms]
+    assert measured == [arms] * 3
     assert {run["flags"] for run in results["runs"]["fixed"][SERVER]} == {"--cache-ram 0"}
     assert "| llama.cpp + mask | 3 | 2.0 | 3.00× | 3 of 3 | 9 |" in tables(results)
+
+
+def test_the_arms_take_turns_and_each_is_charged_for_its_own_steps(monkeypatch):
+    def started(bench, arm, flags):
+        def runs(task):
+            for step in task.steps:
+                order.append(arm if step in steps else arm.upper())
+                now[0] += {"a": 1, "b": 10}[arm]
+                yield Reply(None, 5, 2)
+
+        return nullcontext((runs, lambda: now[0]))
+
+    monkeypatch.setattr(Bench, "_started", started)
+    order, now, steps = [], [0], [Step(str(n), [], {}, "") for n in range(3)]
+    runs = Bench("", None, "", False).measure([("a", ""), ("b", "")], Task([], steps))
+    assert "".join(order) == "AB" + "ab" + "ba" + "ab"
+    assert [run["seconds"] for run in runs] == [[1] * 3, [10] * 3]
 
 
 def test_flags_are_chosen_for_the_whole_run_and_not_for_its_first_step():
