@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from tqdm import tqdm
 
 from masking.cli import main
 from masking.cli.setup import printable
@@ -41,6 +42,18 @@ def test_call_prints_the_turn(masking):
     args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
     code, out, _ = masking("call", *args)
     assert (code, out) == (0, "call     browser_close {}\nfinish   tool_calls\n")
+
+
+def test_a_terminal_gets_a_bar_that_counts_the_prompts_tokens(masking, monkeypatch):
+    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
+    monkeypatch.setattr(
+        "masking.cli.call.tqdm", lambda **given: tqdm(**given | {"delay": 0, "mininterval": 0})
+    )
+    assert " tokens/s" not in masking("call", *args)[2]
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    err = masking("call", *args)[2]
+    total = re.search(r"a prompt of ([\d,]+) tokens", err)[1].replace(",", "")
+    assert f" 256/{total} " in err and " tokens/s" in err
 
 
 def test_call_asks_a_server(masking, model, monkeypatch):

@@ -197,6 +197,16 @@ def test_a_template_that_lists_the_tools_last_stays_exact_with_a_cache_for_each_
     assert conversation.stats.steps[2].reused >= conversation.stats.steps[0].computed
 
 
+def test_a_template_that_leaves_the_tools_out_lists_the_allowed_ones_and_keeps_its_history(model):
+    _, loop, rest = support.TEMPLATE_WITH_EMPTY_THINK.partition("{% for m in messages %}")
+    conversation = started(model, ToolMask(TOKENIZER, TOOLS, template=loop + rest, focus=True))
+    for choice in (SCROLL, SCROLL, KILL):
+        act(conversation, choice)
+    head, found, _ = TOKENIZER.decode(conversation.ids).partition("Go.")
+    assert found and [name for name in NAMES if name in head] == ["shell_kill"]
+    assert conversation.stats.steps[2].reused >= len(TOKENIZER.encode(PAGE))
+
+
 def test_a_server_is_sent_the_prompt_of_removing(mask):
     turns = call("browser_scroll", {"direction": "up"}), call("shell_kill", {"pid": 7})
     with FakeServer(TOKENIZER, *turns) as fake, Server(fake.url, MODEL, api_key="") as server:

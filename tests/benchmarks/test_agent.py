@@ -1,5 +1,7 @@
+import json
 from contextlib import nullcontext
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.agent import __main__ as command
@@ -81,3 +83,11 @@ def test_flags_are_chosen_for_the_whole_run_and_not_for_its_first_step():
     tried = {"": {"seconds": [30, 4, 4]}, "--flash-attn off": {"seconds": [40, 2, 2]}}
     study = command.Study(args, {"tuning": {"fixed": tried}}, [], None)
     assert study._flags("fixed") == "--flash-attn off"
+
+
+def test_every_row_of_figures_in_the_docs_follows_from_the_committed_results():
+    root = Path(__file__).parents[2]
+    results = json.loads((root / "benchmarks/agent/results/granite-q8-wall.json").read_bytes())
+    page = (root / "docs/agent-speed.md").read_text("utf-8").partition("## Method")[0]
+    rows = [line for line in page.splitlines() if line.startswith(("|", "By step"))]
+    assert len(rows) > 20 and set(rows) <= set(tables(results).splitlines())

@@ -50,12 +50,12 @@ def test_a_word_is_not_cut_where_a_token_reaches_past_its_separator():
 
 
 def test_a_call_has_only_the_names_with_its_first_word_tokenised(granite):
-    names = [f"{word}_{n}" for word in ("browser", "shell", "file") for n in range(20)]
+    names = [f"{word}_{n}" for word in ("browser", "page", "file") for n in range(20)]
     with patch.object(
         Vocabulary, "encode_all", autospec=True, side_effect=Vocabulary.encode_all
     ) as encode_all:
         mask = ToolMask(granite, [tool(name) for name in names])
-        assert passes(mask, granite, Choice.required(), call("shell_7", {}))
+        assert passes(mask, granite, Choice.required(), call("page_7", {}))
     seen = json.dumps([one.args[1] for one in encode_all.call_args_list])
     assert {name for name in names if name in seen} == set(names[20:40])
 
