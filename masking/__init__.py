@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from masking.mask import ToolMask
     from masking.tools.files import load_tools
 
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentsDelta",
     "CallEnd",
@@ -70,4 +71,4 @@ if not TYPE_CHECKING:  # A type checker would take it to mean that any name exis
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

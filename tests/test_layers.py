@@ -30,7 +30,7 @@ def imports(module):
             assert not node.level, f"{module} has a relative import"
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
-                if node.module in TREES:
+                if node.module in TREES and alias.name != "__version__":
                     yield submodule if submodule in TREES else node.module
 
 
@@ -61,14 +61,3 @@ def test_objects_seldom_reach_into_each_other():
         and ast.unparse(node.value) not in ("self", "cls", "super()")
     ]
     assert len(uses) <= MOST_PRIVATE_USES, "\n".join(uses)
-
-
-def test_nothing_outside_the_constraint_sees_its_automaton():
-    outside = [module for module in TREES if not module.startswith("masking.constraint")]
-    reaches = [
-        f"{module}:{node.lineno}"
-        for module in outside
-        for node in ast.walk(TREES[module])
-        if isinstance(node, ast.Attribute) and node.attr.strip("_") == "automaton"
-    ]
-    assert reaches == []

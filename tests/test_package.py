@@ -1,17 +1,39 @@
 """What a wheel holds, and what it promises."""
 
-import re
+import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
+import pytest
+
 import masking
+from masking.cli import main
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_every_package_is_listed_for_the_wheel():
-    listed = re.findall(r'^    "(masking[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M)
-    folders = (path.parent.relative_to(ROOT) for path in ROOT.glob("masking/**/__init__.py"))
-    assert set(listed) == {"masking.templates", *(".".join(folder.parts) for folder in folders)}
+def test_a_wheel_holds_the_whole_package_its_version_and_its_licence(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT / "masking", source / "masking", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    files = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    held = set(zipfile.ZipFile(wheel).namelist())
+    assert "masking/templates/prefill.jinja" in files and files <= held
+    assert f"tool_masking-{masking.__version__}.dist-info/licenses/LICENSE" in held
+
+
+def test_the_command_prints_the_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{masking.__version__}\n"
 
 
 def test_every_public_name_resolves():

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
+from masking import __version__
 from masking.errors import MaskingError
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="masking", description="Constrained decoding of tool calls: mask, don't remove."
     )
-    parser.add_argument("--version", action="version", version=version("tool-masking"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="show each mode on a real model")
