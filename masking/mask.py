@@ -17,14 +17,13 @@ from masking.backends.models import Model, as_backend, load_tokenizer
 from masking.backends.remote.hosted import tool_choice
 from masking.backends.session import Backend, Request, Session
 from masking.choice import Choice, ChoiceLike, as_choice
-from masking.constraint import Constraint, Constraints, Ids
+from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
 from masking.errors import MaskingError, too_many_tools
 from masking.formats.call_format import CallFormat
 from masking.prompt.call_ids import call_ids, turn_with_unused_ids, with_unused_ids
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
-from masking.tokenizer.ends import end_ids
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, end_ids
 from masking.tools.catalog import Catalog, Gap
 from masking.tools.definitions import as_tools
 from masking.turn import Event, Turn
@@ -81,7 +80,9 @@ class ToolMask:
         form = self._chat.format
         ends = end_ids(tokenizer, (form.end, form.end_of_calls, *form.other_ends), eos_token_id)
         vocabulary = self._vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
-        self._constraints = Constraints(self._catalog, vocabulary, form, ends, engine, key_order)
+        self._constraints = CompiledCatalog(
+            self._catalog, vocabulary, form, ends, engine, key_order
+        )
         self._options: dict[str, Any] = {
             "template": self._chat.given,
             "key_order": key_order,
@@ -137,7 +138,7 @@ class ToolMask:
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
         constraint = self._bind(Choice.auto() if choice is None else choice)
-        return constraint.parse(_one_sequence(ids), self._pad)
+        return parse_turn(constraint, _one_sequence(ids), self._pad)
 
     def generate(
         self,
@@ -215,7 +216,8 @@ class ToolMask:
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
-        return self._bind(choice).structural_tag()
+        constraint = self._bind(choice)
+        return constraint.compiled.tags.of(constraint.choice, constraint.names)
 
     def tool_choice(self, choice: ChoiceLike) -> str | dict[str, Any]:
         """The choice as OpenAI's `tool_choice`, with its globs resolved."""

@@ -48,7 +48,7 @@ def random_walk(mask, choice, seed, limit=2000):
             tokens = hasty and _closers(constraint, state, allowed, rng)
             tokens = tokens or allowed.to_array(allowed.size).nonzero()[0]
         ids.append(int(rng.choice(tokens)))
-        if ids[-1] in constraint.ends:
+        if ids[-1] in constraint.compiled.ends:
             break
         state = constraint.step(state, ids[-1])
     return ids
@@ -56,8 +56,8 @@ def random_walk(mask, choice, seed, limit=2000):
 
 def _plan(constraint, state, rng):
     """What chance would never spell: the end of thinking, a required key, or a pattern's word."""
-    encode, cursor = constraint.vocabulary.encode, getattr(state.place, "cursor", None)
-    if getattr(state.place, "thinking", False) and rng.random() < 0.1:
+    encode, cursor = constraint.compiled.vocabulary.encode, getattr(state.node, "cursor", None)
+    if getattr(state.node, "thinking", False) and rng.random() < 0.1:
         return encode(b"</think>")
     if cursor and cursor.quoted and not cursor.text and cursor.levels[-1].at is None:
         schema = json.dumps(constraint.position(state).tool.parameters, ensure_ascii=False)
@@ -73,12 +73,15 @@ def _plan(constraint, state, rng):
 
 def _closers(constraint, state, allowed, rng):
     """Tokens that bring the end nearer. Without a lean toward them, no string would ever close."""
-    pieces, tables = constraint.vocabulary.pieces, TokenTables.of(constraint.vocabulary)
-    in_string = getattr(getattr(state.place, "cursor", None), "quoted", False)
+    pieces, tables = (
+        constraint.compiled.vocabulary.pieces,
+        TokenTables.of(constraint.compiled.vocabulary),
+    )
+    in_string = getattr(getattr(state.node, "cursor", None), "quoted", False)
     brackets = allowed.among(tables.usable) if len(allowed) < 2000 and not in_string else []
     brackets = [t for t in brackets if re.fullmatch(rb"[]}][^,]*", pieces[t])]
     kinds = [brackets, allowed.among(tables.quoting)]
-    ends = [token for token in constraint.ends if token in allowed]
+    ends = [token for token in constraint.compiled.ends if token in allowed]
     return ends or kinds.pop(rng.random() < 0.3) or kinds.pop()
 
 

@@ -21,7 +21,7 @@ class Script:
         self.fed = 0
         self.turn: int | None = None
         self._turns = turns
-        self._vocabulary, self._end = mask._vocabulary, mask._bind("none").end
+        self._vocabulary, self._end = mask._vocabulary, mask._bind("none").compiled.end
         self._header = _as_text(mask._chat.header("user")).lstrip(_as_text(self._encode("\n")))
         self._hook = model.register_forward_hook(self._steer, with_kwargs=True)
 

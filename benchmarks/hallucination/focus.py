@@ -68,7 +68,8 @@ def answer(session: Session, mask: ToolMask, case: Case, mode: str, limit: int) 
         return Reply(arms.Request("focus", choice, [], prompt, prefill, None), text, False, [])
     assert event.usage
     asked = arms.Request("focus", choice, [], prompt, prefill, event.usage.cached_tokens)
-    written = constraint.vocabulary.decode([t for t in event.ids if t not in constraint.ends])
+    compiled = constraint.compiled
+    written = compiled.vocabulary.decode([t for t in event.ids if t not in compiled.ends])
     cut, spliced = event.finish == "length", event.usage.spliced
     return Reply(
         asked, written.decode(errors="replace"), cut, event.calls, event.masked_mass, spliced

@@ -114,7 +114,7 @@ class MassMeter:
         self.name = Name(self.constraint)
 
     def see(self, logits: Tensor, token: int) -> None:
-        if self.constraint.in_name(self.state):
+        if self.state.in_name:
             self.name.add(token, *measure(logits[None], [self.constraint.allowed(self.state)]))
         self.state = self.constraint.step(self.state, token)
 
@@ -126,8 +126,8 @@ class NamePath:
         assert request.mask
         constraint = request.mask._bind(request.choice)
         self.name, self.prompt = name, request.prompt
-        self.lead = list(constraint.before_name)
-        self.rest = list(constraint.name_ids(name))
+        self.lead = list(constraint.name_tokens.before)
+        self.rest = list(constraint.name_tokens.ids(name))
         self.log_probability = 0.0
 
     def advance(self, logits: Tensor) -> int | None:

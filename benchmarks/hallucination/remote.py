@@ -30,7 +30,7 @@ def run_remote(
 
 def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
     constraint = mask._bind("auto")
-    ends, vocabulary = constraint.ends, constraint.vocabulary
+    ends, vocabulary = constraint.compiled.ends, constraint.compiled.vocabulary
     if request.mask:
         turn = request.mask.generate(server, request.messages, request.choice, max_new_tokens=limit)
         ids, finish, calls = turn.ids, turn.finish, turn.calls

@@ -163,7 +163,7 @@ class Context:
         ]
         replied = not (turn.calls or turn.rejected) and turn.finish != "length"
         state = (replied and self.policy.after(self.state, "reply")) or self.state
-        ids = read.chat.end_turn(turn.ids, bool(made), constraint.ends)
+        ids = read.chat.end_turn(turn.ids, bool(made), constraint.compiled.ends)
         transcript = read.append_turn(turn.to_message(), ids, made, state)
         if made and not turn.calls:
             transcript = self._with_results(transcript, made)

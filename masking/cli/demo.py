@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
                 scores = processor(so_far, scores)
                 seconds.append(perf_counter() - started)
             ids.append(int(scores.argmax()))
-            if ids[-1] in bound[choice].ends:
+            if ids[-1] in bound[choice].compiled.ends:
                 break
         return ids
 
@@ -93,11 +93,11 @@ def _name_steps(constraint: Constraint, ids: list[int]) -> list[str]:
     """For each call, the tokens of its name, and how many were allowed in the place of each."""
     state, names, steps = constraint.start, [], []
     for token in ids:
-        if constraint.in_name(state):
-            piece = constraint.vocabulary.decode([token]).decode(errors="replace")
+        if state.in_name:
+            piece = constraint.compiled.vocabulary.decode([token]).decode(errors="replace")
             steps.append(f"{piece!r} of {len(constraint.allowed(state))}")
         state = constraint.step(state, token)
-        if steps and not constraint.in_name(state):
+        if steps and not state.in_name:
             names.append(", ".join(steps))
             steps = []
     return names

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from masking.choice import Choice
-from masking.constraint.engine import Engine, Grammar, Surround
-from masking.constraint.verdict import load
+from masking.constraint.engine import Grammar, GrammarEngine
+from masking.constraint.segments import Delimiters
+from masking.constraint.transcriber import load
 from masking.errors import MaskingError
 from masking.schema.closure import stray
 from masking.schema.document import Schema, read
@@ -40,9 +41,9 @@ class Answer:
             raise MaskingError("The schema given as answer= allows no value at all. Widen it.")
         self.root, self.node = normal.root, _inside(normal.root)
 
-    def grammar(self, engine: Engine, after: str) -> Grammar:
+    def grammar(self, engine: GrammarEngine, after: str) -> Grammar:
         """The grammar of the answer and the text `after` it. If too large, it takes any JSON."""
-        plain = replace(engine, surround=Surround("", after), format=None)
+        plain = replace(engine, delimiters=Delimiters("", after), format=None)
         if grammar := plain.grammar(self.node):
             return Grammar(self.root, grammar.matcher)
         grammar = plain.grammar(_inside(any_object()))

@@ -17,7 +17,7 @@ from masking.constraint.cursor import Cursor
 from masking.constraint.engine import Grammar, Matcher
 from masking.constraint.segments import Segments
 from masking.constraint.tokens import TokenSet, TokenTables
-from masking.constraint.transcriber import Part, Spot, Transcriber
+from masking.constraint.transcriber import Phase, SyntaxState, Transcriber
 from masking.schema import regular
 from masking.schema.regular import Regular
 from masking.tokenizer.vocabulary import Vocabulary
@@ -36,7 +36,7 @@ class ArgumentNode:
     token: int
     depth: int
     cursor: Cursor
-    spot: Spot
+    syntax: SyntaxState
     plain: bytes = b""
     """Inside a string that may hold anything, flags the tokens that lead back here."""
     twin: ArgumentNode | None = None
@@ -71,10 +71,10 @@ class ArgumentGraph:
         self.root, self._pieces = grammar.root, vocabulary.pieces
         tables = self._tables = TokenTables.of(vocabulary)
         self._quoting = np.logical_or.reduce([*map(tables.containing, transcriber.marks)])
-        spot, written = transcriber.read(Spot(), begun)
-        self._start = ArgumentNode(self, None, -1, 0, Cursor().read(written, grammar), spot)
-        self._nodes: dict[tuple[Cursor, Spot, int], ArgumentNode] = {}
-        self._twins: dict[tuple[Cursor, Spot, int], ArgumentNode] = {}
+        syntax, written = transcriber.read(SyntaxState(), begun)
+        self._start = ArgumentNode(self, None, -1, 0, Cursor().read(written, grammar), syntax)
+        self._nodes: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}
+        self._twins: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}
         self._matchers: list[tuple[Matcher, ArgumentNode]] = []  # The last used comes last.
         self._lock = Lock()
 
@@ -107,16 +107,16 @@ class ArgumentGraph:
     def allowed_in_last_call(self, node: ArgumentNode, segments: Segments) -> TokenSet:
         """The same, less the tokens that run past the end of the call into another."""
         if node.allowed_in_last_call is None:
-            allowed, (_, after, beyond, _) = self.allowed(node), segments.surround
+            allowed, (_, after, beyond, _) = self.allowed(node), segments.delimiters
             overrunning = []
             if beyond and segments.again:
                 # From inside a string, a token has to hold all that closes a call.
-                closing = (after or "}").encode()[0 if node.spot.closer else -1 :]
+                closing = (after or "}").encode()[0 if node.syntax.closer else -1 :]
                 seam = closing + beyond[-1].encode()[:1]
                 for token in allowed.among(self._tables.containing(seam)):
-                    spot, _ = self.transcriber.read(node.spot, self._pieces[token])
-                    fitting = segments.after_calls.encode().startswith(spot.held)
-                    overrunning += [token] if spot.part is Part.DONE and not fitting else []
+                    syntax, _ = self.transcriber.read(node.syntax, self._pieces[token])
+                    fitting = segments.after_calls.encode().startswith(syntax.held)
+                    overrunning += [token] if syntax.phase is Phase.DONE and not fitting else []
             node.allowed_in_last_call = allowed.without(overrunning)
         return node.allowed_in_last_call
 
@@ -143,34 +143,34 @@ class ArgumentGraph:
         return node
 
     def _follow(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes:
-        cursor, spot = self._read(node, token)
-        if spot.part is Part.DONE:
-            return spot.held
-        room = cursor.room(self._grammar) - len(spot.held) if spot.closer else 0
+        cursor, syntax = self._read(node, token)
+        if syntax.phase is Phase.DONE:
+            return syntax.held
+        room = cursor.room(self._grammar) - len(syntax.held) if syntax.closer else 0
         roomy = room > self._tables.longest
-        settled = not cursor.text and not spot.held.startswith(b"\\")
+        settled = not cursor.text and not syntax.held.startswith(b"\\")
         # How the engine splits forced text depends on the token before it.
-        last = -1 if (roomy and settled) or (cursor.in_free_number and not spot.held) else token
-        child = self._nodes.get((cursor, spot, last))
+        last = -1 if (roomy and settled) or (cursor.in_free_number and not syntax.held) else token
+        child = self._nodes.get((cursor, syntax, last))
         if child is None:
-            child = ArgumentNode(self, node, token, node.depth + 1, cursor, spot)
-            if room == inf and settled and not spot.held:
-                child.plain = self._tables.plain_before(spot.closer[:1])
+            child = ArgumentNode(self, node, token, node.depth + 1, cursor, syntax)
+            if room == inf and settled and not syntax.held:
+                child.plain = self._tables.plain_before(syntax.closer[:1])
             if roomy:
-                first = self._twins.setdefault((cursor._replace(past=0), spot, last), child)
+                first = self._twins.setdefault((cursor._replace(past=0), syntax, last), child)
                 child.twin = None if first is child else first
-            self._nodes[cursor, spot, last] = child
+            self._nodes[cursor, syntax, last] = child
         return child
 
-    def _read(self, node: ArgumentNode, token: int) -> tuple[Cursor, Spot]:
-        spot, written = self.transcriber.read(node.spot, self._pieces[token])
-        if spot.part is Part.GAP:  # Only a comma tells a cursor that a number is over.
-            return node.cursor.read(written + b",", self._grammar)._replace(text=b""), spot
-        return node.cursor.read(written, self._grammar), spot
+    def _read(self, node: ArgumentNode, token: int) -> tuple[Cursor, SyntaxState]:
+        syntax, written = self.transcriber.read(node.syntax, self._pieces[token])
+        if syntax.phase is Phase.GAP:  # Only a comma tells a cursor that a number is over.
+            return node.cursor.read(written + b",", self._grammar)._replace(text=b""), syntax
+        return node.cursor.read(written, self._grammar), syntax
 
     def _forgeries(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
         """The tokens in a string that would start a header, or spell out a tag that closes it."""
-        closer, held = node.spot.closer, node.spot.held
+        closer, held = node.syntax.closer, node.syntax.held
         if not closer:
             return []
         found = [t for t in self._anchors if t in allowed and self._pieces[t] not in closer]
@@ -207,7 +207,7 @@ class ArgumentGraph:
         )
         if not ways:
             return quoting
-        tokens, unsure = allowed.among(self._tables.usable & ~self._quoting), node.spot.held
+        tokens, unsure = allowed.among(self._tables.usable & ~self._quoting), node.syntax.held
         return quoting + [
             t
             for t in tokens

@@ -1,4 +1,4 @@
-"""Reads one call for the parser, from its opener to its end, whoever wrote it."""
+"""Parses one call, from its opener to its end, and validates it against the choice."""
 
 from __future__ import annotations
 
@@ -7,33 +7,125 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from masking.constraint.engine import Surround
-from masking.constraint.literals import (
-    SLOT,
-    compiled,
-    finder,
-    first_match,
-    loosely,
-    search,
-    up_to_word,
-)
-from masking.constraint.raw import is_untyped
-from masking.constraint.transcriber import Part, Spot, Transcriber
-from masking.constraint.verdict import AllowedTools, Keys
-from masking.formats.call_format import NAME, NUMBER, CallFormat
+from masking.choice import Choice
+from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
+from masking.constraint.segments import Delimiters
+from masking.constraint.tokens import Flags
+from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, is_untyped, load
+from masking.errors import MaskingError, did_you_mean
+from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
 from masking.formats.writer import delimiter
+from masking.schema.normal import any_object
 from masking.schema.shapes import Node
+from masking.tools.catalog import Catalog, prepare
 from masking.turn import ArgumentsDelta, CallEnd, CallStart, Event, Reason, RejectedCall, ToolCall
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 # JSON has no line break in a string. Leaving there keeps one lost quote from swallowing the
 # closing tag and every call after it.
 _IN_STRING = finder(b'"', b"\n", b'\\"', b"\\\\")
+_MAX_DEPTH = 100  # Copying, saving and rendering a call all recurse into its arguments.
 
 
-class Call(ABC):
+class CallKeys(NamedTuple):
+    """Those of a call that is one JSON object."""
+
+    name: str
+    arguments: str
+    optional: frozenset[str] = frozenset()
+
+
+class AllowedTools:
+    """The tools that a choice allows.
+
+    Attributes:
+        flags: one for each tool of the catalog.
+    """
+
+    def __init__(self, catalog: Catalog, choice: Choice, flags: Flags) -> None:
+        self.catalog, self.choice, self.flags = catalog, choice, flags
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [self.catalog.names[i] for i in self.flags.nonzero()[0]]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.catalog.index and bool(self.flags[self.catalog.index[name]])
+
+    def root(self, name: str) -> Node:
+        """The normal form of a tool's arguments as narrowed, or of any if there is none."""
+        catalog = self.catalog
+        try:
+            tool, narrow = catalog.tools[catalog.index[name]], self.choice.narrow.get(name, {})
+            return prepare(tool, narrow, catalog.extra_keys).normal.root
+        except (KeyError, MaskingError):
+            return any_object()
+
+    def validate(
+        self, body: bytes, keys: CallKeys, written: RejectedCall, made: int
+    ) -> ToolCall | RejectedCall:
+        """Check a closed call, as JSON, against the whole schema.
+
+        Args:
+            written: its id, its text, and its name as far as that could be read.
+            made: how many calls were accepted before it.
+        """
+        name, catalog, choice = written.name, self.catalog, self.choice
+        shape = f'A call is one JSON object, {{"{keys.name}": ..., "{keys.arguments}": {{...}}}}'
+
+        def reject(reason: Reason, message: str) -> RejectedCall:
+            return replace(written, name=name, reason=reason, message=message)
+
+        try:
+            call, repeated = load(body)
+        except (ValueError, RecursionError) as error:
+            return reject("unparsable", f"The call is not valid JSON: {error}.")
+        if not isinstance(call, dict) or not isinstance(call.get(keys.name), str):
+            return reject("unparsable", f"{shape}, and this one has no name.")
+        name = call[keys.name]
+        if name not in catalog.index:
+            near = did_you_mean(name, self.names)
+            return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
+        if name not in self:
+            return reject("forbidden_tool", f"The tool {name!r} is not available now.")
+        if made == choice.max_calls:
+            return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")
+        if call.keys() - keys.optional != {keys.name, keys.arguments} or id(call) in repeated:
+            return reject("unparsable", f"{shape}, with each of these two keys once and no other.")
+        arguments = call[keys.arguments]
+        if not isinstance(arguments, dict):
+            kind = "a string that holds one" if isinstance(arguments, str) else "any other value"
+            return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
+        for _, key in repeated.values():
+            return reject("invalid_arguments", f"The key {key!r} is given more than once.")
+        if _nests_too_deeply(arguments):
+            return reject("invalid_arguments", f"The arguments nest over {_MAX_DEPTH} levels deep.")
+        try:
+            problem = catalog.problem(name, arguments, choice.narrow.get(name, {}))
+        except MaskingError as error:  # The tool's schema is broken, so no call to it is valid.
+            problem = str(error)
+        if problem:
+            return reject("invalid_arguments", problem)
+        digits = json.loads(body.decode(), parse_float=str)[keys.arguments]
+        arguments = catalog.with_digits(name, arguments, digits)
+        original_name = catalog.tools[catalog.index[name]].original_name
+        return ToolCall(written.id, name, original_name, arguments)
+
+
+def _nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+            return False
+    return True
+
+
+class CallParser(ABC):
     """An open call: it is announced once its name is known, and then its arguments stream.
 
     Attributes:
@@ -55,22 +147,22 @@ class Call(ABC):
         """Read on."""
 
     def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
-        """The verdict, given that `made` calls were accepted before, and the last events."""
-        verdict: ToolCall | RejectedCall
+        """The result, given that `made` calls were accepted before, and the last events."""
+        result: ToolCall | RejectedCall
         if not self._closed:
-            verdict = self._reject("cut_off", "The call was cut off before its closing tag.")
+            result = self._reject("cut_off", "The call was cut off before its closing tag.")
         elif self.veto:
-            verdict = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self._text)
+            result = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self._text)
         else:
-            verdict = self._judge(made)
-        events: list[Event] = [CallStart(self.id, verdict.name)] if self._name is None else []
-        if not self._streamed and isinstance(verdict, ToolCall):
-            whole = json.dumps(verdict.arguments, ensure_ascii=False)
+            result = self._validate(made)
+        events: list[Event] = [CallStart(self.id, result.name)] if self._name is None else []
+        if not self._streamed and isinstance(result, ToolCall):
+            whole = json.dumps(result.arguments, ensure_ascii=False)
             events.append(ArgumentsDelta(self.id, whole))
-        return verdict, [*events, CallEnd(verdict)]
+        return result, [*events, CallEnd(result)]
 
     @abstractmethod
-    def _judge(self, made: int) -> ToolCall | RejectedCall: ...
+    def _validate(self, made: int) -> ToolCall | RejectedCall: ...
 
     @property
     def _text(self) -> str:
@@ -85,7 +177,7 @@ class Call(ABC):
         return [ArgumentsDelta(self.id, text)] if text else []
 
 
-def call_reader(form: CallFormat) -> Callable[[AllowedTools, str], Call]:
+def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
     """What makes a reader for each call in a format."""
     before, brace, inside = form.before_name.partition("{")
     sample = SLOT.sub("0", brace + inside) + NAME + SLOT.sub("0", form.after_name)
@@ -95,18 +187,18 @@ def call_reader(form: CallFormat) -> Callable[[AllowedTools, str], Call]:
         members, end = json.JSONDecoder().raw_decode(sample)
         (name,), (arguments,) = ([k for k in members if members[k] == v] for v in marks)
     except (ValueError, TypeError):
-        return partial(_NamedCall, form)
-    keys = Keys(name, arguments, frozenset(members) - {name, arguments})
-    return partial(_ObjectCall, form, keys, before, sample[end:].strip())
+        return partial(_NamedCallParser, form)
+    keys = CallKeys(name, arguments, frozenset(members) - {name, arguments})
+    return partial(_ObjectCallParser, form, keys, before, sample[end:].strip())
 
 
-class _ObjectCall(Call):
+class _ObjectCallParser(CallParser):
     """A call that is one JSON object. Its keys may come in any order, with any whitespace."""
 
     def __init__(
         self,
         form: CallFormat,
-        keys: Keys,
+        keys: CallKeys,
         before: str,
         closer: str,
         tools: AllowedTools,
@@ -175,12 +267,12 @@ class _ObjectCall(Call):
         except ValueError:
             return None
 
-    def _judge(self, made: int) -> ToolCall | RejectedCall:
+    def _validate(self, made: int) -> ToolCall | RejectedCall:
         start = self._reject("unparsable", "")
-        return self._tools.judge(bytes(self._written), self._keys, start, made)
+        return self._tools.validate(bytes(self._written), self._keys, start, made)
 
 
-class _NamedCall(Call):
+class _NamedCallParser(CallParser):
     """A call that starts with its name. A `Transcriber` reads the rest."""
 
     def __init__(self, form: CallFormat, tools: AllowedTools, call_id: str) -> None:
@@ -191,18 +283,20 @@ class _NamedCall(Call):
             (form.before_name, form.after_name, form.opener),
         ]
         self._heads = compiled(*(self._head(before, after) for before, after, _ in self._openings))
-        self._at, self._json, self._arguments = Spot(), bytearray(), bytearray()
+        self._at, self._json, self._arguments = SyntaxState(), bytearray(), bytearray()
         self._transcriber: Transcriber | None = None
         self._readings: list[Transcriber] = []
 
     def add(self, data: bytes) -> list[Event]:
         self._written += data
         events: list[Event] = []
-        if self._transcriber is None and self._at.part is Part.HEAD:
+        if self._transcriber is None and self._at.phase is Phase.HEAD:
             data = self._at.held + data
             found = first_match(self._heads, data)
             if found is None or found.which < 0:
-                self._at = Spot(Part.BROKEN if found else Part.HEAD, data[1:] if found else data)
+                self._at = SyntaxState(
+                    Phase.BROKEN if found else Phase.HEAD, data[1:] if found else data
+                )
             else:
                 self._begin(found.which, data[: found.length])
                 events.append(CallStart(self.id, self._name))
@@ -235,25 +329,28 @@ class _NamedCall(Call):
         # Whoever leaves out the opener may omit the closer, if something else ends the arguments.
         if opener not in ("", form.opener) and closing[0].removesuffix(form.closer).strip():
             closing = [text.removesuffix(form.closer).rstrip() or text for text in closing]
-        surround = Surround(after_name + before_key, closing[0], (), closing[1]).named(name)
+        delimiters = Delimiters(after_name + before_key, closing[0], (), closing[1]).named(name)
         root = self._tools.root(name)
-        self._at, self._transcriber = Spot(), Transcriber(form, surround, root, eager=False)
+        self._at, self._transcriber = (
+            SyntaxState(),
+            Transcriber(form, delimiters, root, eager=False),
+        )
         if is_untyped(form) and len(root.shapes) > 1:
             # One argument may decide another's type, so each branch gets to read them all.
             branches = (Node([shape]) for shape in root.shapes)
-            self._readings = [Transcriber(form, surround, each, eager=False) for each in branches]
+            self._readings = [Transcriber(form, delimiters, each, eager=False) for each in branches]
 
     def _look_for_end(self) -> None:
         """A call that has left its format is over at the next closer or opener."""
-        part, held = self._at[:2]
+        phase, held = self._at[:2]
         closer, opener = self._form.closer.encode(), self._form.opener.encode()
-        if part is Part.BROKEN:
+        if phase is Phase.BROKEN:
             _, marker, held = search(finder(closer, opener), held)
-            self._at, self._closed = Spot(part, held), True
+            self._at, self._closed = SyntaxState(phase, held), True
             if not marker:
                 return
             held = held if marker == closer else marker + held
-        elif part is not Part.DONE:
+        elif phase is not Phase.DONE:
             return
         self._closed, self.rest = True, held
         del self._written[len(self._written) - len(held) :]
@@ -262,14 +359,14 @@ class _NamedCall(Call):
     def _text(self) -> str:
         return super()._text.removeprefix(self._form.opener).removesuffix(self._form.closer).strip()
 
-    def _judge(self, made: int) -> ToolCall | RejectedCall:
+    def _validate(self, made: int) -> ToolCall | RejectedCall:
         start = self._reject("unparsable", f"A call must be written like {self._form.sample!r}.")
-        if self._at.part is not Part.DONE:
+        if self._at.phase is not Phase.DONE:
             return start
         head = b'{"name": %b, "arguments": ' % json.dumps(self._name).encode()
-        others = [each.read(Spot(), bytes(self._arguments))[1] for each in self._readings]
-        verdicts = [
-            self._tools.judge(head + written + b"}", Keys("name", "arguments"), start, made)
+        others = [each.read(SyntaxState(), bytes(self._arguments))[1] for each in self._readings]
+        results = [
+            self._tools.validate(head + written + b"}", CallKeys("name", "arguments"), start, made)
             for written in (bytes(self._json), *others)
         ]
-        return next((each for each in verdicts if isinstance(each, ToolCall)), verdicts[0])
+        return next((each for each in results if isinstance(each, ToolCall)), results[0])

@@ -9,8 +9,9 @@ from threading import Lock
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from masking.constraint.raw import Kinds
-from masking.formats.call_format import NAME, CallFormat
+from masking.constraint.segments import Delimiters
+from masking.constraint.transcriber import Kinds
+from masking.formats.call_format import CallFormat
 from masking.schema.normal import any_object
 from masking.schema.regular import ANYTHING, Regular, either, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Path, Relaxed, Shape, String
@@ -21,26 +22,6 @@ BITS = 64
 """How many declared keys an engine keeps from repeating. llguidance has one bit for each."""
 _MAX_WORDS = 1000
 _T = TypeVar("_T")
-
-
-class Surround(NamedTuple):
-    """The fixed text around the arguments, which an engine matches too, as tokens straddle it.
-
-    A grammar's language is `before ARGUMENTS after`, and then one of `beyond` or nothing. Where
-    arguments are written one by one, `empty` stands for all three if there are none.
-    """
-
-    before: str
-    after: str
-    beyond: tuple[str, ...] = ()
-    empty: str = ""
-
-    def named(self, name: str) -> "Surround":
-        """The same in a call to one tool."""
-        before, after, empty = (
-            t.replace(NAME, name) for t in (self.before, self.after, self.empty)
-        )
-        return Surround(before, after, self.beyond, empty)
 
 
 class Lengths(NamedTuple):
@@ -111,12 +92,12 @@ class Grammar:
 
 
 @dataclass(frozen=True)
-class Engine(ABC):
+class GrammarEngine(ABC):
     """Turns a tool's schema into a grammar. If it is too large, that takes any JSON object."""
 
     name: ClassVar[str]
     vocabulary: Vocabulary
-    surround: Surround
+    delimiters: Delimiters
     key_order: str
     extra_keys: bool
     names_only: bool = False
@@ -127,7 +108,7 @@ class Engine(ABC):
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
         """The grammar for `tool`, where each argument in `narrow` also meets that schema."""
         root = prepare(tool, narrow, self.extra_keys).normal.root
-        named = replace(self, surround=self.surround.named(tool.name))
+        named = replace(self, delimiters=self.delimiters.named(tool.name))
         grammar = (None if self.names_only else named.grammar(root)) or named.grammar(any_object())
         assert grammar
         return grammar
@@ -137,7 +118,7 @@ class Engine(ABC):
         normal = prepare(tool, {}, self.extra_keys).normal
         if self.names_only:
             return [unenforced(tool, "the engine is None")]
-        named = replace(self, surround=self.surround.named(tool.name))
+        named = replace(self, delimiters=self.delimiters.named(tool.name))
         if (relaxed := named.relaxed(normal.root)) is None:
             return [unenforced(tool, f"the schema is too large for {self.name}")]
         return gaps_of(tool, normal.relaxed + relaxed)

@@ -8,29 +8,28 @@ from typing import TypeAlias
 
 import numpy as np
 
-from masking.constraint.literals import BLANKS, SLOT, Blank
 from masking.constraint.scanner import Region, Scan, Scanner
 from masking.constraint.segments import Route, Segments
 from masking.constraint.tokens import TokenSet, TokenTables
-from masking.formats.call_format import CallFormat
+from masking.formats.call_format import SLOT, SLOT_VALUES, CallFormat, SlotValue
 from masking.tokenizer.vocabulary import Vocabulary
 
 
-class Place:
-    """A place in the envelope. A subclass says where bytes lead; tokens follow from that."""
+class EnvelopeNode:
+    """A node in the envelope. A subclass says where bytes lead; tokens follow from that."""
 
     def __init__(self, envelope: Envelope) -> None:
         self._envelope = envelope
 
     @property
-    def members(self) -> tuple[Place, ...]:
+    def members(self) -> tuple[EnvelopeNode, ...]:
         return (self,)
 
-    def read(self, data: bytes) -> Place | None:
+    def read(self, data: bytes) -> EnvelopeNode | None:
         """Where `data` leads from here, or None if it can't stand here."""
         return None if data else self
 
-    def step(self, token: int) -> Place | None:
+    def step(self, token: int) -> EnvelopeNode | None:
         """Where a token leads, or None if it isn't allowed or ends the turn."""
         return None
 
@@ -39,39 +38,39 @@ class Place:
         return TokenSet.of(self._envelope.ends, self._envelope.vocabulary.size)
 
 
-Option: TypeAlias = tuple[bytes, Place | None]
+Option: TypeAlias = tuple[bytes, EnvelopeNode | None]
 
 
-class Either(Place):
-    """Several places at once, until the next tokens tell them apart."""
+class Either(EnvelopeNode):
+    """Several nodes at once, until the next tokens tell them apart."""
 
-    def __init__(self, envelope: Envelope, members: tuple[Place, ...]) -> None:
+    def __init__(self, envelope: Envelope, members: tuple[EnvelopeNode, ...]) -> None:
         super().__init__(envelope)
         self._members = members
 
     @property
-    def members(self) -> tuple[Place, ...]:
+    def members(self) -> tuple[EnvelopeNode, ...]:
         return self._members
 
-    def read(self, data: bytes) -> Place | None:
+    def read(self, data: bytes) -> EnvelopeNode | None:
         return self._envelope.either(member.read(data) for member in self._members)
 
 
-class Name(Place):
+class BeforeName(EnvelopeNode):
     """Where a name comes between `lead` and `after`. It takes no token itself: a trie does."""
 
     def __init__(self, envelope: Envelope, lead: str, after: str) -> None:
         super().__init__(envelope)
         self.lead, self.after = lead, after
 
-    def read(self, data: bytes) -> Place | None:
+    def read(self, data: bytes) -> EnvelopeNode | None:
         text = data.decode(errors="replace")
         if not self.lead.startswith(text):
             return None
         return self._envelope.name(self.lead.removeprefix(text), self.after)
 
 
-class Literal(Place):
+class Literal(EnvelopeNode):
     """One of a few fixed texts must follow, split as the tokenizer splits it."""
 
     def __init__(self, envelope: Envelope, options: tuple[Option, ...], may_end: bool) -> None:
@@ -79,7 +78,7 @@ class Literal(Place):
         self._options = options
         self._may_end = may_end
 
-    def read(self, data: bytes) -> Place | None:
+    def read(self, data: bytes) -> EnvelopeNode | None:
         if not data:
             return self
         return self._envelope.literal(
@@ -88,7 +87,7 @@ class Literal(Place):
             if text.startswith(data) or data.startswith(text)
         )
 
-    def step(self, token: int) -> Place | None:
+    def step(self, token: int) -> EnvelopeNode | None:
         return self._edges.get(token)
 
     @cached_property
@@ -97,45 +96,45 @@ class Literal(Place):
         return TokenSet.of([*self._edges, *ends], self._envelope.vocabulary.size)
 
     @cached_property
-    def _edges(self) -> dict[int, Place]:
+    def _edges(self) -> dict[int, EnvelopeNode]:
         vocabulary, edges = self._envelope.vocabulary, {}
         for text, then in self._options:
             # The text's last token may run on into whatever comes next.
-            sequels = [b""] if isinstance(then, Name) else self._envelope.sequels
+            sequels = [b""] if isinstance(then, BeforeName) else self._envelope.sequels
             tokens = {vocabulary.encode(text + sequel)[0] for sequel in sequels}
             if isinstance(then, Prose):
                 running_on = self._envelope.tables.containing(text, at_start=True)
                 tokens |= set(running_on.nonzero()[0].tolist()) - self._envelope.tags
             for token in tokens:
-                if place := self.read(vocabulary.pieces[token]):
-                    edges[token] = place
+                if node := self.read(vocabulary.pieces[token]):
+                    edges[token] = node
         return edges
 
 
-class Filling(Place):
+class InSlot(EnvelopeNode):
     """Inside a call's id or number."""
 
-    def __init__(self, envelope: Envelope, blank: Blank, then: Place) -> None:
+    def __init__(self, envelope: Envelope, slot: SlotValue, then: EnvelopeNode) -> None:
         super().__init__(envelope)
-        self._blank, self._then = blank, then
+        self._slot, self._then = slot, then
 
-    def read(self, data: bytes) -> Place | None:
-        characters, least, most = self._blank
+    def read(self, data: bytes) -> EnvelopeNode | None:
+        characters, least, most = self._slot
         if len(data) > most or data.strip(characters.encode()):
             return None
-        rest = Blank(characters, max(0, least - len(data)), most - len(data))
-        return self._envelope.filling(rest, self._then)
+        rest = SlotValue(characters, max(0, least - len(data)), most - len(data))
+        return self._envelope.slot(rest, self._then)
 
-    def step(self, token: int) -> Place | None:
+    def step(self, token: int) -> EnvelopeNode | None:
         return self.read(self._envelope.vocabulary.pieces[token]) if token in self.allowed else None
 
     @cached_property
     def allowed(self) -> TokenSet:
-        characters, _, most = self._blank
+        characters, _, most = self._slot
         return TokenSet.from_flags(self._envelope.tables.made_of(characters.encode(), most))
 
 
-class Prose(Place):
+class Prose(EnvelopeNode):
     """Text or thinking: anything goes until a marker, whether it is one token or spelled out.
 
     Attributes:
@@ -149,21 +148,21 @@ class Prose(Place):
         settled = at.region in (Region.TEXT, Region.THINK) and not at.held
         self._plain = envelope.plain if settled else b""
         ahead = envelope.marked(at.region, at.held)
-        self.names = [p for p in ahead.members if isinstance(p, Name)] if ahead else []
+        self.names = [p for p in ahead.members if isinstance(p, BeforeName)] if ahead else []
 
-    def cut_short(self) -> Place | None:
+    def cut_short(self) -> EnvelopeNode | None:
         """Where only the rest of the closing think tag may follow."""
         begun = self._at.held if self._scanner.think_close.startswith(self._at.held) else b""
         return self._envelope.marked(Region.THINK, begun)
 
-    def read(self, data: bytes) -> Place | None:
+    def read(self, data: bytes) -> EnvelopeNode | None:
         region, _, marker, rest, then = self._scanner.scan(self._at, data)
         if not marker:
             return self._envelope.prose(then)
-        place = self._envelope.marked(region, marker + rest)
-        return None if self.names and isinstance(place, Name) else place
+        node = self._envelope.marked(region, marker + rest)
+        return None if self.names and isinstance(node, BeforeName) else node
 
-    def step(self, token: int) -> Place | None:
+    def step(self, token: int) -> EnvelopeNode | None:
         if 0 <= token < len(self._plain) and self._plain[token]:
             return self
         if token not in self.allowed or token in self._envelope.ends:
@@ -185,7 +184,7 @@ class Prose(Place):
         flags[list(envelope.ends)] = not self.thinking
         return TokenSet.from_flags(flags)
 
-    def _after(self, token: int) -> Place | None:
+    def _after(self, token: int) -> EnvelopeNode | None:
         """Where a token leads. A tag must be part of a marker, whose rest is then forced."""
         piece = self._envelope.vocabulary.pieces[token]
         if token in self._envelope.tags:
@@ -196,7 +195,7 @@ class Prose(Place):
 
 
 class Envelope:
-    """The places of one kind of turn. They are made on demand, and no tool enters them.
+    """The nodes of one kind of turn. They are made on demand, and no tool enters them.
 
     Args:
         answer: "text", "value" for JSON in a schema, or None if the turn must make calls.
@@ -224,9 +223,9 @@ class Envelope:
         self.vocabulary, self.scanner, self.ends = vocabulary, scanner, ends
         self.tables, self.tags = TokenTables.of(vocabulary), frozenset(vocabulary.tags.values())
         self._segments = segments
-        self._places: dict[object, Place] = {}
-        self._end, self.value = Place(self), Place(self)
-        self._marked: dict[Region, Place | None] = {}
+        self._nodes: dict[object, EnvelopeNode] = {}
+        self._end, self.value = EnvelopeNode(self), EnvelopeNode(self)
+        self._marked: dict[Region, EnvelopeNode | None] = {}
         opening = segments.first[0].fixed.encode()
         self.sequels = [gap + call for gap in (b"", b"\n", b"\n\n") for call in (b"", opening)]
 
@@ -258,38 +257,38 @@ class Envelope:
         flags[list(self.tags)] = False
         return flags.tobytes()
 
-    def marked(self, region: Region, data: bytes) -> Place | None:
-        """Where bytes that start with a marker lead, if this kind of turn has a place for them."""
+    def marked(self, region: Region, data: bytes) -> EnvelopeNode | None:
+        """Where bytes that start with a marker lead, if this kind of turn allows them."""
         start = self._marked.get(region)
         return start and start.read(data)
 
-    def literal(self, options: Iterable[Option]) -> Place | None:
-        """The place before some texts, each with the place that it leads to."""
-        ways = [self._up_to_blank(text, then) for text, then in dict.fromkeys(options) if then]
+    def literal(self, options: Iterable[Option]) -> EnvelopeNode | None:
+        """The node before some texts, each with the node that it leads to."""
+        ways = [self._up_to_slot(text, then) for text, then in dict.fromkeys(options) if then]
         texts = tuple(way for way in ways if way[0])
-        places = [then for text, then in ways if not text]
+        nodes = [then for text, then in ways if not text]
         if texts:
-            may_end = self._end in places
-            places = [place for place in places if place is not self._end]
-            places.append(self._place((texts, may_end), lambda: Literal(self, texts, may_end)))
-        return self.either(places)
+            may_end = self._end in nodes
+            nodes = [node for node in nodes if node is not self._end]
+            nodes.append(self._node((texts, may_end), lambda: Literal(self, texts, may_end)))
+        return self.either(nodes)
 
-    def either(self, places: Iterable[Place | None]) -> Place | None:
-        members = tuple(dict.fromkeys(each for one in places if one for each in one.members))
+    def either(self, nodes: Iterable[EnvelopeNode | None]) -> EnvelopeNode | None:
+        members = tuple(dict.fromkeys(each for one in nodes if one for each in one.members))
         if len(members) <= 1:
             return members[0] if members else None
-        return self._place(members, lambda: Either(self, members))
+        return self._node(members, lambda: Either(self, members))
 
-    def name(self, lead: str, after: str) -> Place:
-        return self._place((lead, after), lambda: Name(self, lead, after))
+    def name(self, lead: str, after: str) -> EnvelopeNode:
+        return self._node((lead, after), lambda: BeforeName(self, lead, after))
 
-    def filling(self, blank: Blank, then: Place) -> Place | None:
-        more = self._place((blank, then), lambda: Filling(self, blank, then))
-        return self.either([more if blank.most else None, None if blank.least else then])
+    def slot(self, slot: SlotValue, then: EnvelopeNode) -> EnvelopeNode | None:
+        more = self._node((slot, then), lambda: InSlot(self, slot, then))
+        return self.either([more if slot.most else None, None if slot.least else then])
 
-    def prose(self, at: Scan) -> Place | None:
+    def prose(self, at: Scan) -> EnvelopeNode | None:
         at = self.scanner.simplest(at)
-        prose = self._place(at, lambda: Prose(self, at))
+        prose = self._node(at, lambda: Prose(self, at))
         return self.either([prose, *prose.names]) if isinstance(prose, Prose) else None
 
     def _ways(self, routes: Iterable[Route | None]) -> list[Option]:
@@ -313,7 +312,7 @@ class Envelope:
         opened = self._ways(route for route in routes if route.opener)
         return options + [(text.lstrip(), then) for text, then in opened]
 
-    def _after_thought(self, form: CallFormat, ways: list[Option]) -> Place | None:
+    def _after_thought(self, form: CallFormat, ways: list[Option]) -> EnvelopeNode | None:
         """A thought may be followed by line breaks, unless it ends by opening a new message."""
         starts = (form.after_user, form.after_results)
         gaps = {"", *(start.empty_think[len(start.empty_think.rstrip()) :] for start in starts)}
@@ -327,7 +326,7 @@ class Envelope:
             for text, then in ways
         )
 
-    def _thoughts(self, form: CallFormat, after: Place | None, think: bool) -> list[Option]:
+    def _thoughts(self, form: CallFormat, after: EnvelopeNode | None, think: bool) -> list[Option]:
         """The ways to open a thought, and to say that there is none."""
         options: list[Option] = []
         for _, empty, opened in (form.after_user, form.after_results):
@@ -339,18 +338,18 @@ class Envelope:
                 options += [(text.encode(), self.prose(Scan(Region.THINK))) for text in texts]
         return sorted(options, key=lambda option: option[0])
 
-    def _up_to_blank(self, text: bytes, then: Place) -> Option:
+    def _up_to_slot(self, text: bytes, then: EnvelopeNode) -> Option:
         if "«".encode() not in text:
             return text, then
         first, *rest = SLOT.split(text.decode(errors="surrogateescape"), maxsplit=1)
         if not rest or not (after := self.literal([(rest[1].encode(), then)])):
             return text, then
-        return first.encode(errors="surrogateescape"), self.filling(BLANKS[rest[0]], after)
+        return first.encode(errors="surrogateescape"), self.slot(SLOT_VALUES[rest[0]], after)
 
-    def _place(self, key: object, make: Callable[[], Place]) -> Place:
-        return self._places.get(key) or self._places.setdefault(key, make())
+    def _node(self, key: object, make: Callable[[], EnvelopeNode]) -> EnvelopeNode:
+        return self._nodes.get(key) or self._nodes.setdefault(key, make())
 
 
-def _stripped(envelope: Envelope, options: list[Option]) -> Place | None:
-    """The place before options, once the scanner has skipped their leading whitespace."""
+def _stripped(envelope: Envelope, options: list[Option]) -> EnvelopeNode | None:
+    """The node before options, once the scanner has skipped their leading whitespace."""
     return envelope.literal((text.lstrip(), then) for text, then in options)

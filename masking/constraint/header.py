@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from masking.constraint.tokens import Ids
 from masking.errors import MaskingError
-from masking.formats.call_format import CallFormat, TurnStart
+from masking.formats.call_format import CallFormat
 from masking.tokenizer.vocabulary import Vocabulary
 
 
@@ -61,13 +60,6 @@ class Header:
         if found is None:
             raise self.missing()
         return (self._unmarked and self._after_results(ids, found.turn)) or found
-
-    def start_of(self, prompt: Sequence[int]) -> TurnStart:
-        """Which kind of turn a prompt ends by starting."""
-        after_user, after_results = self._form.after_user, self._form.after_results
-        header = after_results.header.encode()
-        text = self._vocabulary.decode(prompt[-len(header) :])
-        return after_results if text.rstrip().endswith(header.rstrip()) else after_user
 
     def missing(self) -> MaskingError:
         return MaskingError(

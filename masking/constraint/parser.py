@@ -1,13 +1,13 @@
 """Reads a turn as its tokens arrive. `parse` is this, fed all at once."""
 
 import codecs
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
+from itertools import count
 
 from masking.constraint.answer import Answer
-from masking.constraint.calls import Call
+from masking.constraint.calls import AllowedTools, CallParser
 from masking.constraint.scanner import Region, Scan, Scanner
-from masking.constraint.verdict import AllowedTools
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import Event, Finish, ReasoningDelta, RejectedCall, TextDelta, ToolCall, Turn
 
@@ -19,6 +19,7 @@ class Parser:
         offset: the length of the unpadded prompt. Call ids derive from it, so that they differ
             within a conversation and are the same on every run.
         spill: bytes of the turn that came before its first id.
+        used_ids: the conversation's earlier call ids. A length recurs once a history is cut.
     """
 
     def __init__(
@@ -26,20 +27,21 @@ class Parser:
         vocabulary: Vocabulary,
         ends: frozenset[int],
         scanner: Scanner,
-        read_call: Callable[[AllowedTools, str], Call],
+        parse_call: Callable[[AllowedTools, str], CallParser],
         tools: AllowedTools,
         answer: Answer | None,
         offset: int,
         spill: bytes,
+        used_ids: Container[str],
     ) -> None:
         self._vocabulary, self._ends, self._scanner, self._tools = vocabulary, ends, scanner, tools
-        self._read_call, self._answer, self._offset = read_call, answer, offset
-        self._unread = spill
+        self._parse_call, self._answer, self._offset = parse_call, answer, offset
+        self._unread, self._used_ids = spill, used_ids
         self._at = Scan()
         self._ids: list[int] = []
         self._ended = False
         self._text, self._reasoning = _Prose(TextDelta), _Prose(ReasoningDelta)
-        self._call: Call | None = None
+        self._call: CallParser | None = None
         self._veto: tuple[str | None, str] | None = None
         self._calls: list[ToolCall] = []
         self._rejected: list[RejectedCall] = []
@@ -101,7 +103,11 @@ class Parser:
 
     @property
     def _next_id(self) -> str:
-        return f"call_{self._offset}_{len(self._calls) + len(self._rejected)}"
+        call_id = stem = f"call_{self._offset}_{len(self._calls) + len(self._rejected)}"
+        suffixes = count(2)
+        while call_id in self._used_ids:
+            call_id = f"{stem}_{next(suffixes)}"
+        return call_id
 
     def _scan(self, data: bytes) -> tuple[list[Event], bytes]:
         """Read up to the next marker. Returns the events and what is left."""
@@ -120,23 +126,23 @@ class Parser:
         return self._reasoning.meet_tag() + self._text.meet_tag()
 
     def _open_call(self) -> list[Event]:
-        self._call = self._read_call(self._tools, self._next_id)
+        self._call = self._parse_call(self._tools, self._next_id)
         self._call.veto, self._veto = self._veto, None
         return self._meet_tag()
 
-    def _read_call_on(self, call: Call, data: bytes) -> tuple[list[Event], bytes]:
+    def _read_call_on(self, call: CallParser, data: bytes) -> tuple[list[Event], bytes]:
         events = call.add(data)
         if call.rest is None:
             return events, b""
         return events + self._end_call(call), call.rest
 
-    def _end_call(self, call: Call) -> list[Event]:
+    def _end_call(self, call: CallParser) -> list[Event]:
         self._call, self._at = None, Scan(Region.BETWEEN)
-        verdict, events = call.end(len(self._calls))
-        if isinstance(verdict, ToolCall):
-            self._calls.append(verdict)
+        result, events = call.end(len(self._calls))
+        if isinstance(result, ToolCall):
+            self._calls.append(result)
         else:
-            self._rejected.append(verdict)
+            self._rejected.append(result)
         return events
 
 

@@ -4,25 +4,24 @@ The mask, the parser and the stream all ask this one automaton, so they can't di
 any bytes at all, in chunks of any size.
 """
 
+from __future__ import annotations
+
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
-from masking.constraint.literals import (
-    before_slot,
-    compiled,
-    finder,
-    first_match,
-    loosely,
-    search,
-)
+import regex
+
 from masking.constraint.segments import Segments
 from masking.errors import MaskingError
-from masking.formats.call_format import NUMBER, CallFormat
+from masking.formats.call_format import ID, ID_LENGTH, NUMBER, SLOT, CallFormat
+from masking.formats.writer import before_slot
 
 BARE_NAME = re.compile(rb"""[^\s()\[\]{}<>"',]+""")
 """A name that, with the text around it, is all that tells a call from an answer."""
+_UNIT = re.compile(rf"{SLOT.pattern}|\w+|\S")
 
 
 class Region(Enum):
@@ -196,3 +195,62 @@ def _between(form: CallFormat, after_text: bytes, answer: Region) -> dict[bytes,
     if after_text and form.after_answer:
         patterns.setdefault(loosely(after_text.decode()), answer)
     return patterns
+
+
+def loosely(literal: str) -> bytes:
+    """A regular expression for `literal` with any whitespace before it and between its words.
+
+    Whitespace at its end is kept as it is, since what follows may start with more.
+    """
+    units = [found[0] for found in _UNIT.finditer(literal)]
+    slots = {
+        NUMBER: r"\d+(?=\D)",
+        ID: rf"[\w-]{{{ID_LENGTH}}}" if units[-1:] == [ID] else r"[\w-]+",
+    }
+    spaced = "".join(r"\s*" + slots.get(unit, re.escape(unit)) for unit in units)
+    return (spaced + re.escape(literal[len(literal.rstrip()) :])).encode()
+
+
+def up_to_word(literal: str) -> bytes:
+    """`loosely`, for a literal after which no more whitespace belongs to what follows."""
+    bare = literal.rstrip()
+    return loosely(literal) if bare == literal else loosely(bare) + rb"\s*(?=\S)"
+
+
+@lru_cache(maxsize=1024)
+def compiled(*sources: bytes) -> tuple[regex.Pattern[bytes], ...]:
+    return tuple(regex.compile(source) for source in sources)
+
+
+class Found(NamedTuple):
+    """Which pattern matched, and how many bytes. `which` is -1 if none ever can."""
+
+    which: int
+    length: int
+
+
+def first_match(patterns: Iterable[regex.Pattern[bytes]], data: bytes) -> Found | None:
+    """The first of `patterns` that `data` starts with, or None if only more data can tell."""
+    for which, pattern in enumerate(patterns):
+        if found := pattern.match(data, partial=True):
+            return None if found.partial else Found(which, found.end())
+    return Found(-1, 0)
+
+
+@lru_cache(maxsize=1024)
+def finder(*markers: bytes) -> re.Pattern[bytes]:
+    """Finds a whole marker (group 1), or else the start of one at the very end (group 2)."""
+    whole = b"|".join(re.escape(marker) for marker in markers if marker) or b"(?!)"
+    starts = {re.escape(marker[:n]) for marker in markers for n in range(1, len(marker))}
+    return re.compile(rb"(%b)|(%b)\Z" % (whole, b"|".join([*sorted(starts), b""])))
+
+
+def search(markers: re.Pattern[bytes], data: bytes) -> tuple[bytes, bytes, bytes]:
+    """The bytes before a `finder`'s first marker, that marker, and the rest.
+
+    Without a marker, the rest is what may yet turn out to be one.
+    """
+    found = markers.search(data)
+    assert found, "the empty start of a marker always matches"
+    marker = found[1] or b""
+    return data[: found.start()], marker, data[found.start() + len(marker) :]

@@ -1,7 +1,7 @@
 """The fixed text of a call, cut where no token straddles it.
 
     <tool_call>\\n{"name":|  "NAME", "arguments":| ARGUMENTS}\\n</tool_call>
-    fixed                | lead NAME after      | the `Surround` of the arguments
+    fixed                | lead NAME after      | the `Delimiters` of the arguments
     the envelope         | the name trie        | an engine
 
 A tokenizer merges a name with the punctuation beside it, so the trie takes that in too.
@@ -11,11 +11,30 @@ import re
 from itertools import takewhile
 from typing import NamedTuple
 
-from masking.constraint.engine import Surround
-from masking.constraint.literals import SLOT, before_slot
 from masking.errors import MaskingError
-from masking.formats.call_format import CallFormat
+from masking.formats.call_format import NAME, SLOT, CallFormat
+from masking.formats.writer import before_slot
 from masking.tokenizer.vocabulary import Vocabulary
+
+
+class Delimiters(NamedTuple):
+    """The fixed text around the arguments, which an engine matches too, as tokens straddle it.
+
+    A grammar's language is `before ARGUMENTS after`, and then one of `beyond` or nothing. Where
+    arguments are written one by one, `empty` stands for all three if there are none.
+    """
+
+    before: str
+    after: str
+    beyond: tuple[str, ...] = ()
+    empty: str = ""
+
+    def named(self, name: str) -> "Delimiters":
+        """The same in a call to one tool."""
+        before, after, empty = (
+            t.replace(NAME, name) for t in (self.before, self.after, self.empty)
+        )
+        return Delimiters(before, after, self.beyond, empty)
 
 
 class Route(NamedTuple):
@@ -44,7 +63,7 @@ class Segments:
                 f"Nothing marks the end of a call in this template, as in {form.sample!r:.80}, so "
                 "it can't be masked. Pass another as template=."
             )
-        self._spell = vocabulary.as_tokenized
+        self.format, self._spell = form, vocabulary.as_tokenized
         tags = "".join(f"{re.escape(tag)}|" for tag in sorted(vocabulary.tags, key=len)[::-1])
         self._whole = re.compile(tags + SLOT.pattern)
         self._unit = re.compile(rf"{self._whole.pattern}|[^\W_]+|.", re.DOTALL)
@@ -66,7 +85,7 @@ class Segments:
             self.again = Route(*self._cut(beyond[-1]), after)
         if closing.endswith(tuple(vocabulary.tags)):  # No token runs on past a tag.
             beyond = []
-        self.surround = Surround(
+        self.delimiters = Delimiters(
             rest,
             closing,
             tuple(filter(None, map(before_slot, beyond))),

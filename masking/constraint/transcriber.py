@@ -9,14 +9,14 @@ loads it, so the two can't disagree on where a value ends or what type it has.
 from __future__ import annotations
 
 import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import lru_cache, partial
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from masking.constraint.engine import Surround
-from masking.constraint.literals import (
+from masking.constraint.scanner import (
     compiled,
     finder,
     first_match,
@@ -24,11 +24,11 @@ from masking.constraint.literals import (
     search,
     up_to_word,
 )
-from masking.constraint.raw import Kinds, fits, is_untyped, nodes_at
-from masking.constraint.verdict import load
+from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter
-from masking.schema.shapes import Node
+from masking.schema.regular import ANYTHING
+from masking.schema.shapes import Array, Choices, Node, Object, Shape, String
 
 _UNFIT = re.compile(rb'["\\\x00-\x1f]')
 _ESCAPE = (
@@ -38,7 +38,7 @@ _SCALAR = re.compile(rb"[\w.+-]*")
 _JSON_WORDS = {b"True": b"true", b"False": b"false", b"None": b"null"}
 
 
-class Part(Enum):
+class Phase(Enum):
     HEAD = auto()  # Between the name and the arguments.
     KEY = auto()
     BEFORE_VALUE = auto()
@@ -54,10 +54,10 @@ class Part(Enum):
     BROKEN = auto()
 
 
-class Spot(NamedTuple):
+class SyntaxState(NamedTuple):
     """A position in the arguments."""
 
-    part: Part = Part.HEAD
+    phase: Phase = Phase.HEAD
     held: bytes = b""
     """What can't be rewritten yet. Once `DONE` or `BROKEN`, all that is left over."""
     key: bytes = b""
@@ -69,15 +69,15 @@ class Spot(NamedTuple):
     @property
     def closer(self) -> bytes:
         """What ends the open string, if there is one."""
-        return self.after if self.part is Part.RAW else self.quote
+        return self.after if self.phase is Phase.RAW else self.quote
 
 
-_Step: TypeAlias = tuple[Spot, bytes, int] | None
-"""The next spot, the JSON written and the number of bytes read, or None to wait for more."""
+_Step: TypeAlias = tuple[SyntaxState, bytes, int] | None
+"""The next syntax, the JSON written and the number of bytes read, or None to wait for more."""
 
 
 class Transcriber:
-    """Reads `surround.before`, arguments under `root`, and `surround.after`.
+    """Reads `delimiters.before`, arguments under `root`, and `delimiters.after`.
 
     Args:
         eager: take an untyped value that may be a string for one, without waiting for its end.
@@ -87,34 +87,36 @@ class Transcriber:
         marks: the last bytes of whatever ends a key or a string.
     """
 
-    def __init__(self, form: CallFormat, surround: Surround, root: Node, *, eager: bool) -> None:
+    def __init__(
+        self, form: CallFormat, delimiters: Delimiters, root: Node, *, eager: bool
+    ) -> None:
         self._eager, self._untyped = eager, is_untyped(form)
         self._nodes = partial(nodes_at, root)
         self._kinds = lru_cache(256)(lambda key: Kinds.of(nodes_at(root, key)))
         self._notation, self._parameters = form.notation, form.parameters
-        self._closing = surround.after
+        self._closing = delimiters.after
         self._quotes: dict[bytes, bool] = {}  # Whether a string in them has escapes.
         self._words = dict(_JSON_WORDS)
         self._learn(form.notation)
         self._terminators: list[bytes] = []
         self._key_ends: list[bytes] = []
         if form.parameters:
-            self._learn_parameters(form, form.parameters, surround)
+            self._learn_parameters(form, form.parameters, delimiters)
         else:
-            self._head = compiled(loosely(surround.before.rstrip()) + rb"\s*(?=\{)")
-            self._tail = compiled(loosely(surround.after))
+            self._head = compiled(loosely(delimiters.before.rstrip()) + rb"\s*(?=\{)")
+            self._tail = compiled(loosely(delimiters.after))
         self._colon, self._comma = form.notation.colon.encode(), form.notation.comma.encode()
         ends = [*self._quotes, *self._key_ends, self._colon.rstrip() * form.notation.bare_keys]
         self.marks = {end[-1:] for end in ends if end}
         self._value_markers = lru_cache(None)(self._find_value_markers)
 
-    def read(self, at: Spot, data: bytes) -> tuple[Spot, bytes]:
-        """The spot after `data`, and the JSON that it adds."""
+    def read(self, at: SyntaxState, data: bytes) -> tuple[SyntaxState, bytes]:
+        """The syntax after `data`, and the JSON that it adds."""
         data, written = at.held + data, b""
-        while data and (reader := self._READERS.get(at.part)) and (step := reader(self, at, data)):
+        while data and (reader := self._READERS.get(at.phase)) and (step := reader(self, at, data)):
             at, more, length = step
             written, data = written + more, data[length:]
-        return Spot(at.part, data, *at[2:]), written
+        return SyntaxState(at.phase, data, *at[2:]), written
 
     def _learn(self, notation: Notation) -> None:
         spelled = (notation.true, notation.false, notation.null)
@@ -124,66 +126,70 @@ class Transcriber:
         if notation.escapes != "none":
             self._quotes = {b'"': True, b"'": True} | self._quotes
 
-    def _learn_parameters(self, form: CallFormat, given: Parameters, surround: Surround) -> None:
+    def _learn_parameters(
+        self, form: CallFormat, given: Parameters, delimiters: Delimiters
+    ) -> None:
         self._learn(given.scalars)
-        self._head = compiled(loosely(surround.empty), up_to_word(surround.before))
-        self._tail = compiled(loosely(surround.after), up_to_word(given.between + given.before_key))
-        for literal in (given.between, surround.after):
+        self._head = compiled(loosely(delimiters.empty), up_to_word(delimiters.before))
+        self._tail = compiled(
+            loosely(delimiters.after), up_to_word(given.between + given.before_key)
+        )
+        for literal in (given.between, delimiters.after):
             self._terminators += [text.encode()[:1] for text in (literal, literal.lstrip()) if text]
         others = [given.other, *(literals for _, literals in given.typed)]
-        raw = Part.VALUE if given.scalars.quote else Part.UNTYPED if self._untyped else Part.RAW
-        parts = dict.fromkeys(others, Part.VALUE) | {given.string: raw}
-        loose = [(loosely(literals.before), literals, part) for literals, part in parts.items()]
+        raw = Phase.VALUE if given.scalars.quote else Phase.UNTYPED if self._untyped else Phase.RAW
+        phases = dict.fromkeys(others, Phase.VALUE) | {given.string: raw}
+        loose = [(loosely(literals.before), literals, phase) for literals, phase in phases.items()]
         if given.wrapped_string:
-            parts[given.wrapped_string] = Part.RAW
-        longest_first = sorted(parts, key=lambda literals: -len(literals.before))
-        exact = [(re.escape(each.before).encode(), each, parts[each]) for each in longest_first]
-        self._befores: list[tuple[bytes, ValueLiterals, Part]] = exact + loose
+            phases[given.wrapped_string] = Phase.RAW
+        longest_first = sorted(phases, key=lambda literals: -len(literals.before))
+        exact = [(re.escape(each.before).encode(), each, phases[each]) for each in longest_first]
+        self._befores: list[tuple[bytes, ValueLiterals, Phase]] = exact + loose
         self._before_patterns = compiled(*(source for source, _, _ in self._befores))
-        self._key_ends = sorted({delimiter(form, each.before).encode() for each in parts})
+        self._key_ends = sorted({delimiter(form, each.before).encode() for each in phases})
 
-    def _read_head(self, at: Spot, data: bytes) -> _Step:
+    def _read_head(self, at: SyntaxState, data: bytes) -> _Step:
         if (found := first_match(self._head, data)) is None:
             return None
         if found.which < 0:
-            return Spot(Part.BROKEN), b"", 0
+            return SyntaxState(Phase.BROKEN), b"", 0
         if self._parameters is None:
-            return Spot(Part.VALUE), b"", found.length
+            return SyntaxState(Phase.VALUE), b"", found.length
         if found.which == 0:
-            return Spot(Part.DONE), b"{}", found.length
-        return Spot(Part.KEY), b'{"', found.length
+            return SyntaxState(Phase.DONE), b"{}", found.length
+        return SyntaxState(Phase.KEY), b'{"', found.length
 
-    def _read_tail(self, at: Spot, data: bytes) -> _Step:
+    def _read_tail(self, at: SyntaxState, data: bytes) -> _Step:
         if (found := first_match(self._tail, data)) is None:
             return None
         if found.which < 0:
-            return Spot(Part.BROKEN), b"", 0
+            return SyntaxState(Phase.BROKEN), b"", 0
         if found.which == 0:
-            return Spot(Part.DONE), b"}" * (at.part is Part.GAP), found.length
-        return Spot(Part.KEY), b', "', found.length
+            return SyntaxState(Phase.DONE), b"}" * (at.phase is Phase.GAP), found.length
+        return SyntaxState(Phase.KEY), b', "', found.length
 
-    def _read_key(self, at: Spot, data: bytes) -> _Step:
+    def _read_key(self, at: SyntaxState, data: bytes) -> _Step:
         text, end, _ = search(finder(*self._key_ends), data)
         key = at.key + text if self._untyped else b""
         if end:
-            return Spot(Part.BEFORE_VALUE, key=key), _escaped(text) + b'": ', len(text)
-        return (Spot(Part.KEY, key=key), _escaped(text), len(text)) if text else None
+            return SyntaxState(Phase.BEFORE_VALUE, key=key), _escaped(text) + b'": ', len(text)
+        return (SyntaxState(Phase.KEY, key=key), _escaped(text), len(text)) if text else None
 
-    def _read_before_value(self, at: Spot, data: bytes) -> _Step:
+    def _read_before_value(self, at: SyntaxState, data: bytes) -> _Step:
         if (found := first_match(self._before_patterns, data)) is None:
             return None
         if found.which < 0:
-            return Spot(Part.BROKEN), b"", 0
-        _, literals, part = self._befores[found.which]
+            return SyntaxState(Phase.BROKEN), b"", 0
+        _, literals, phase = self._befores[found.which]
         after = literals.after.encode()
-        if part is Part.UNTYPED:
+        if phase is Phase.UNTYPED:
             kinds = self._kinds(at.key.decode(errors="replace"))
             if kinds.others and not (self._eager and kinds.any_string):
-                return Spot(part, key=at.key, after=after), b"", found.length
-            part = Part.RAW
-        return Spot(part, after=after), b'"' * (part is Part.RAW), found.length
+                return SyntaxState(phase, key=at.key, after=after), b"", found.length
+            phase = Phase.RAW
+        return SyntaxState(phase, after=after), b'"' * (phase is Phase.RAW), found.length
 
-    def _read_untyped(self, at: Spot, data: bytes) -> _Step:
+    def _read_untyped(self, at: SyntaxState, data: bytes) -> _Step:
         """Text is a value of another type if it spells one that the schema has. Else a string."""
         assert self._parameters
         key = at.key.decode(errors="replace")
@@ -199,24 +205,24 @@ class Transcriber:
         else:
             is_string = True
         if is_string:
-            return Spot(Part.RAW, after=at.after), b'"', 0
-        return Spot(Part.VALUE, after=at.after), b"", 0
+            return SyntaxState(Phase.RAW, after=at.after), b'"', 0
+        return SyntaxState(Phase.VALUE, after=at.after), b"", 0
 
     def _spells_other(self, key: str, text: bytes) -> bool:
-        at, written = self.read(Spot(Part.VALUE, after=b"\0"), text + b"\0")
+        at, written = self.read(SyntaxState(Phase.VALUE, after=b"\0"), text + b"\0")
         try:
             value, repeated = load(written)
-            if at != Spot(Part.GAP) or isinstance(value, str):
+            if at != SyntaxState(Phase.GAP) or isinstance(value, str):
                 return False
             exact = text == text.strip() and not repeated
             return not self._kinds(key).strings or (exact and fits(self._nodes(key), value))
         except (ValueError, RecursionError, TimeoutError):
             return False
 
-    def _read_raw(self, at: Spot, data: bytes) -> _Step:
+    def _read_raw(self, at: SyntaxState, data: bytes) -> _Step:
         text, end, _ = search(finder(at.after), data)
         if end:
-            return Spot(Part.GAP), _escaped(text) + b'"', len(text + end)
+            return SyntaxState(Phase.GAP), _escaped(text) + b'"', len(text + end)
         return (at, _escaped(text), len(text)) if text else None
 
     def _find_value_markers(self, after: bytes, inside: bytes) -> re.Pattern[bytes]:
@@ -229,7 +235,7 @@ class Transcriber:
         stray = [mark for mark in (b",", b"}", b"]") if not after.startswith(mark)]
         return finder(*ends, *markers, *stray)
 
-    def _read_value(self, at: Spot, data: bytes) -> _Step:
+    def _read_value(self, at: SyntaxState, data: bytes) -> _Step:
         _, _, _, after, _, brackets = at
         text, marker, _ = search(self._value_markers(after, brackets[-1:]), data)
         if text:
@@ -237,62 +243,62 @@ class Transcriber:
         if not marker:
             return None
         if not brackets and (marker == after or (not after and marker in self._terminators)):
-            return Spot(Part.GAP), b"", len(after)
-        part, quote, written = Part.VALUE, b"", marker
+            return SyntaxState(Phase.GAP), b"", len(after)
+        phase, quote, written = Phase.VALUE, b"", marker
         if marker in self._quotes:
-            part, quote, written = Part.STRING, marker, b'"'
+            phase, quote, written = Phase.STRING, marker, b'"'
         elif marker in self._words:
             written = self._words[marker]
         elif marker in (b"{", b"["):
             brackets += marker
-            part = Part.MEMBER if marker == b"{" and self._notation.bare_keys else part
+            phase = Phase.MEMBER if marker == b"{" and self._notation.bare_keys else phase
         elif not brackets:
-            return Spot(Part.BROKEN), b"", 0
+            return SyntaxState(Phase.BROKEN), b"", 0
         elif marker in (b"}", b"]"):
             brackets = brackets[:-1]
             if not brackets and self._parameters is None:
-                part = Part.TAIL if self._closing else Part.DONE
+                phase = Phase.TAIL if self._closing else Phase.DONE
         elif marker == self._comma:
-            part, written = Part.BARE_KEY, b', "'
+            phase, written = Phase.BARE_KEY, b', "'
         else:
             written = b":"
-        return Spot(part, b"", b"", after, quote, brackets), written, len(marker)
+        return SyntaxState(phase, b"", b"", after, quote, brackets), written, len(marker)
 
-    def _read_string(self, at: Spot, data: bytes) -> _Step:
+    def _read_string(self, at: SyntaxState, data: bytes) -> _Step:
         markers = _string_markers(at.quote) if self._quotes[at.quote] else finder(at.quote)
         text, marker, _ = search(markers, data)
         if marker == at.quote:
-            then = Spot(Part.VALUE, after=at.after, brackets=at.brackets)
+            then = SyntaxState(Phase.VALUE, after=at.after, brackets=at.brackets)
             return then, _escaped(text) + b'"', len(text + marker)
         if text or marker:
             return at, _escaped(text) + (marker and _as_json_escape(marker)), len(text + marker)
         return None
 
-    def _read_member(self, at: Spot, data: bytes) -> _Step:
+    def _read_member(self, at: SyntaxState, data: bytes) -> _Step:
         if data.startswith(b"}"):
-            return at._replace(part=Part.VALUE), b"", 0
-        return at._replace(part=Part.BARE_KEY), b'"', 0
+            return at._replace(phase=Phase.VALUE), b"", 0
+        return at._replace(phase=Phase.BARE_KEY), b'"', 0
 
-    def _read_bare_key(self, at: Spot, data: bytes) -> _Step:
+    def _read_bare_key(self, at: SyntaxState, data: bytes) -> _Step:
         # A space after the colon is forced, which would be too late to ban a repeated key.
         text, colon, _ = search(finder(self._colon.rstrip()), data)
         if colon:
             written = _escaped(text) + b'":' + b" " * (colon == self._colon)
-            return at._replace(part=Part.VALUE), written, len(text + colon)
+            return at._replace(phase=Phase.VALUE), written, len(text + colon)
         return (at, _escaped(text), len(text)) if text else None
 
-    _READERS: ClassVar[dict[Part, Callable[[Transcriber, Spot, bytes], _Step]]] = {
-        Part.HEAD: _read_head,
-        Part.KEY: _read_key,
-        Part.BEFORE_VALUE: _read_before_value,
-        Part.UNTYPED: _read_untyped,
-        Part.RAW: _read_raw,
-        Part.VALUE: _read_value,
-        Part.STRING: _read_string,
-        Part.MEMBER: _read_member,
-        Part.BARE_KEY: _read_bare_key,
-        Part.GAP: _read_tail,
-        Part.TAIL: _read_tail,
+    _READERS: ClassVar[dict[Phase, Callable[[Transcriber, SyntaxState, bytes], _Step]]] = {
+        Phase.HEAD: _read_head,
+        Phase.KEY: _read_key,
+        Phase.BEFORE_VALUE: _read_before_value,
+        Phase.UNTYPED: _read_untyped,
+        Phase.RAW: _read_raw,
+        Phase.VALUE: _read_value,
+        Phase.STRING: _read_string,
+        Phase.MEMBER: _read_member,
+        Phase.BARE_KEY: _read_bare_key,
+        Phase.GAP: _read_tail,
+        Phase.TAIL: _read_tail,
     }
 
 
@@ -313,3 +319,83 @@ def _as_json_escape(escape: bytes) -> bytes:
     if escape == b"\\'":
         return b"'"
     return escape if escape[1] in b'"\\/bfnrtu' else _escaped(escape)
+
+
+class Kinds(NamedTuple):
+    """What may stand in one place."""
+
+    strings: bool
+    any_string: bool
+    others: bool
+    brackets: bytes
+    """Those that open its arrays and objects."""
+
+    @classmethod
+    def of(cls, nodes: Iterable[Node]) -> Kinds:
+        shapes = [shape for node in nodes for shape in node.shapes]
+        texts = [isinstance(v, str) for s in shapes if isinstance(s, Choices) for v in s.values]
+        texts += [isinstance(s, String) for s in shapes if not isinstance(s, Choices)]
+        free = any(isinstance(s, String) and s.language is ANYTHING for s in shapes)
+        kinds = {type(shape) for shape in shapes}
+        brackets = b"[" * (Array in kinds) + b"{" * (Object in kinds)
+        return cls(any(texts), free, not all(texts), brackets)
+
+
+def is_untyped(form: CallFormat) -> bool:
+    """Whether a parameter's text alone doesn't show if it is a string."""
+    given = form.parameters
+    if given is None or given.scalars.quote:
+        return False
+    return given.string.before in (given.other.before, *(each.before for _, each in given.typed))
+
+
+def nodes_at(root: Node, key: str) -> list[Node]:
+    """Those of which an argument must fit one."""
+    return [node for s in root.shapes if isinstance(s, Object) for node in s.values(key)]
+
+
+def fits(nodes: Iterable[Node], value: Any) -> bool:
+    """Whether one of `nodes` has the value."""
+    return any(node.free or any(_has(shape, value) for shape in node.shapes) for node in nodes)
+
+
+def _has(shape: Shape, value: Any) -> bool:
+    if isinstance(shape, Array):
+        if not isinstance(value, list) or not shape.low <= len(value) <= shape.high:
+            return False
+        if shape.unique and len({json.dumps(v, sort_keys=True) for v in value}) < len(value):
+            return False
+        wanted, count = ([shape.wanted[0]], shape.wanted[1]) if shape.wanted else ([], 0)
+        each = all(fits([shape.item(n), *wanted], item) for n, item in enumerate(value))
+        return each and sum(fits(wanted, item) for item in value) >= count
+    if isinstance(shape, Object):
+        if not isinstance(value, dict) or not shape.low <= len(value) <= shape.high:
+            return False
+        each = all(fits(shape.values(key), item) for key, item in value.items())
+        return each and shape.required <= value.keys()
+    return not isinstance(value, list | dict) and shape.admits(value)
+
+
+def load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:
+    """Strict JSON, and the objects in it that repeat a key, by their `id`."""
+    repeated: dict[int, tuple[object, str]] = {}
+
+    def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        made: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in made:
+                repeated[id(made)] = made, key
+            made[key] = value
+        return made
+
+    text = body.decode()
+    value = json.loads(
+        text, object_pairs_hook=make_object, parse_float=_finite, parse_constant=_finite
+    )
+    return value, repeated
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"{literal[:40]} is not a finite number")
+    return number

@@ -1,18 +1,22 @@
-"""The token trie over tool names."""
+"""Tool names as tokens: the trie that masks them, and conversion between the two."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
+from masking.constraint.calls import AllowedTools
+from masking.constraint.segments import Segments
 from masking.constraint.tokens import Flags, Ids, TokenSet, TokenTables
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.formats.writer import before_slot, delimiter
+from masking.tokenizer.vocabulary import Vocabulary, shared_length
 
-_Path = TypeVar("_Path", list[int], tuple[int, ...], bytes, str)
+_NOT_IN_A_NAME = rb'[\x00-\x20\x7f"\\<>]'
 _END = -1  # In place of the token after a path's last.
 
 
@@ -106,11 +110,6 @@ class NameTrie:
         return spare
 
 
-def common_start(one: _Path, other: _Path) -> _Path:
-    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return one[: next(differences, len(other))]
-
-
 class NameNode:
     """Some paths, which share their first `depth` tokens."""
 
@@ -165,3 +164,67 @@ class NameNode:
         groups = [child._numbers for child in self.children.values()]
         tools = [self.trie.tools[number] for group in groups for number in group]
         return np.array(tools), np.cumsum([0, *map(len, groups[:-1])])
+
+
+class SpelledName(NamedTuple):
+    """What some tokens spell of a tool's name."""
+
+    text: str
+    begun: bool
+    """Whether they go past the punctuation before the name."""
+    over: bool
+    """Whether they go past the name's end."""
+    known: bool
+    """Whether some tool's name starts like this."""
+
+
+class NameTokens:
+    """Converts between tool names and their tokens.
+
+    Attributes:
+        before: the ids of a turn that starts with a call, up to the `ids` of that call's name.
+    """
+
+    def __init__(
+        self, trie: NameTrie, segments: Segments, tools: AllowedTools, before: tuple[int, ...]
+    ) -> None:
+        self._trie, self._segments, self._tools, self.before = trie, segments, tools, before
+
+    def ids(self, name: str) -> tuple[int, ...]:
+        """A name's ids in a turn's first call, with enough around it to tell it from others."""
+        trie, tool = self._trie, self._tools.catalog.index[name]
+        path = trie.name_path(tool)
+        if trie.is_open_ended(tool) and trie.leads_on(tool):
+            before, _, _, empty = self._segments.delimiters.named(name)
+            shapes = self._tools.root(name).shapes
+            key = next((key for s in shapes for key in getattr(s, "writable", ())), None)
+            text = empty if key is None and empty else before + (key or "")
+            path.append(trie.vocabulary.encode(text.encode())[0])
+        return tuple(path)
+
+    def read(self, ids: Sequence[int]) -> SpelledName:
+        """Read any tokens that stand where a name's `ids` would, valid or not."""
+        segments, vocabulary = self._segments, self._trie.vocabulary
+        last = ids[-1]
+        stopped = last in vocabulary.control or last in vocabulary.tags.values()
+        stopped |= last >= vocabulary.size
+        spelled = vocabulary.decode(ids[:-1] if stopped else ids)
+        leads = [route.lead.encode() for route in (*segments.first, segments.again) if route]
+        if len(set(leads)) > 1:  # The token before the name may have taken in part of one.
+            leads += [lead[n:] for lead in leads for n in range(1, len(lead) + 1)]
+        lead = max(filter(spelled.startswith, leads), key=len, default=None)
+        on_the_way = any(each.startswith(spelled) for each in leads)
+        if lead is None or on_the_way:
+            return SpelledName("", False, stopped or not on_the_way, known=lead is not None)
+        spelled = spelled.removeprefix(lead)
+        # A space usually means that the model has gone on to prose, but a tool's name may hold one.
+        known = max(shared_length(spelled, name.encode()) for name in self._tools.catalog.names)
+        end = self._end_of_name.search(spelled, known)
+        text = spelled[: end.start() if end else None].decode(errors="ignore").rstrip()
+        return SpelledName(text, True, stopped or end is not None, known == len(spelled))
+
+    @cached_property
+    def _end_of_name(self) -> re.Pattern[bytes]:
+        form = self._segments.format
+        end = before_slot(delimiter(form, form.after_name)) or "<"
+        return re.compile(_NOT_IN_A_NAME + b"|" + re.escape(end).encode())

@@ -9,13 +9,13 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from masking.constraint import Constraint, Position, State, TokenSet
-from masking.constraint.literals import before_slot
-from masking.constraint.trie import common_start
+from masking.constraint import ArgumentPosition, Constraint, State, TokenSet
 from masking.decoding.guess import Arguments, Guess
 from masking.decoding.hints import Hints, escaped, stems
 from masking.decoding.respell import respell
 from masking.formats.call_format import ID, NAME, NUMBER
+from masking.formats.writer import before_slot
+from masking.tokenizer.vocabulary import common_start
 
 _TAIL = 2048  # Bytes of the turn that a guess looks at.
 _LOOKAHEAD = 32  # Characters. Enough for the tokenizer to settle on the first token.
@@ -48,7 +48,7 @@ class Drafter:
     def __init__(self, prompt: Sequence[int], constraint: Constraint, worthwhile: float) -> None:
         self._constraint = constraint
         self._worthwhile = worthwhile
-        self._vocabulary = constraint.vocabulary
+        self._vocabulary = constraint.compiled.vocabulary
         self._hints = Hints(prompt, constraint)
         self._read = 0
         self._written = self._drafted = _Draft(constraint.start)
@@ -77,7 +77,7 @@ class Drafter:
         state, piece = self._constraint.step(before, token), self._vocabulary.decode([token])
         position = self._constraint.position(before)
         if position and position.tool:
-            call += position.transcriber.read(position.spot, piece)[1]
+            call += position.transcriber.read(position.syntax, piece)[1]
             if state.tool < 0:  # The call is over, or else its name wasn't.
                 with suppress(ValueError, RecursionError):
                     last = position.tool.name, json.loads(call)
@@ -99,18 +99,18 @@ class Drafter:
     def _in_name(self, state: State) -> tuple[int, float] | None:
         """The next token of the likeliest name, unless that name is complete."""
         constraint, (last, _) = self._constraint, self._drafted.last
-        if not constraint.in_name(state):
+        if not state.in_name:
             return None
         position = constraint.position(state)
         for name, likelihood in [(last, 0.85), *self._names] if last else self._names:
             if position and position.tool and position.tool.name == name:
                 break
-            if (token := constraint.towards(state, name)) is not None:
+            if (token := state.towards(constraint.compiled.catalog.index[name])) is not None:
                 return token, likelihood
         return None
 
     def _ahead(self, state: State) -> Iterable[Guess]:
-        constraint, form = self._constraint, self._constraint.format
+        constraint, form = self._constraint, self._constraint.compiled.format
         turn = self._drafted.text.decode(errors="ignore")
         if position := constraint.position(state):
             return self._in_arguments(position, turn)
@@ -122,11 +122,11 @@ class Drafter:
             return [(closing.lstrip() if turn[-1:].isspace() else closing, 0.6)]
         return _echo(turn, self._hints.recent)
 
-    def _in_arguments(self, position: Position, turn: str) -> list[Guess]:
-        tool, _, cursor, spot, _ = position
+    def _in_arguments(self, position: ArgumentPosition, turn: str) -> list[Guess]:
+        tool, _, cursor, syntax, _ = position
         _, _, written, earlier, (name, arguments) = self._drafted
-        if len(spot.held) > 1 and spot.closer.startswith(spot.held):
-            return [(spot.closer[len(spot.held) :].decode(errors="ignore"), 0.9)]
+        if len(syntax.held) > 1 and syntax.closer.startswith(syntax.held):
+            return [(syntax.closer[len(syntax.held) :].decode(errors="ignore"), 0.9)]
         call = written[-_TAIL:].decode(errors="ignore")
         string = call.rpartition(': "')[2]
         if tool and len(written) < _TAIL and not (cursor.quoted and _is_document(string)):
@@ -137,13 +137,13 @@ class Drafter:
             ahead = [] if call and not cursor.levels else _first(guesses.ahead())
             if respelled := self._respelled(ahead or [("", 1)], call, turn, tool.name):
                 return respelled
-        form = self._constraint.format
+        form = self._constraint.compiled.format
         notation = form.parameters.scalars if tool and form.parameters else form.notation
         return _echo(turn, self._hints.recent if notation.escapes == "none" else self._escaped)
 
     def _respelled(self, guesses: list[Guess], call: str, turn: str, name: str) -> list[Guess]:
         """Guesses at how the JSON `call` goes on, as guesses at how the text `turn` does."""
-        form = self._constraint.format
+        form = self._constraint.compiled.format
         texts = [
             name + respell(text, form).replace(NAME, name).replace(NUMBER, "0").replace(ID, "")
             for text in accumulate((piece for piece, _ in guesses), initial=call)
@@ -163,7 +163,7 @@ class Drafter:
     @cached_property
     def _names(self) -> list[Guess]:
         """The allowed names, by how much of their tool's wording the request shares."""
-        catalog, asked = self._constraint.catalog, self._hints.stems
+        catalog, asked = self._constraint.compiled.catalog, self._hints.stems
         if len(self._constraint.names) > _MOST_NAMES:
             return []
         scores = {}

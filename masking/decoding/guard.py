@@ -114,10 +114,10 @@ class Name(Watched):
 
     def _counts(self) -> bool:
         # A model that wants another token for the quote alone hasn't chosen a tool.
-        return self._constraint.read_name(self.ids).begun
+        return self._constraint.name_tokens.read(self.ids).begun
 
     def _compare(self, at: int, wishes: Iterator[list[int]]) -> Veto | None:
-        read = self._constraint.read_name
+        read = self._constraint.name_tokens.read
         for ids in wishes:
             wanted = read(ids)
             if wanted.over or (len(ids) >= at + _LONGEST_WISH and not wanted.known):
@@ -138,7 +138,7 @@ class Arguments(Watched):
         self._tool = tool
 
     def _compare(self, at: int, wishes: Iterator[list[int]]) -> Veto | None:
-        vocabulary = self._constraint.vocabulary
+        vocabulary = self._constraint.compiled.vocabulary
         written = vocabulary.decode(self.ids[at:])
         boundaries = set(accumulate(len(vocabulary.decode([token])) for token in self.ids[at:]))
         for ids in wishes:

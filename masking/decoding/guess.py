@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from masking.constraint import Position
+from masking.constraint import ArgumentPosition
 from masking.decoding.hints import Hints, escaped, stems
 from masking.schema.shapes import Array, Choices, Number, Object, Scalar, Shape, String
 
@@ -73,7 +73,7 @@ class Arguments:
     """
 
     def __init__(
-        self, position: Position, last: Any, hints: Hints, call: str, earlier: str
+        self, position: ArgumentPosition, last: Any, hints: Hints, call: str, earlier: str
     ) -> None:
         tool, root, cursor = position[:3]
         self._cursor, self._hints, self._call, self._earlier = cursor, hints, call, earlier

@@ -39,18 +39,18 @@ class Hints:
     def __init__(self, prompt: Sequence[int], constraint: Constraint) -> None:
         self._ids = prompt[-_RECENT:]
         self._constraint = constraint
-        self.closer = constraint.format.after_arguments  # What follows a call's arguments.
+        self.closer = constraint.compiled.format.after_arguments  # What follows a call's arguments.
 
     @cached_property
     def recent(self) -> str:
         """All of it, as text."""
-        return self._constraint.vocabulary.decode(self._ids).decode(errors="ignore")
+        return self._constraint.compiled.vocabulary.decode(self._ids).decode(errors="ignore")
 
     @cached_property
     def request(self) -> str:
         """The last text between control tokens, before the assistant's header."""
-        form, vocabulary = self._constraint.format, self._constraint.vocabulary
-        borders = vocabulary.control | self._constraint.anchors
+        form, vocabulary = self._constraint.compiled.format, self._constraint.compiled.vocabulary
+        borders = vocabulary.control | self._constraint.compiled.header.anchors
         pieces = (
             vocabulary.decode(list(ids)).decode(errors="ignore")
             for is_control, ids in groupby(self._ids, borders.__contains__)

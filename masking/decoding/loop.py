@@ -146,7 +146,7 @@ class Loop:
         columns = [offset - len(rows[at].steps) for at, offset in asked]  # From the end.
         unnarrowed = [(i, s.unnarrowed) for i, s in enumerate(steps) if s.unnarrowed is not None]
         # No mask reaches past `width`, so masks can be packed before the logits' width is known.
-        width, nothing = rows[0].writer.constraint.width, np.zeros(0, np.int64)
+        width, nothing = rows[0].writer.constraint.compiled.width, np.zeros(0, np.int64)
         extras = [
             pack_masks([step.allowed for step in steps] + [mask for _, mask in unnarrowed], width),
             np.array([step.token if step.certain else -1 for step in steps], np.int64),

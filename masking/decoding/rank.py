@@ -18,8 +18,8 @@ _NODES_PER_PASS = 256  # Bounds the logits in memory: 256 rows of 150,000 are 15
 
 def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
     """The allowed names, best first, with the normalised probability of their whole token paths."""
-    cache.check_width(constraint.width)
-    paths = {name: constraint.name_ids(name) for name in constraint.names}
+    cache.check_width(constraint.compiled.width)
+    paths = {name: constraint.name_tokens.ids(name) for name in constraint.names}
     if not paths:
         raise MaskingError(
             f"{constraint.choice!r} allows no tool, so there is nothing to rank. "
@@ -31,7 +31,7 @@ def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[t
     first, last = min(paths.values()), max(paths.values())
     shared = shared_length(first, last)
     paths = {name: path[shared:] for name, path in paths.items()}
-    context = [*prompt, *constraint.before_name, *first[:shared]]
+    context = [*prompt, *constraint.name_tokens.before, *first[:shared]]
     scores = _path_scores(cache, context, paths.values())
     totals = torch.tensor([scores[path] for path in paths.values()], dtype=torch.float64)
     ranked = zip(paths, totals.softmax(0).tolist(), strict=True)

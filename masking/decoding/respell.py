@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from masking.constraint.trie import common_start
 from masking.formats.call_format import CallFormat, Notation
 from masking.formats.writer import value_literals, write_value
+from masking.tokenizer.vocabulary import common_start
 
 _TOKEN = re.compile(r'"((?:[^"\\]|\\u....|\\[^u])*)("?)|[][{},:]|[\w.+-]+')
 _WORDS = {"true": True, "false": False, "null": None}

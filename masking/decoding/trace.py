@@ -63,20 +63,20 @@ class Trace(tuple[Position, ...]):
 
 def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
-    cache.check_width(constraint.width)
+    cache.check_width(constraint.compiled.width)
     if strange := [token for token in ids if not 0 <= token < cache.width]:
         raise MaskingError(
             f"The model has no token {strange[0]}. Pass a sequence's input ids, and not its labels."
         )
     ids = list(dropwhile(lambda token: token == pad, ids))
-    span = constraint.locate(np.array(ids, dtype=np.intp))
+    span = constraint.compiled.header.locate(np.array(ids, dtype=np.intp))
     state, masks = constraint.start_after(span.spill), []
     for token in ids[span.turn :]:
-        if token == pad and token not in constraint.ends:
+        if token == pad and token not in constraint.compiled.ends:
             break
         masks.append(constraint.allowed(state))
         state = constraint.step(state, token)
-        if token in constraint.ends:
+        if token in constraint.compiled.ends:
             break
     positions: list[Position] = []
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
@@ -84,7 +84,7 @@ def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -
         end = span.turn + start + len(allowed)
         logits = cache.score(ids[len(cache) : end - 1], len(allowed))
         positions += _positions(
-            logits, ids[end - len(allowed) : end], allowed, constraint.vocabulary
+            logits, ids[end - len(allowed) : end], allowed, constraint.compiled.vocabulary
         )
     return Trace(positions)
 

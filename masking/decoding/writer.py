@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from operator import attrgetter
 
 from masking.constraint import Constraint, State
 from masking.decoding.guard import Arguments, Branch, Name, Watched
@@ -40,7 +41,7 @@ class Writer:
         self.prefill = prefill
         self.ids: list[int] = []
         self.most = len(prefill) + limit
-        self.ends = constraint.ends | set(options.eos_token_id)
+        self.ends = constraint.compiled.ends | set(options.eos_token_id)
         self.seed = None if options.seed is None else options.seed + copy
         self.state = constraint.start
         self.done = False
@@ -67,7 +68,7 @@ class Writer:
         if own is not None and own.only is not None and own.only == allowed.only:
             own = None
         token = self.prefill[position] if position < len(self.prefill) else allowed.only
-        in_name = constraint.in_name(state)
+        in_name = state.in_name
         return Step(allowed, token, token is not None, in_name, own, self._options.logprobs)
 
     def ends_with(self, token: int, length: int) -> bool:
@@ -99,10 +100,10 @@ class Writer:
     def _watch(self, before: State, reading: Reading, branch: Branch) -> None:
         """Follow a call's name, then its arguments under `narrow`, and judge each at its end."""
         constraint, limit = self.constraint, self._options.max_masked_mass
-        in_name = constraint.in_name(before)
+        in_name = before.in_name
         if in_name and not isinstance(self._watched, Name):
             self._watched, self._vetoed = Name(constraint), False
-        inside = constraint.in_name if in_name else self._is_narrowed
+        inside = attrgetter("in_name") if in_name else self._is_narrowed
         if self._watched is None or not inside(before):
             return
         watched = self._watched
@@ -115,7 +116,7 @@ class Writer:
             if veto:
                 self._vetoed = True
                 self._parser.veto(*veto)
-        tool = constraint.read_name(watched.ids).text if in_name else None
+        tool = constraint.name_tokens.read(watched.ids).text if in_name else None
         self._watched = None if tool is None else Arguments(constraint, tool)
 
     def _is_narrowed(self, state: State) -> bool:
@@ -124,7 +125,10 @@ class Writer:
     def _completes_a_stop_string(self, token: int) -> bool:
         if not self._stop_strings or len(self.ids) <= len(self.prefill):
             return False
-        decode, longest = self.constraint.vocabulary.decode, max(map(len, self._stop_strings))
+        decode, longest = (
+            self.constraint.compiled.vocabulary.decode,
+            max(map(len, self._stop_strings)),
+        )
         tail, new = decode(self.since(max(0, len(self) - longest))), len(decode([token]))
         return any(
             tail.find(stop, max(0, len(tail) - new - len(stop) + 1)) >= 0
@@ -132,7 +136,7 @@ class Writer:
         )
 
     def _log(self, rows: Sequence[tuple[int, float, float]]) -> None:
-        decode = self.constraint.vocabulary.decode
+        decode = self.constraint.compiled.vocabulary.decode
         chosen, *top = (
             Logprob(token, decode([token]).decode(errors="backslashreplace"), raw, masked)
             for token, raw, masked in rows

@@ -105,14 +105,14 @@ class Reply:
         content = [
             {**self._token(token), "top_logprobs": [self._token(other) for other in token.top]}
             for token in turn.logprobs[self._prefilled :]
-            if token.id not in self._constraint.ends
+            if token.id not in self._constraint.compiled.ends
         ]
         return {"content": content, "refusal": None}
 
     def _token(self, token: Logprob) -> Json:
         return {
             "token": token.token,
-            "bytes": list(self._constraint.vocabulary.decode([token.id])),
+            "bytes": list(self._constraint.compiled.vocabulary.decode([token.id])),
             "logprob": max(_IMPOSSIBLE, token.masked),
             "raw_logprob": max(_IMPOSSIBLE, token.raw),
         }

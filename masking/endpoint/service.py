@@ -171,7 +171,9 @@ class Service:
                             calls = [replace(call, id=ids[call.id]) for call in event.calls]
                             turn = replace(event, calls=calls)
                             if digest and _is_handed_out_whole(turn, constraint):
-                                kept = chat.end_turn(turn.ids, bool(calls), constraint.ends)
+                                kept = chat.end_turn(
+                                    turn.ids, bool(calls), constraint.compiled.ends
+                                )
                                 own = [call.id for call in event.calls]
                                 self._histories.remember(digest, turn.to_message(), kept, own)
                             yield Piece(index, turn)
@@ -184,7 +186,7 @@ def prompt_tokens(prompt: Request) -> int:
 
 def _is_handed_out_whole(turn: Turn, constraint: Constraint) -> bool:
     """If not, its ids hold what the client never saw: a rejected call, or a stop string."""
-    return not turn.rejected and bool(turn.ids) and turn.ids[-1] in constraint.ends
+    return not turn.rejected and bool(turn.ids) and turn.ids[-1] in constraint.compiled.ends
 
 
 def _refuse_what_needs_logits(asked: ChatRequest) -> None:

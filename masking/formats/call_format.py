@@ -13,7 +13,9 @@ Each lower-case field is a literal. It may be empty, and may mix text with added
 stand as their text. The defaults are those of the Hermes format.
 """
 
+import re
 from dataclasses import dataclass, field
+from string import ascii_letters, digits
 from typing import Literal, NamedTuple
 
 # A literal of a call can hold these blanks, as in `[CALL_ID]«id»[ARGS]`.
@@ -24,6 +26,21 @@ ID = "«id»"
 NUMBER = "«number»"
 """The call's place in the turn or in the conversation, in decimal digits."""
 ID_LENGTH = 9
+SLOT = re.compile(f"({ID}|{NUMBER}|{NAME})")
+
+
+class SlotValue(NamedTuple):
+    """What a model may write for an `ID` or a `NUMBER`: `least` to `most` of these characters."""
+
+    characters: str
+    least: int
+    most: int
+
+
+SLOT_VALUES = {
+    ID: SlotValue(digits + ascii_letters, ID_LENGTH, ID_LENGTH),
+    NUMBER: SlotValue(digits, 1, 6),
+}
 
 HERMES_TAGS = (
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from masking.errors import MaskingError
-from masking.formats.filling import Message
-from masking.formats.template import Template, TemplateFailure
+from masking.formats.template import Message, Template, TemplateFailure
 from masking.formats.writer import Call
-from masking.tokenizer.escaping import any_of
+from masking.tokenizer.encoder import any_of
 
 QUESTION, FOLLOWUP, REPLY = "probe_question", "probe_followup", "probe_answer"
 THOUGHT, OUTPUT = "probe_thought", "probe_result"
@@ -69,9 +68,11 @@ class Probe:
         self.marker = re.compile(f"{self.token.pattern}|{_TAG}")
         self._unit = re.compile(rf"(?:{self.marker.pattern})\w*|«\w+»|\w+|.", re.DOTALL)
 
-    def fill(self, **needs: Any) -> None:
-        """From now on, render with these fields of `Filling`."""
-        self.template = replace(self.template, filling=replace(self.template.filling, **needs))
+    def work_around(self, **fields: Any) -> None:
+        """From now on, render with these fields of `Workarounds`."""
+        self.template = replace(
+            self.template, workarounds=replace(self.template.workarounds, **fields)
+        )
 
     def after_question(
         self, *messages: Message, tools: Sequence[Any] = (TOOL,), **variables: Any

@@ -139,7 +139,7 @@ class CallReader:
         """Two calls and one, with a blank for any number that goes up from call to call."""
         digits = re.compile(rf"{self._probe.token.pattern}|(?<![\w.])(?P<number>\d+)(?!\w)")
         numbers = {int(found["number"]) for found in digits.finditer(both) if found["number"]}
-        if not both and self._probe.template.filling.ids == "counted":
+        if not both and self._probe.template.workarounds.ids == "counted":
             numbers = {0, 1}
         if len(numbers) != 2 or min(numbers) + 1 not in numbers:
             return both, one
@@ -189,7 +189,7 @@ class CallReader:
         if quote and string == (other.before + quote, quote + other.after):
             scalars = Notation(quote, _ESCAPES.get(quote, "none"))
             if quote in _ESCAPES and "\\n" not in self._parameter("a\nb"):
-                self._probe.fill(strings=scalars)  # Or no string could hold its own quote.
+                self._probe.work_around(strings=scalars)  # Or no string could hold its own quote.
             string = other
         boolean, true = self._cut(True, "true")
         null, none = self._cut(None, "null|none")

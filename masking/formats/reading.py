@@ -18,12 +18,6 @@ from masking.formats.call_format import (
     TurnStart,
     ValueLiterals,
 )
-from masking.formats.needs import (
-    find_needs,
-    find_needs_of_format,
-    find_needs_of_messages,
-    writes_calls,
-)
 from masking.formats.probe import (
     ANSWER,
     CALL,
@@ -42,6 +36,12 @@ from masking.formats.probe import (
 )
 from masking.formats.read_calls import CallReader
 from masking.formats.read_turn import Switch, read_after_results, read_switch, read_turn
+from masking.formats.read_workarounds import (
+    find_basic_workarounds,
+    find_call_workarounds,
+    find_message_workarounds,
+    writes_calls,
+)
 from masking.formats.template import HERMES, Template, TemplateFailure, hermes_source
 from masking.formats.writer import Call, write_calls
 
@@ -73,7 +73,7 @@ _OR_IMPOSE = f" With template={HERMES!r}, the model is asked for Hermes calls in
 _END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>")
 
 
-class Reading(NamedTuple):
+class Analysis(NamedTuple):
     """The template to use, with thinking off, and what was read from it."""
 
     template: Template
@@ -83,7 +83,7 @@ class Reading(NamedTuple):
     switch: Switch
 
 
-def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) -> Reading:
+def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) -> Analysis:
     """Read a model's template.
 
     Args:
@@ -97,18 +97,18 @@ def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) ->
         return _read_ours(Probe(own, tokens), why)
     probe = Probe(own, tokens)
     own.render([USER], [TOOL])  # Report a broken one as such.
-    find_needs(probe)
-    lists_tools = probe.template.filling.tools == "listed"
-    if probe.template.filling.tools == "in_system_text" and not writes_calls(probe):
+    find_basic_workarounds(probe)
+    lists_tools = probe.template.workarounds.tools == "listed"
+    if probe.template.workarounds.tools == "in_system_text" and not writes_calls(probe):
         return _read_ours(Probe(own, tokens), f"{whose} has no tools")
     try:
         return _read_own(probe, whose)
     except (Unreadable, TemplateFailure) as error:
         if lists_tools and (writes_calls(probe) or not _asks_for_hermes(probe)):
             raise _refusal(error, _OR_IMPOSE) from None
-        reading = _read_ours(Probe(own, tokens), f"{whose} can't be completed")
+        analysis = _read_ours(Probe(own, tokens), f"{whose} can't be completed")
         warnings.warn(f"Our Hermes template is used in place of {whose}: {error}", stacklevel=2)
-        return reading
+        return analysis
 
 
 def _refusal(error: Unreadable | TemplateFailure, last_resort: str = "") -> MaskingError:
@@ -124,7 +124,7 @@ def _asks_for_hermes(probe: Probe) -> bool:
     return "<tool_call>" in probe.prompt([USER], {})
 
 
-def _read_own(probe: Probe, whose: str) -> Reading:
+def _read_own(probe: Probe, whose: str) -> Analysis:
     switch = read_switch(probe)
     probe.template = replace(probe.template, variables={**probe.template.variables, **switch.off})
     format, past_end = read_turn(probe, switch)
@@ -133,21 +133,21 @@ def _read_own(probe: Probe, whose: str) -> Reading:
         format = _read_calls(probe, format)
     else:
         format = _calls_by_rule(probe, format)
-        probe.fill(calls=format)
+        probe.work_around(calls=format)
         lacks.append("past calls")
-    if probe.template.filling.strings:
+    if probe.template.workarounds.strings:
         lacks.append("escapes")
     if OUTPUT not in probe.attempt(*exchange(CALL)):
-        probe.fill(results_as_user=True)
+        probe.work_around(results_as_user=True)
         lacks.append("results")
-    if probe.template.filling.tools == "in_system_text":
-        probe.fill(calls_to_show=write_calls(format, [_SAMPLE]).strip())
+    if probe.template.workarounds.tools == "in_system_text":
+        probe.work_around(calls_to_show=write_calls(format, [_SAMPLE]).strip())
         lacks.append("the list of tools")
     format = replace(format, after_results=read_after_results(probe, switch, format))
-    find_needs_of_format(probe, format)
-    find_needs_of_messages(probe)
+    find_call_workarounds(probe, format)
+    find_message_workarounds(probe)
     origin = f"{whose}, with {' and '.join(lacks)} filled in" if lacks else whose
-    return Reading(probe.template, _completed(probe, format, origin), past_end, switch)
+    return Analysis(probe.template, _completed(probe, format, origin), past_end, switch)
 
 
 def _read_calls(probe: Probe, format: CallFormat) -> CallFormat:
@@ -242,7 +242,7 @@ def _other_openings(probe: Probe, format: CallFormat) -> Iterator[Opening]:
         yield Opening("<|channel|>commentary" + start, " <|constrain|>json<|message|>", "")
 
 
-def _read_ours(own: Probe, why: str) -> Reading:
+def _read_ours(own: Probe, why: str) -> Analysis:
     """Our template, in the model's own role markers or else in ChatML's."""
     ours = Probe(Template(hermes_source(), own.template.variables), own.tokens)
     try:
@@ -262,7 +262,7 @@ def _read_ours(own: Probe, why: str) -> Reading:
             ) from None
     start = turn.after_user if turn.think_open == "<think>" else TurnStart(turn.after_user.header)
     format = _completed(ours, CallFormat(start, start, end, end), f"ours, since {why}")
-    return Reading(ours.template, format, end, Switch({}, {}))
+    return Analysis(ours.template, format, end, Switch({}, {}))
 
 
 def _role_markers(own: Probe, turn: CallFormat, end: str) -> dict[str, str]:

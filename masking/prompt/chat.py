@@ -12,15 +12,13 @@ from weakref import WeakKeyDictionary
 from masking.errors import MaskingError
 from masking.formats.call_format import HERMES_TAGS, ID, ID_LENGTH
 from masking.formats.probe import Probe
-from masking.formats.reading import Reading, read
+from masking.formats.reading import Analysis, read
 from masking.formats.template import HERMES, Template, given_source, own_source
-from masking.formats.writer import name_end
+from masking.formats.writer import PastCalls, name_end
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
-from masking.prompt.past_calls import PastCalls
-from masking.prompt.seams import Render, Seams
-from masking.tokenizer.encoder import Encoder
-from masking.tokenizer.escaping import Escaper
+from masking.prompt.splitter import PromptSplitter, Render
+from masking.tokenizer.encoder import Encoder, Escaper
 from masking.tokenizer.vocabulary import Vocabulary, markup_tokens
 
 if TYPE_CHECKING:
@@ -46,10 +44,10 @@ class _BoundTemplate:
     """A template with a tokenizer: what every catalog's prompts share."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, reading: Reading, tokens: Collection[str]
+        self, tokenizer: PreTrainedTokenizerBase, analysis: Analysis, tokens: Collection[str]
     ) -> None:
-        format, probe = reading.format, Probe(reading.template, tokens)
-        self.reading = reading
+        format, probe = analysis.format, Probe(analysis.template, tokens)
+        self.analysis = analysis
         self.vocabulary = Vocabulary.of(tokenizer, format.tags)
         self.encoder = Encoder(tokenizer.backend_tokenizer, self.vocabulary)
         # An assistant's text keeps these, unless they also serve to open or end a message.
@@ -57,13 +55,13 @@ class _BoundTemplate:
         own_tags = thinking if all(map(probe.marker.fullmatch, thinking)) else ()
         is_hermes = format.tags == HERMES_TAGS
         self.escaper = Escaper(self.encoder.markers, HERMES_TAGS if is_hermes else own_tags)
-        self.seams = Seams(reading, probe)
+        self.splitter = PromptSplitter(analysis, probe)
         self.past_calls = PastCalls(format)
 
     @cached_property
     def fingerprint(self) -> tuple[str, list[int]]:
         # Fine-tunes of one model differ in their markers, and other models in everything.
-        format = self.reading.format
+        format = self.analysis.format
         wanted = format.after_user.header + format.end + "".join(format.tags)
         text = f'{wanted}東京, naïve {{tabs: [3, 45]}}; open "https://example.com/?q=1024" and'
         return text, self.encoder.encode(text, at_start=True)
@@ -91,7 +89,7 @@ class Chat:
         self.given = None if template is None else given_source(template)
         self._tokenizer, self._tools = tokenizer, tools
         self._bound = bound = bound or _bind(tokenizer, self.given)
-        self.format = self._bound.reading.format
+        self.format = self._bound.analysis.format
         ending = name_end(self.format)
         for tool in tools:
             if end := ending.search(tool.name):
@@ -99,7 +97,7 @@ class Chat:
                     f"The tool {tool.name!r} can't be called in this model's format, where "
                     f"{end[0]!r} ends a name, as in {self.format.sample!r:.80}. Rename the tool."
                 )
-        self._listing = ToolListing(bound.reading.template, bound.escaper, tools)
+        self._listing = ToolListing(bound.analysis.template, bound.escaper, tools)
         self._subset = lru_cache(_MAX_SUBSETS)(self._make_subset)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,12 +111,12 @@ class Chat:
     @property
     def has_head(self) -> bool:
         """Whether every prompt starts with `opening`. Not so if the template moves its tools."""
-        return self._bound.seams.has_head
+        return self._bound.splitter.has_head
 
     @property
     def think_variables(self) -> Mapping[str, Any]:
         """The `template_kwargs` for thinking. Empty unless the switch edits a prompt's body."""
-        return self._bound.seams.think_variables
+        return self._bound.splitter.think_variables
 
     def over(self, names: Iterable[str]) -> Chat:
         """A chat whose prompts list only these tools, in the catalog's order, or none at all."""
@@ -128,30 +126,30 @@ class Chat:
         self, messages: Sequence[Any], template_kwargs: Variables = None, *, think: bool = False
     ) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""
-        hidden, seams = self._hide(messages), self._bound.seams
+        hidden, splitter = self._hide(messages), self._bound.splitter
         render, role = self._renderer(template_kwargs, think), hidden[-1]["role"]
         if role == "assistant":
-            text = seams.through_last(render, hidden) + seams.header(role)
+            text = splitter.through_last(render, hidden) + splitter.header(role)
         else:
-            text = seams.through_header(render(hidden), role)
+            text = splitter.through_header(render(hidden), role)
         return self._bound.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
         """The prompt through the end of the last message. It starts with `opening`."""
-        hidden, seams = self._hide(messages), self._bound.seams
+        hidden, splitter = self._hide(messages), self._bound.splitter
         render, encode = self._renderer(template_kwargs), self._bound.encoder.encode
-        if seams.has_head and seams.first_user_header:
-            return encode(seams.through_last(render, hidden), at_start=True)
+        if splitter.has_head and splitter.first_user_header:
+            return encode(splitter.through_last(render, hidden), at_start=True)
         split = hidden[0]["role"] == "system"
         variables = self._variables(template_kwargs)
-        rest = hidden[split:] and seams.continuation(hidden[split:], "opening", variables, ())
-        opening = encode(seams.opening(render, hidden[:split]), at_start=True)
+        rest = hidden[split:] and splitter.continuation(hidden[split:], "opening", variables, ())
+        opening = encode(splitter.opening(render, hidden[:split]), at_start=True)
         return opening + encode(rest or "", at_start=False)
 
     def opening(self, system: str | None, template_kwargs: Variables = None) -> list[int]:
         """The system prompt and the tools: what every conversation with them starts with."""
         first = [] if system is None else self._hide([{"role": "system", "content": system}])
-        text = self._bound.seams.opening(self._renderer(template_kwargs), first)
+        text = self._bound.splitter.opening(self._renderer(template_kwargs), first)
         return self._bound.encoder.encode(text, at_start=True)
 
     def continuation(
@@ -167,16 +165,16 @@ class Chat:
         its place among all calls, so they are read as far as those need.
         """
         variables, calls = self._variables(template_kwargs), map(self._calls_only, past)
-        text = self._bound.seams.continuation(self._hide(messages), after, variables, calls)
+        text = self._bound.splitter.continuation(self._hide(messages), after, variables, calls)
         return self._bound.encoder.encode(text, at_start=False)
 
     def header(self, after: str) -> list[int]:
         """The ids to append to open an assistant turn."""
-        return self._bound.encoder.encode(self._bound.seams.header(after), at_start=False)
+        return self._bound.encoder.encode(self._bound.splitter.header(after), at_start=False)
 
     def end_turn(self, ids: Sequence[int], calls: bool, ends: Collection[int]) -> list[int]:
         """A sampled turn with the end that it has in a history. `ends` are the mask's."""
-        format, past_end = self.format, self._bound.reading.past_end
+        format, past_end = self.format, self._bound.analysis.past_end
         ended = bool(ids) and ids[-1] in ends
         if ended and format.end == format.end_of_calls == past_end:
             return list(ids)
@@ -195,7 +193,7 @@ class Chat:
 
     def needs_ours(self, opening: Sequence[int]) -> bool:
         """Whether our template wrote `opening`, while this chat uses the model's own."""
-        if _OUR_WORDS in self._bound.reading.template.source:
+        if _OUR_WORDS in self._bound.analysis.template.source:
             return False
         return _OUR_WORDS.encode() in self._bound.vocabulary.decode(opening)
 
@@ -254,6 +252,6 @@ def _bind(tokenizer: PreTrainedTokenizerBase, given: str | None) -> _BoundTempla
     key = (source, impose, whose, str(special), tuple(added), tokens)
     known = _BOUND.setdefault(tokenizer, {})
     if key not in known:
-        reading = read(Template(source, special), tokens, whose=whose, impose=impose)
-        known[key] = _BoundTemplate(tokenizer, reading, tokens)
+        analysis = read(Template(source, special), tokens, whose=whose, impose=impose)
+        known[key] = _BoundTemplate(tokenizer, analysis, tokens)
     return known[key]

@@ -17,7 +17,7 @@ from masking.errors import MaskingError
 from masking.formats import probe
 from masking.formats.template import Template, TemplateFailure
 from masking.prompt.messages import Message
-from masking.tokenizer.escaping import BOOKMARKS, Escaper, reveal
+from masking.tokenizer.encoder import BOOKMARKS, Escaper, reveal
 
 if TYPE_CHECKING:
     from masking.tools.catalog import Tool

@@ -10,12 +10,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import groupby, pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from masking.errors import MaskingError
+from masking.formats.template import Message as Message
 from masking.prompt.results import TEXT_TYPES, render
-
-Message: TypeAlias = dict[str, Any]
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -6,7 +6,8 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from tokenizers import AddedToken, Tokenizer
@@ -16,6 +17,7 @@ from masking.errors import MaskingError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_Sequence = TypeVar("_Sequence", list[str], tuple[int, ...], bytes, str)
 # Text in brackets, or a word between brackets and bars of any kind, such as `]~b]`.
 _MARKUP = re.compile(r"<.+>|\[.+\]|[][<>|｜〈〉].*\w.*[][<>|｜〈〉]", re.DOTALL)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -133,6 +135,34 @@ class Vocabulary:
                 f"This tokenizer has no tokens for {data.decode(errors='replace')!r}. "
                 "Use one that is byte-level or has byte fallback."
             ) from None
+
+
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the common prefix of two sequences of ids, bytes or characters."""
+    length = min(len(a), len(b))
+    a, b = (a, b[:length]) if len(a) == length else (a[:length], b)
+    if a == b:
+        return length
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), length)
+
+
+def common_start(a: _Sequence, b: _Sequence) -> _Sequence:
+    return a[: shared_length(a, b)]
+
+
+def end_ids(
+    tokenizer: PreTrainedTokenizerBase, ends: Iterable[str], extra: int | Iterable[int] | None
+) -> list[int]:
+    """The template's own ends first, then the tokenizer's, then the caller's."""
+    given = [] if extra is None else list(extra) if isinstance(extra, Iterable) else [extra]
+    backend = tokenizer.backend_tokenizer
+    size = max(len(tokenizer) - 1, *backend.get_added_tokens_decoder()) + 1  # Ids can have holes.
+    for token in given:
+        if not isinstance(token, Integral) or not 0 <= int(token) < size:
+            raise MaskingError(f"eos_token_id takes ids from 0 to {size - 1}, not {token!r}.")
+    ends = [ends] if isinstance(ends, str) else ends
+    every = [*map(backend.token_to_id, ends), tokenizer.eos_token_id, *given]
+    return list(dict.fromkeys(int(token) for token in every if token is not None))
 
 
 def markup_tokens(tokenizer: PreTrainedTokenizerBase) -> frozenset[str]:

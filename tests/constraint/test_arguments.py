@@ -40,11 +40,11 @@ TRICKY = {
 def test_shared_states_allow_what_a_new_matcher_allows(tools):
     mask, choice = ToolMask(BYTES, tools), Choice.required(max_calls=1)
     constraint, grammars = mask._bind(Choice.required()), {}
-    tables = TokenTables.of(constraint.vocabulary)
+    tables = TokenTables.of(constraint.compiled.vocabulary)
     for seed in range(3 * len(tools) + 20 * (len(tools) == len(TRICKY))):
         state, written = constraint.start, []
         for token in mask.parse(random_walk(mask, choice, seed, limit=120)).ids:
-            if isinstance(state.place, ArgumentNode):
+            if isinstance(state.node, ArgumentNode):
                 if state.tool not in grammars:
                     grammars[state.tool] = mask._constraints.engine.compile(
                         constraint.position(state).tool, {}
@@ -53,7 +53,7 @@ def test_shared_states_allow_what_a_new_matcher_allows(tools):
                 matcher.consume(written)
                 fresh = tables.token_set(matcher.bitmask()).to_array(len(BYTES))
                 ours = constraint.allowed(state).to_array(len(BYTES))
-                if state.place.cursor.rivals:  # Repeats are banned on top.
+                if state.node.cursor.rivals:  # Repeats are banned on top.
                     fresh &= ours | ~tables.quoting
                 assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
                 written.append(token)

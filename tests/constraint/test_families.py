@@ -1,7 +1,7 @@
 """The mask, the parser and the stream under every family of call formats."""
 
 import json
-from functools import cache
+from functools import cache, reduce
 
 import pytest
 
@@ -199,7 +199,9 @@ def test_a_call_that_is_cut_off_is_never_handed_out(name):
         parser.feed(ids[:length])
         turn = parser.close()[-1]
         assert (turn.finish, turn.text) == ("length", "")
-        assert made_in(turn) == ([GET[:2]] if constraint.walk(ids[:length]).calls else [])
+        assert made_in(turn) == (
+            [GET[:2]] if reduce(constraint.step, ids[:length], constraint.start).calls else []
+        )
 
 
 @pytest.mark.parametrize(("name", "shared"), [("tagged", "=get"), ("pythonic", "get")])

@@ -1,6 +1,7 @@
 """What each kind of turn may hold."""
 
 from copy import deepcopy
+from functools import reduce
 
 import pytest
 from tokenizers import normalizers
@@ -251,11 +252,13 @@ def test_a_narrowed_state_knows_what_the_tools_own_schema_allows(granite):
     )
     answered, wider = [], 0
     for n, token in enumerate(ids):
-        state = narrowed.walk(ids[:n])
+        state = reduce(narrowed.step, ids[:n], narrowed.start)
         if own := narrowed.allowed_without_narrow(state):
             assert (
                 own.to_array(own.size).tolist()
-                == plain.allowed(plain.walk(ids[:n])).to_array(own.size).tolist()
+                == plain.allowed(reduce(plain.step, ids[:n], plain.start))
+                .to_array(own.size)
+                .tolist()
             )
             answered.append(token)
             wider += len(own) > len(narrowed.allowed(state))

@@ -125,7 +125,7 @@ def test_the_tag_after_a_prefill_takes_the_rest_of_the_turn(small, think):
     mask = ToolMask(small, TOOLS, template=QUIET)
     prefill, rest = ("<think>\n", "Hm.</think>\n\n") if think else (THOUGHTS[1], "")
     constraint = mask._bind(Choice.required(think=think))
-    tag = mask._constraints.tags.of(constraint.choice, constraint.names, after=prefill)
+    tag = mask._constraints.tags.of(constraint.choice, constraint.names, constraint.think_prefill)
     assert takes(tag, small, rest + CALLS[2])
     assert not takes(tag, small, prefill + rest + CALLS[2])
 

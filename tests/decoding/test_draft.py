@@ -83,7 +83,7 @@ def guess_along_random_turns(mask, name, seeds):
     choice, guesses = Choice.specified(name, max_calls=2), []
     for seed in seeds:
         ids = random_walk(mask, choice, seed, limit=150)
-        start = mask._bind(choice).locate(np.array(ids)).turn
+        start = mask._bind(choice).compiled.header.locate(np.array(ids)).turn
         misses(mask, ask("Is 'x' 3, or \\ud83d (-1.5e9)? Zoë"), ids[start:], choice, guesses)
     return guesses
 

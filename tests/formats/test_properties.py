@@ -98,7 +98,9 @@ def check_sound(words, form, tools, seed, data, walk_under=None, **options):
         texts = [turn_text(form, each) for each in rng.sample(turns, len(turns))]
         ids = walk(constraint, rng, model.ids("".join(texts) + "<think>Hm.</think>"))
         note(repr(model.tokenizer.decode(ids)))
-        if ids[-1] not in constraint.ends:  # Chance may never spell what a pattern asks for.
+        if (
+            ids[-1] not in constraint.compiled.ends
+        ):  # Chance may never spell what a pattern asks for.
             continue
         turn = model.parse(ids, choice)
         assert all(r.reason == "invalid_arguments" and r.name in relaxed for r in turn.rejected)
@@ -116,11 +118,11 @@ def walk(constraint, rng, wanted):
     state, ids = constraint.start, []
 
     def allowed():
-        return constraint.allowed(state).to_array(constraint.vocabulary.size)
+        return constraint.allowed(state).to_array(constraint.compiled.vocabulary.size)
 
     for token in unruly(rng, wanted, allowed):
         ids.append(token)
-        if token in constraint.ends:
+        if token in constraint.compiled.ends:
             break
         state = constraint.step(state, token)
     return ids

@@ -45,8 +45,8 @@ def test_a_batch_is_its_rows_even_where_they_dont_fit_the_window_together(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_rank_and_logprobs_are_the_models_own(kind):
     bound, prompt = MASK._bind("required"), header(ASK)
-    start = [*prompt, *bound.before_name]
-    scores = [sum(logprob(start, bound.name_ids(name), kind)) for name in bound.names]
+    start = [*prompt, *bound.name_tokens.before]
+    scores = [sum(logprob(start, bound.name_tokens.ids(name), kind)) for name in bound.names]
     expected = dict(zip(bound.names, torch.tensor(scores).softmax(0).tolist(), strict=True))
     assert dict(MASK.rank(shared(kind), ASK, "required")) == pytest.approx(expected, rel=0.1)
     turn = MASK.generate(shared(kind), ASK, "none", max_new_tokens=4, logprobs=True)

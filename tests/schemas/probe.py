@@ -6,15 +6,15 @@ import re
 
 import numpy as np
 
-from masking.constraint.engine import Surround
-from masking.constraint.engines import make_engine
+from masking.constraint.automaton import make_engine
+from masking.constraint.segments import Delimiters
 from masking.formats.call_format import HERMES_TAGS
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 from tests import support
 
-SURROUND = Surround(" ", "}\n</tool_call>", ('\n<tool_call>\n{"name":',))
+SURROUND = Delimiters(" ", "}\n</tool_call>", ('\n<tool_call>\n{"name":',))
 
 
 class Probe:

@@ -86,7 +86,7 @@ class ExactCache:
 
 def _first_message(request: Request) -> int:
     """Where it ends. Most templates put the tools there."""
-    ends = request.constraint.ends
+    ends = request.constraint.compiled.ends
     return next((at for at, token in enumerate(request.prompt) if token in ends), 0)
 
 

@@ -58,7 +58,7 @@ class LocalBackend(ABC):
 
 def make_writers(requests: Sequence[Request], options: Options, runner: Runner) -> list[Writer]:
     """A writer for each turn, in the order A A B B."""
-    runner.check_width(requests[0].constraint.width)
+    runner.check_width(requests[0].constraint.compiled.width)
     rows = [(one, one.constraint.prefill if options.prefill else ()) for one in requests]
     longest = max(len(one.prompt) + len(prefill) for one, prefill in rows)
     limit = options.limit(longest)

@@ -51,7 +51,7 @@ class Audit:
                 return "a think block"
             case CallStart(name=name):
                 self._calls, self._arguments = self._calls + 1, []
-                if choice.mode == "none" or (name and not self._constraint.allows(name)):
+                if choice.mode == "none" or (name and name not in self._constraint.names):
                     return f"a call to {name}" if name else "a call"
                 if self._calls > (choice.max_calls or self._calls):
                     return f"more than {choice.max_calls} call(s)"
@@ -67,25 +67,28 @@ class Audit:
         constraint = self._constraint
         for rejected in turn.rejected:
             # To a tag, every end but the server's own is text, which a JSON string may hold.
-            if rejected.reason == "cut_off" and len(constraint.ends) == 1:
+            if rejected.reason == "cut_off" and len(constraint.compiled.ends) == 1:
                 return "the end of its turn inside a call"
             if rejected.reason == "invalid_answer":
                 return self._in_answer(rejected.text)
         return "no call" if self._calls_only and not self._calls else None
 
     def _in_call(self, call: RejectedCall) -> str | None:
-        if call.reason == "unparsable" and self._constraint.format.parameters:
+        if call.reason == "unparsable" and self._constraint.compiled.format.parameters:
             return None  # Raw text can run into its closer, and so be read in two ways.
         if not (call.name and self._arguments):
             return "a call that is not a name and its arguments"
         try:
-            valid = _matches("".join(self._arguments), self._constraint.tag_schema(call.name))
+            schema = self._constraint.compiled.tags.schema(self._constraint.choice, call.name)
+            valid = _matches("".join(self._arguments), schema)
         except ValueError:
             return "a call that is not JSON"
         return None if valid else f"arguments that {call.name} doesn't take"
 
     def _in_answer(self, text: str) -> str | None:
-        answer = Answer(self._constraint.choice, extra_keys=self._constraint.catalog.extra_keys)
+        answer = Answer(
+            self._constraint.choice, extra_keys=self._constraint.compiled.catalog.extra_keys
+        )
         try:
             valid = _matches(text, answer.plain_schema())
         except ValueError:

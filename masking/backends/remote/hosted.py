@@ -21,6 +21,6 @@ def tool_choice(constraint: Constraint) -> str | dict[str, Any]:
     functions = [{"type": "function", "function": {"name": name}} for name in names]
     if choice.mode == "specified" and len(names) == 1:
         return functions[0]
-    if len(names) == len(constraint.catalog.names):
+    if len(names) == len(constraint.compiled.catalog.names):
         return mode
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": functions}}

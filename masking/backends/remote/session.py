@@ -105,8 +105,10 @@ class ServerSession(Session):
         fields = sampling_fields(options, copy) | {
             # Servers refuse a limit past their window, however short the turn would be.
             "max_tokens": min(limit, room_within(self.window, length)) if self.window else limit,
-            "response_format": constraint.structural_tag(prefilled=options.prefill),
-            "stop_token_ids": sorted(constraint.ends),
+            "response_format": constraint.compiled.tags.of(
+                constraint.choice, constraint.names, prefill
+            ),
+            "stop_token_ids": sorted(constraint.compiled.ends),
         }
         return _Job(request, prefill, fields, options)
 
@@ -147,7 +149,7 @@ class ServerSession(Session):
         here, or it would forge a turn in every later prompt. But if the server stopped at it, it
         is an end of the turn that we didn't know.
         """
-        vocabulary = constraint.vocabulary
+        vocabulary = constraint.compiled.vocabulary
         if strange := [i for i in ids if not 0 <= i < vocabulary.size]:
             raise MaskingError(
                 f"{self._client!r} wrote the id {strange[0]}, which the mask's tokenizer doesn't "
@@ -156,8 +158,10 @@ class ServerSession(Session):
         held = [i for i in ids[-1:] if i in vocabulary.control and finish != "length"]
         settled: list[int] = []
         for token in ids[: len(ids) - len(held)]:
-            plain = token not in vocabulary.control or token in constraint.ends
+            plain = token not in vocabulary.control or token in constraint.compiled.ends
             settled += [token] if plain else vocabulary.encode(vocabulary.pieces[token])
         if finish == "stop":
-            settled.append(next((i for i in held if i in constraint.ends), constraint.end))
+            settled.append(
+                next((i for i in held if i in constraint.compiled.ends), constraint.compiled.end)
+            )
         return settled, held

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import groupby
 from traceback import walk_tb
 from typing import Any
@@ -86,8 +87,10 @@ class Delegate:
         width = max(map(len, starts))
         # The repetition penalty sees padding, so it is a token that the mask bans anyway.
         constraint = first.constraint
-        unused = constraint.vocabulary.control - first.ends - constraint.anchors
-        pad = min(unused, default=constraint.end)
+        unused = (
+            constraint.compiled.vocabulary.control - first.ends - constraint.compiled.header.anchors
+        )
+        pad = min(unused, default=constraint.compiled.end)
         ids = torch.tensor([[pad] * (width - len(start)) + start for start in starts])
         held = np.arange(width) >= np.array([[width - len(start)] for start in starts])
         mask = MaskProcessor([writer.constraint for writer in distinct])
@@ -178,7 +181,7 @@ def _prompt_cache(
 def _turn(writer: Writer, generated: torch.Tensor) -> list[int]:
     """A row of the output, without the padding that follows its end or its stop."""
     ids = list(writer.prefill)
-    state = writer.constraint.walk(ids)
+    state = reduce(writer.constraint.step, ids, writer.constraint.start)
     for token in generated.tolist():
         if token not in writer.constraint.allowed(state):
             break

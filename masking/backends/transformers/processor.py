@@ -40,7 +40,8 @@ class MaskProcessor(LogitsProcessor):
             raise MaskingError("The list of choices is empty. Pass one choice for each prompt.")
         self._constraints = constraints
         self._per_prompt = per_prompt or len(constraints) > 1
-        self._width, self._anchors = constraints[0].width, constraints[0].anchors
+        compiled = constraints[0].compiled
+        self._width, self._anchors = compiled.width, compiled.header.anchors
         self._rows: list[_Row] = []
         self._shape = (0, 0)
         self._first_header = 0
@@ -101,7 +102,7 @@ class MaskProcessor(LogitsProcessor):
             raise self._miscount(f"{len(ids)} rows")
         rows = []
         for index, sequence in enumerate(ids):
-            span = self._constraints[0].locate(sequence)
+            span = self._constraints[0].compiled.header.locate(sequence)
             if self._per_prompt:
                 first = ids[index - index % copies]
                 if not np.array_equal(first[: span.turn], sequence[: span.turn]):
@@ -125,7 +126,7 @@ class MaskProcessor(LogitsProcessor):
             trail = (constraint.step(trail[0], token), trail)
         continues = any(row.tail in (tail, tail[:-_ID]) for row in self._rows)
         if trail[0] is OVER and not continues:
-            constraint.check_start(turn.tolist(), span.spill)
+            _check_start(constraint, turn.tolist(), span.spill)
         return _Row(constraint, span, tail, trail)
 
     def _miscount(self, found: str) -> MaskingError:
@@ -133,6 +134,34 @@ class MaskProcessor(LogitsProcessor):
             f"The processor has {len(self._constraints)} choice(s), but the batch has {found}. "
             "Pass one choice for all prompts, or a list with one for each."
         )
+
+
+def _check_start(constraint: Constraint, turn: Sequence[int], spill: bytes) -> None:
+    """Refuse a turn that starts off the grammar. One that is finished is fine."""
+    header, vocabulary = constraint.compiled.header, constraint.compiled.vocabulary
+    if not (header.anchors & vocabulary.control).isdisjoint(turn):
+        raise header.missing()  # The header that we found is an earlier turn's.
+    state = constraint.start_after(spill)
+    for at, token in enumerate(turn):
+        if token not in constraint.allowed(state):
+            if token in vocabulary.control:
+                raise MaskingError(
+                    "The prompt has padding or an end of turn after its assistant header, so "
+                    "no call can follow. Pad on the left (padding_side='left'), or build the "
+                    "prompt with mask.prompt(messages, choice)."
+                )
+            written, bad = (
+                vocabulary.decode(ids).decode(errors="replace") for ids in (turn[:at], [token])
+            )
+            raise MaskingError(
+                f"The prompt is already off the grammar: under {constraint.choice!r}, the token "
+                f"{bad!r} can't follow {written[-60:]!r}. A hand-written prefill may split a "
+                "token, or be for another choice. Let mask.prompt(messages, choice) add the "
+                "prefill, which ends on a token boundary."
+            )
+        if token in constraint.compiled.ends:
+            return
+        state = constraint.step(state, token)
 
 
 def _on_host(ids: torch.Tensor) -> Ids:

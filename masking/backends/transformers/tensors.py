@@ -21,12 +21,12 @@ def allowed(ids: Ids, constraint: Constraint) -> torch.Tensor:
 
     What follows the end of the turn, such as padding or a template's line break, met no mask.
     """
-    span, size = constraint.locate(ids), constraint.vocabulary.size
+    span, size = constraint.compiled.header.locate(ids), constraint.compiled.vocabulary.size
     flags = np.ones((len(ids) - span.turn, size), np.bool_)
     state = constraint.start_after(span.spill)
     for row, token in zip(flags, ids[span.turn :].tolist(), strict=True):
         row[:] = constraint.allowed(state).to_array(size)
-        if token in constraint.ends:
+        if token in constraint.compiled.ends:
             break
         state = constraint.step(state, token)
     return torch.from_numpy(flags)

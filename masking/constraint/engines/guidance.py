@@ -6,11 +6,11 @@ from weakref import proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
+from masking.constraint.engine import Grammar, GrammarEngine, once_per_vocabulary
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.parameters import ParameterLark
-from masking.constraint.raw import is_untyped
 from masking.constraint.tokens import TokenTables
+from masking.constraint.transcriber import is_untyped
 from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -27,14 +27,14 @@ _LIMITS = LLParserLimits(
 _BYTES = LLTokenizer("byte")  # Enough to see whether a grammar compiles.
 
 
-class GuidanceEngine(Engine):
+class GuidanceEngine(GrammarEngine):
     name = "llguidance"
 
     def grammar(self, root: Node) -> Grammar | None:
         if (start := _start(self._lark(root), _tokenizer(self.vocabulary))) is None:
             return None
         untyped = self.format is not None and is_untyped(self.format)
-        return Grammar(root, partial(_Matcher, start, self.vocabulary), untyped)
+        return Grammar(root, partial(_GuidanceMatcher, start, self.vocabulary), untyped)
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
         lark = self._lark(root)
@@ -42,7 +42,7 @@ class GuidanceEngine(Engine):
 
     def _lark(self, root: Node) -> Lark:
         writer = ParameterLark if self.format and self.format.parameters else Lark
-        return writer(root, self.surround, self.key_order, self.format)
+        return writer(root, self.delimiters, self.key_order, self.format)
 
 
 def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
@@ -53,7 +53,7 @@ def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
     return None if matcher.is_error() else matcher
 
 
-class _Matcher:
+class _GuidanceMatcher:
     """llguidance caches its last unforced mask by position, and a rollback doesn't clear that.
 
     Another text of the same length can then get the old mask. So after a rollback, a mask that

@@ -11,11 +11,11 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from masking.constraint.engine import BITS, Surround
+from masking.constraint.engine import BITS
 from masking.constraint.engines import numbers, spelling
 from masking.constraint.engines.members import Member, Members, Punctuation, Rules, containing
-from masking.constraint.literals import SLOT
-from masking.formats.call_format import CallFormat, Notation
+from masking.constraint.segments import Delimiters
+from masking.formats.call_format import SLOT, CallFormat, Notation
 from masking.formats.writer import ends_key
 from masking.schema import regular
 from masking.schema.regular import Regular
@@ -47,17 +47,17 @@ class Lark:
     """
 
     def __init__(
-        self, root: Node, surround: Surround, key_order: str, form: CallFormat | None = None
+        self, root: Node, delimiters: Delimiters, key_order: str, form: CallFormat | None = None
     ) -> None:
         self.relaxed: list[Relaxed] = []
-        self._root, self._surround, self._format = root, surround, form
+        self._root, self._delimiters, self._format = root, delimiters, form
         self._notation = form.notation if form else spelling.JSON
         self._comma = _literal(self._notation.comma)
         self._ordered = key_order == "schema"
         self._rules: Rules = {}
         self._terminals: dict[str, str] = {}
         self._names = {node: f"v{i}" for i, node in enumerate(reachable(root)) if node.shapes}
-        beyond = f" {self._one_of(surround.beyond)}?" if surround.beyond else ""
+        beyond = f" {self._one_of(delimiters.beyond)}?" if delimiters.beyond else ""
         self._rules["start"] = [self._arguments() + beyond]
         for node, name in self._names.items():
             self._rules[name] = [self._shape(s, f"{name}_{i}") for i, s in enumerate(node.shapes)]
@@ -79,7 +79,7 @@ class Lark:
 
     def _arguments(self) -> str:
         """The symbols of the arguments, with the text before and after them."""
-        return f"{self._fixed(self._surround.before)} v0 {self._fixed(self._surround.after)}"
+        return f"{self._fixed(self._delimiters.before)} v0 {self._fixed(self._delimiters.after)}"
 
     def _fixed(self, text: str) -> str:
         """The symbol for a literal of the format, which may be empty or have blanks."""

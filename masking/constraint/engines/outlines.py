@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import outlines_core
 
-from masking.constraint.engine import Engine, Grammar, once_per_vocabulary
+from masking.constraint.engine import Grammar, GrammarEngine, once_per_vocabulary
 from masking.constraint.engines.regexes import expression
 from masking.constraint.engines.spelling import literal
 from masking.schema.regular import either, optional, seq, source, word
@@ -14,24 +14,24 @@ from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
 
 
-class OutlinesEngine(Engine):
+class OutlinesEngine(GrammarEngine):
     name = "outlines"
 
     def grammar(self, root: Node) -> Grammar | None:
         if (found := expression(root, self.key_order)) is None:
             return None
-        before, after = map(literal, self.surround[:2])
-        beyond = either(*map(word, self.surround.beyond))
+        before, after = map(literal, self.delimiters[:2])
+        beyond = either(*map(word, self.delimiters.beyond))
         text = source(seq(before, found.language, after, optional(beyond)))
         index, size = outlines_core.Index(text, _vocabulary(self.vocabulary)), self.vocabulary.size
-        return Grammar(root, lambda: _Matcher(index, size))
+        return Grammar(root, lambda: _OutlinesMatcher(index, size))
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
         found = expression(root, self.key_order)
         return found.relaxed if found else None
 
 
-class _Matcher:
+class _OutlinesMatcher:
     def __init__(self, index: Any, size: int) -> None:
         self._index, self._size = index, size
         self._states = [index.get_initial_state()]

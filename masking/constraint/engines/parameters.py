@@ -9,13 +9,13 @@ from functools import cached_property, reduce
 from masking.constraint.engines import spelling
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.members import Member, Punctuation
-from masking.constraint.raw import Kinds, is_untyped
-from masking.constraint.trie import common_start
+from masking.constraint.transcriber import Kinds, is_untyped
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter, value_literals
 from masking.schema import regular
 from masking.schema.regular import ANYTHING, Regular, both, either, other_than, seq, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String
+from masking.tokenizer.vocabulary import common_start
 
 _SAMPLES: dict[type, object] = {Number: 0, Array: [], Object: {}}
 _RAW = Notation("", "none")
@@ -46,7 +46,7 @@ class ParameterLark(Lark):
         return reduce(common_start, self._befores)
 
     def _arguments(self) -> str:
-        before, after, _, empty = self._surround
+        before, after, _, empty = self._delimiters
         comma = self._given.between + self._given.before_key
         around = Punctuation(*map(self._fixed, (before, comma, after, empty)))
         names = [f"v0_call{i}" for i in range(len(self._root.shapes))]

@@ -4,8 +4,7 @@ import json
 from functools import lru_cache
 
 from masking.constraint.engines.numbers import fixed_width, spellings, split
-from masking.constraint.literals import BLANKS, SLOT
-from masking.formats.call_format import Notation
+from masking.formats.call_format import SLOT, SLOT_VALUES, Notation
 from masking.formats.writer import write_value
 from masking.schema import regular
 from masking.schema.regular import ANYTHING, CHARACTER, UNICODE, Ranges, Regular, either, seq, word
@@ -23,7 +22,7 @@ def literal(text: str) -> Regular:
     """A literal of a format, with all that its blanks can hold."""
     parts = []
     for part in SLOT.split(text):
-        if blank := BLANKS.get(part):
+        if blank := SLOT_VALUES.get(part):
             one = regular.chars((ord(c), ord(c)) for c in blank.characters)
             parts.append(regular.repeat(one, blank.least, blank.most))
         else:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from masking.constraint.tags import parts
-from masking.constraint.tags.parts import Part, const, one_of, optional, quoted, repeat, sequence
+from masking.constraint.tags.parts import Element, const, one_of, optional, quoted, repeat, sequence
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import value_literals, write_value
 from masking.schema import regular
@@ -30,7 +30,7 @@ _ESCAPES = {
 class _Member(NamedTuple):
     """A key with its value."""
 
-    part: Part
+    part: Element
     required: bool
 
 
@@ -59,7 +59,7 @@ class ParameterTags:
     def may_be_none(self) -> bool:
         return any(not shape.get("required") for shape in self._branches(self._schema))
 
-    def some(self) -> Part | None:
+    def some(self) -> Element | None:
         """One parameter or more, if the tool takes any."""
         between = self._spelled(self._parameters.between)
         each = (_members(s, self._parameter, between) for s in self._branches(self._schema))
@@ -69,7 +69,7 @@ class ParameterTags:
     def _branches(self, schema: Json) -> list[Json]:
         return branches(schema, self._schema.get("$defs", {}))
 
-    def _parameter(self, key: Part | str, schema: Json) -> Part:
+    def _parameter(self, key: Element | str, schema: Json) -> Element:
         values = (
             sequence(self._spelled(around.before), value, self._spelled(around.after))
             for branch in self._branches(schema)
@@ -77,7 +77,7 @@ class ParameterTags:
         )
         return sequence(self._spelled(self._parameters.before_key), key, one_of(values))
 
-    def _values(self, schema: Json) -> Iterator[tuple[ValueLiterals, Part]]:
+    def _values(self, schema: Json) -> Iterator[tuple[ValueLiterals, Element]]:
         """The ways to write a parameter of one type."""
         parameters, scalars = self._parameters, self._parameters.scalars
         for value in schema.get("enum", ()):
@@ -96,7 +96,7 @@ class ParameterTags:
         else:
             yield around, self._raw(schema, around.after or parameters.between)
 
-    def _nested(self, schema: Json) -> Part:
+    def _nested(self, schema: Json) -> Element:
         """A value in the notation of arrays and objects."""
         notation = self._notation
         if is_json(notation) or schema.get("type") in ("integer", "number"):
@@ -119,7 +119,7 @@ class ParameterTags:
                 return sequence("{", inside if schema.get("required") else optional(inside), "}")
         return parts.ebnf(_any_value(notation))
 
-    def _pair(self, key: Part | str, schema: Json) -> Part:
+    def _pair(self, key: Element | str, schema: Json) -> Element:
         notation = self._notation
         if not notation.bare_keys:
             quote = self._spelled(notation.quote)
@@ -130,7 +130,7 @@ class ParameterTags:
             )
         return sequence(key, notation.colon, self._nested(schema))
 
-    def _items(self, schema: Json) -> Part:
+    def _items(self, schema: Json) -> Element:
         comma, rest = self._notation.comma, schema.get("items", {})
         low, high = schema.get("minItems", 0), schema.get("maxItems")
         first = [*map(self._nested, schema.get("prefixItems", ()))][:high]
@@ -144,7 +144,7 @@ class ParameterTags:
             items = (sequence if at < low else optional)(comma if at else "", item, items)
         return items
 
-    def _constant(self, value: Any, notation: Notation) -> Part:
+    def _constant(self, value: Any, notation: Notation) -> Element:
         """In the notation's spelling. True, false and null may have JSON's too."""
         texts = [write_value(value, notation)]
         if value is None or isinstance(value, bool):
@@ -153,7 +153,7 @@ class ParameterTags:
             texts.append(repr(value))
         return one_of(const(self._spelled(text)) for text in dict.fromkeys(texts))
 
-    def _string(self, schema: Json, notation: Notation, quote: str) -> Part:
+    def _string(self, schema: Json, notation: Notation, quote: str) -> Element:
         if notation.escapes == "json" and quote == '"':
             return parts.json_value(schema)
         if notation.escapes == "none":
@@ -162,7 +162,7 @@ class ParameterTags:
             return sequence(quote, parts.regex(source), quote)
         return parts.ebnf(f"root ::= {_escaped(notation, quote)}")
 
-    def _raw(self, schema: Json, *closers: str) -> Part:
+    def _raw(self, schema: Json, *closers: str) -> Element:
         """Text without escapes. It ends only at the whole of a closer."""
         if source := pattern_without(schema, "".join(closer[:1] for closer in closers)):
             return parts.regex(source)
@@ -171,7 +171,7 @@ class ParameterTags:
 
 
 def _members(
-    schema: Json, write: Callable[[Part | str, Json], Part], between: str
+    schema: Json, write: Callable[[Element | str, Json], Element], between: str
 ) -> list[_Member]:
     """The declared members of an object, and then any others that it takes."""
     properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
@@ -185,7 +185,7 @@ def _members(
     return [*members, _Member(sequence(other, repeat(sequence(between, other))), required=False)]
 
 
-def _some(members: list[_Member], between: str) -> Part:
+def _some(members: list[_Member], between: str) -> Element:
     """At least one of `members`, in order. Halving keeps the part small and shallow."""
     if len(members) == 1:
         return members[0].part

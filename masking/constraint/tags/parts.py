@@ -7,33 +7,33 @@ from typing import Any, TypeAlias
 from masking.schema import regular
 from masking.schema.regular import Ranges, Regular
 
-Part: TypeAlias = dict[str, Any]
+Element: TypeAlias = dict[str, Any]
 
 
-def const(text: str) -> Part:
+def const(text: str) -> Element:
     return {"type": "const_string", "value": text}
 
 
-def regex(pattern: str) -> Part:
+def regex(pattern: str) -> Element:
     return {"type": "regex", "pattern": pattern}
 
 
-def ebnf(grammar: str) -> Part:
+def ebnf(grammar: str) -> Element:
     return {"type": "grammar", "grammar": grammar}
 
 
-def json_value(schema: dict[str, Any]) -> Part:
+def json_value(schema: dict[str, Any]) -> Element:
     # Without a cap, a model can write whitespace until the token limit.
     return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
 
 
-def text_without(banned: Iterable[str]) -> Part:
+def text_without(banned: Iterable[str]) -> Element:
     return {"type": "any_text", "excludes": sorted({*banned} - {""})}
 
 
-def sequence(*parts: Part | str) -> Part:
+def sequence(*parts: Element | str) -> Element:
     """One after the other. A string stands for itself."""
-    flat: list[Part] = []
+    flat: list[Element] = []
     for part in (const(part) if isinstance(part, str) else part for part in parts if part):
         if part.get("value") != "":
             flat += part["elements"] if part["type"] == "sequence" else [part]
@@ -42,23 +42,25 @@ def sequence(*parts: Part | str) -> Part:
     return flat[0] if len(flat) == 1 else {"type": "sequence", "elements": flat}
 
 
-def one_of(parts: Iterable[Part]) -> Part:
+def one_of(parts: Iterable[Element]) -> Element:
     first, *others = parts
     return {"type": "or", "elements": [first, *others]} if others else first
 
 
-def optional(*parts: Part | str) -> Part:
+def optional(*parts: Element | str) -> Element:
     whole = sequence(*parts)
     return whole if whole.get("value") == "" else {"type": "optional", "content": whole}
 
 
-def repeat(part: Part, low: int = 0, high: int | None = None) -> Part:
+def repeat(part: Element, low: int = 0, high: int | None = None) -> Element:
     if high == 0:
         return const("")
     return {"type": "repeat", "min": low, "max": -1 if high is None else high, "content": part}
 
 
-def automaton(language: Regular, until: Regular | None = None, *, ends_early: bool = False) -> Part:
+def automaton(
+    language: Regular, until: Regular | None = None, *, ends_early: bool = False
+) -> Element:
     """A language that has a complement in it, which xgrammar's expressions lack.
 
     Args:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from masking.choice import Choice
 from masking.constraint.answer import Answer
 from masking.constraint.tags import parts
 from masking.constraint.tags.parameters import ParameterTags, is_json
-from masking.constraint.tags.parts import Part, const, one_of, optional, repeat, sequence
+from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
 from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Opening
 from masking.schema import regular
 from masking.schema.export import Json, in_order, unrolled
@@ -48,9 +48,9 @@ class Tags:
         self._ends = {form.end, form.end_of_calls, *form.other_ends}
         self._banned = self._markers | {opening.opener for opening in self._openings} - {""}
 
-    def of(self, choice: Choice, names: list[str], after: str = "") -> dict[str, Any]:
-        """The tag for the rest of a turn, `after` the think block or its start, or nothing."""
-        whole = sequence(self._think(choice, after), self._after_think(choice, names))
+    def of(self, choice: Choice, names: list[str], prefill: Sequence[int] = ()) -> dict[str, Any]:
+        """The tag for a whole turn, or for what follows a constraint's `think_prefill`."""
+        whole = sequence(self._think(choice, bool(prefill)), self._after_think(choice, names))
         return {"type": "structural_tag", "format": whole}
 
     def schema(self, choice: Choice, name: str) -> Json:
@@ -69,18 +69,18 @@ class Tags:
             schema = in_order(schema, _ORDERS[form.key_order])
         return json.dumps(schema if is_json(form.notation) else unrolled(schema))
 
-    def _think(self, choice: Choice, after: str) -> Part:
+    def _think(self, choice: Choice, prefilled: bool) -> Element:
         form, think = self._format, choice.think
         newlines = repeat(const("\n"), 0, 2)
         if think:
             budget = {} if think is True else {"max_tokens": think}
             thought = parts.text_without([*self._banned, *self._ends, form.think_close]) | budget
             rest = sequence(thought, self._spelled(form.think_close), newlines)
-            return rest if after else optional(self._spelled(form.think_open), rest)
+            return rest if prefilled else optional(self._spelled(form.think_open), rest)
         empty = form.after_user.empty_think.rstrip()
-        return optional(self._spelled(empty), newlines) if empty and not after else const("")
+        return optional(self._spelled(empty), newlines) if empty and not prefilled else const("")
 
-    def _after_think(self, choice: Choice, names: list[str]) -> Part:
+    def _after_think(self, choice: Choice, names: list[str]) -> Element:
         form = self._format
         said = self._text if choice.answer is None else self._answer(choice)
         text = sequence(self._spelled(form.before_answer), said)
@@ -98,11 +98,11 @@ class Tags:
             return sequence(text, one_of([const(self._spelled(form.after_answer)), calls]))
         return sequence(text, optional(calls))
 
-    def _answer(self, choice: Choice) -> Part:
+    def _answer(self, choice: Choice) -> Element:
         return parts.json_value(Answer(choice, extra_keys=self._catalog.extra_keys).plain_schema())
 
     @property
-    def _text(self) -> Part:
+    def _text(self) -> Element:
         """Any text that doesn't turn into a call."""
         text = parts.text_without([*self._banned, self._format.think_open])
         if self._format.before_answer or all(opening.opener for opening in self._openings):
@@ -111,7 +111,7 @@ class Tags:
         return one_of([dict(undecided), sequence(dict(decided), text)])
 
     @cached_property
-    def _text_starts(self) -> tuple[Part, Part]:
+    def _text_starts(self) -> tuple[Element, Element]:
         """Where a call needs no opener: texts that may yet become one, and those that can't."""
         banned = regular.either(
             *map(regular.word, sorted({*self._banned, self._format.think_open}))
@@ -122,7 +122,7 @@ class Tags:
         text = regular.both(regular.other_than(call), prose)
         return parts.automaton(text, prose, ends_early=True), parts.automaton(text, prose)
 
-    def _calls(self, choice: Choice, names: list[str]) -> Part:
+    def _calls(self, choice: Choice, names: list[str]) -> Element:
         form = self._format
         # With several openings, each call's start moves before it, so that the calls stand once.
         shared = form.before_name if form.other_openings else ""
@@ -137,12 +137,12 @@ class Tags:
         end = form.end_of_calls if form.end_of_calls != form.end else ""
         return sequence(one_of(ways), self._spelled(form.after_calls, last=True), optional(end))
 
-    def _opening(self, text: str) -> Part:
+    def _opening(self, text: str) -> Element:
         """Whitespace before an opener may be left out."""
         rest = text.lstrip() if self._format.opener else text
         return sequence(optional(text.removesuffix(rest)), self._spelled(rest))
 
-    def _several(self, calls: list[Part], before_name: str, most: int | None) -> Part:
+    def _several(self, calls: list[Element], before_name: str, most: int | None) -> Element:
         between, closer = self._format.between_calls, self._format.closer
         most = 1 if between is None else most
         separator = self._spelled(f"{closer}{between or ''}{before_name}", last=not before_name)
@@ -160,10 +160,10 @@ class Tags:
                 return one
         return sequence(one, repeat(sequence(separator, one), 0, most and most - 1))
 
-    def _call(self, choice: Choice, name: str, before_name: str, after_name: str) -> Part:
+    def _call(self, choice: Choice, name: str, before_name: str, after_name: str) -> Element:
         form, schema = self._format, self.schema(choice, name)
 
-        def literal(text: str, *, last: bool = False) -> Part:
+        def literal(text: str, *, last: bool = False) -> Element:
             pieces = _BLANK.split(self._spelled(text, last=last).replace(NAME, name))
             return sequence(*(parts.regex(_BLANKS[p]) if p in _BLANKS else p for p in pieces))
 

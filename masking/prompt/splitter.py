@@ -13,7 +13,6 @@ from itertools import takewhile
 from typing import Any, TypeAlias
 
 from masking.errors import MaskingError
-from masking.formats.filling import UNKNOWN_TOOL, Message
 from masking.formats.probe import (
     ANSWER,
     CALL,
@@ -28,20 +27,20 @@ from masking.formats.probe import (
     Probe,
     exchange,
 )
-from masking.formats.reading import Reading
-from masking.formats.template import TemplateFailure
+from masking.formats.reading import Analysis
+from masking.formats.template import UNKNOWN_TOOL, Message, TemplateFailure
 
 Render: TypeAlias = Callable[[Sequence[Message]], str]
 
 
-class Seams:
+class PromptSplitter:
     """Cuts the prompts of one template. All messages are hidden, and all results are text.
 
     `after` is always the role of the message that came last, or "opening".
     """
 
-    def __init__(self, reading: Reading, probe: Probe) -> None:
-        self._reading, self._format, self._probe = reading, reading.format, probe
+    def __init__(self, analysis: Analysis, probe: Probe) -> None:
+        self._analysis, self._format, self._probe = analysis, analysis.format, probe
 
     def through_header(self, prompt: str, after: str) -> str:
         """A prompt less its think block, which belongs to the prefill."""
@@ -61,7 +60,7 @@ class Seams:
         if role != "assistant":
             return self.through_header(render(messages), role).removesuffix(self.header(role))
         calls = messages[-1].get("tool_calls")
-        end = self._format.end_of_calls if calls else self._reading.past_end
+        end = self._format.end_of_calls if calls else self._analysis.past_end
         with suppress(TemplateFailure):
             text, _, block = render(messages).rpartition(self.header(role))
             if text.endswith(end) and self._is_think_block(block):
@@ -148,7 +147,7 @@ class Seams:
     @cached_property
     def think_variables(self) -> Mapping[str, Any]:
         """The switch, turned on, if it changes more than the think block at a prompt's end."""
-        switch = self._reading.switch
+        switch = self._analysis.switch
         for messages in ([SYSTEM, USER], [USER, ANSWER, NEXT_USER], [USER, *exchange(CALL)]):
             start = self._format.after_results if messages[-1]["role"] == "tool" else None
             header = (start or self._format.after_user).header
@@ -195,7 +194,7 @@ class Seams:
     def _closing(self, role: str) -> str:
         """What follows a message's words in its piece."""
         if role == "assistant":
-            end = self._reading.past_end
+            end = self._analysis.past_end
             return self._answer_to_user.partition(end)[0] + end
         return self._endings[role].removesuffix(self.header(role))
 
@@ -207,7 +206,7 @@ class Seams:
     def _user_header(self) -> str:
         """What opens a user's message. In GLM, that is the very token that ends an answer."""
         lead = self._to_user("assistant")
-        return lead.lstrip() or self._reading.past_end + lead
+        return lead.lstrip() or self._analysis.past_end + lead
 
     def _to_user(self, after: str) -> str:
         """The text from the end of a piece to a user's next words."""
@@ -268,7 +267,7 @@ class Seams:
             name = names.get(id) if id else next(in_order, None)
             calls.append(CALL._replace(name=name or result.get("name", UNKNOWN_TOOL), id=id))
         count = 0
-        if self._reading.template.filling.ids == "counted":
+        if self._analysis.template.workarounds.ids == "counted":
             count = answered + sum(message["role"] == "tool" for message in past)
         earlier = [CALL._replace(arguments={}, id=str(n)) for n in range(count)]
         return [*(exchange(*earlier) if earlier else ()), exchange(*calls)[0]]
