@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -22,7 +21,8 @@ class Choice:
     """What the model may do now. Make one with `auto`, `required`, `specified` or `none`.
 
     Patterns are tool names or case-sensitive `fnmatch` globs, given one by one or in a list.
-    No pattern means every tool, but an empty list is an error.
+    `auto` with no pattern allows every tool. An empty list is an error, and so is `specified`
+    with no pattern.
 
     Keywords:
         deny: patterns to take out again.
@@ -49,6 +49,11 @@ class Choice:
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
             raise MaskingError(f"{self.mode!r} is no mode. Use one of {', '.join(get_args(Mode))}.")
+        if self.mode == "specified" and not self.patterns:
+            raise MaskingError(
+                "Choice.specified needs a tool's name, or a glob such as 'browser_*'. "
+                "To allow every tool, use Choice.required()."
+            )
         if self.max_calls is not None and (type(self.max_calls) is not int or self.max_calls < 1):
             raise MaskingError(
                 f"max_calls must be 1 or more, not {self.max_calls!r}. "
@@ -92,13 +97,6 @@ class Choice:
         narrow: Narrow | None = None,
     ) -> Choice:
         """Calls only, to the tools that match."""
-        if not patterns:
-            warnings.warn(
-                "Choice.specified() with no pattern allows every tool. If you mean that, use "
-                "Choice.required(). Pass a list of names as it is, without *, so that an empty "
-                "one is refused.",
-                stacklevel=2,
-            )
         return _make("specified", patterns, deny, max_calls, think, narrow)
 
     @classmethod
@@ -121,6 +119,11 @@ class Choice:
     def answer(self) -> dict[str, Any] | None:
         """A copy of the JSON Schema that a reply must follow, if there is one."""
         return json.loads(self._answer) if self._answer else None
+
+    @property
+    def answer_model(self) -> Any:
+        """The pydantic model that was given as `answer`, or None."""
+        return self._answer_model
 
     def __repr__(self) -> str:
         keywords = {name: getattr(self, name) for name in ("deny", "max_calls", "think", "narrow")}

@@ -8,9 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from masking import Choice, MaskingError, ToolMask
-from masking.choice import as_choice
-from masking.tools.selection import Selector
+from masking import Choice, MaskingError, Policy, ToolMask
 from tests import support
 from tests.support import TOOLS
 
@@ -31,10 +29,12 @@ def test_names_may_come_in_a_list(mode):
     assert mode(["a", "b"]) == mode({"b", "a"}) == mode("a", [], iter("b")) == mode("a", "b")
 
 
-def test_specified_without_a_pattern_allows_every_tool_with_a_warning():
-    with pytest.warns(UserWarning, match=r"Choice.required\(\)"):
-        choice = Choice.specified(*[], deny="b")
-    assert Selector(["a", "b", "c"]).select(choice).tolist() == [True, False, True]
+@pytest.mark.parametrize(
+    "make", [Choice.specified, lambda: Choice.specified(*[], deny="b"), lambda: Choice("specified")]
+)
+def test_specified_without_a_pattern_is_refused(make):
+    with pytest.raises(MaskingError, match=r"needs a tool's name.*Choice.required\(\)"):
+        make()
 
 
 CHAT, RESPONSES = {"type": "function", "function": {"name": "a"}}, {"type": "function", "name": "a"}
@@ -60,13 +60,14 @@ CHAT, RESPONSES = {"type": "function", "function": {"name": "a"}}, {"type": "fun
     ],
 )
 def test_openai_tool_choice_values(value, choice):
-    assert as_choice(value) == choice
+    assert Policy({"work": value}).choices == {"work": choice}
 
 
 @pytest.mark.parametrize(
     ("make", "says"),
     [
         (lambda: "browser_*", "not a choice"),
+        (lambda: "specified", "not a choice"),
         (lambda: {"type": "function"}, "names no function"),
         (lambda: {"type": "allowed_tools", "mode": "required", "tools": []}, "lists no tool"),
         (lambda: {"type": "function", "name": "shell_*"}, "matches no tool"),
@@ -96,9 +97,11 @@ def test_a_bad_choice_names_its_cause(make, says):
     pattern=st.lists(st.sampled_from([*"ab_é*?", "[ab]", "[!a]"]), max_size=4).map("".join),
 )
 def test_selection_agrees_with_fnmatch(names, pattern):
-    expected = [fnmatchcase(name, pattern) for name in names]
-    if any(expected):
-        assert Selector(names).select(Choice.auto(pattern)).tolist() == expected
+    mask = ToolMask(support.tokenizer("bytes"), [{"name": name} for name in names], engine=None)
+    if expected := [name for name in names if fnmatchcase(name, pattern)]:
+        choice = mask.tool_choice(Choice.auto(pattern))
+        listed = [] if choice == "auto" else choice["allowed_tools"]["tools"]
+        assert ([tool["function"]["name"] for tool in listed] or names) == expected
     else:
         with pytest.raises(MaskingError):
-            Selector(names).select(Choice.auto(pattern))
+            mask.tool_choice(Choice.auto(pattern))

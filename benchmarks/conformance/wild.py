@@ -15,7 +15,7 @@ from referencing.exceptions import Unresolvable
 from benchmarks.conformance.instances import Guess, damaged
 from benchmarks.conformance.sources import Schemas
 from benchmarks.conformance.suite import Group, as_arguments, wrapped
-from masking.schema.limits import MAX_BYTES
+from masking.schema.document import MAX_BYTES
 
 _GUESSES, _VALID, _DAMAGES, _INVALID = 12, 4, 15, 6
 _MAX_CHARACTERS = 2_000

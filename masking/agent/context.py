@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from masking.agent.observations import Observations, correction, failure, rejection
-from masking.agent.policy import StateMachine
+from masking.agent.policy import Policy
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
 from masking.agent.workspace import require_file_tools
@@ -69,7 +69,7 @@ class Context:
     def __init__(
         self,
         mask: MaskParts,
-        policy: StateMachine,
+        policy: Policy,
         observations: Observations,
         window: Window,
         system: str | None,

@@ -16,7 +16,7 @@ from masking.agent import saved
 from masking.agent.context import SYSTEM, Context, MaskParts
 from masking.agent.loop import Outcome, Run, RunEvent
 from masking.agent.observations import Observations, Variation
-from masking.agent.policy import Chooser, Policy, as_policy, machine_of, policy_of
+from masking.agent.policy import Chooser, Policy, as_policy
 from masking.agent.stats import Compaction, Stats, total
 from masking.agent.window import Window
 from masking.agent.workspace import Folder, Workspace, as_workspace, require_file_tools
@@ -85,7 +85,7 @@ class Conversation:
         self._session = mask._session(model, self._key)
         self._context = Context(
             parts,
-            machine_of(policy),
+            policy,
             Observations(workspace, Variation(variation, variation_templates)),
             Window(window, compacts=bool(workspace), most=self._session.known_window),
             system,
@@ -230,7 +230,7 @@ class Conversation:
         Under focus, the history's cache is kept. Without, the next step computes it all again.
         """
         parts = MaskParts.of(mask)
-        policy_of(self._context.policy).check(mask)
+        self._context.policy.check(mask)
         self._measure()
         self._context.use(parts)
         self._mask = mask

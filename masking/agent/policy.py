@@ -31,25 +31,130 @@ class Transition(NamedTuple):
     """The tools whose calls fire it."""
 
 
-class StateMachine:
-    """The inside of a `Policy`, whose arguments it takes with the transitions as a list."""
+class Policy:
+    """Named states, each with a choice, and the events that lead from one to another.
+
+    A policy never changes, so conversations can share one. Each keeps its own `state`.
+
+    Args:
+        states: each state's choice, or a function from the conversation to one.
+        start: the first state. By default, the first of `states`.
+        final: the states in which `run` ends. They need no entry in `states`. New user input
+            leads from them back to `start`, unless `on_user` says otherwise.
+        on_user, on_reply, on_error: `{state: next state}`. The key "*" stands for every state
+            without an entry of its own. An event with no transition changes nothing.
+        on_call: `{state: {pattern: next state}}`, for calls that succeed. The first match wins.
+        transitions: further ones, as another policy's `transitions()` lists them.
+
+    >>> policy = Policy(
+    ...     {"browse": Choice.specified("browser_*"), "report": Choice.none()},
+    ...     on_call={"browse": {"browser_close": "report"}},
+    ...     on_reply={"report": "done"},
+    ...     final="done",
+    ... )
+    """
 
     def __init__(
         self,
         states: Mapping[str, ChoiceLike | Chooser],
-        start: str,
-        final: Iterable[str],
-        transitions: list[Transition],
+        *,
+        start: str | None = None,
+        final: str | Iterable[str] | None = None,
+        on_user: Mapping[str, str] | None = None,
+        on_reply: Mapping[str, str] | None = None,
+        on_call: Mapping[str, Mapping[str, str]] | None = None,
+        on_error: Mapping[str, str] | None = None,
+        transitions: Iterable[Transition] = (),
     ) -> None:
+        if not isinstance(states, Mapping) or not states:
+            raise MaskingError(f"A policy needs states, as {{name: choice}}, not {states!r}.")
+        given = [
+            *(Transition(s, "user", t) for s, t in _items(on_user, "on_user")),
+            *(Transition(s, "reply", t) for s, t in _items(on_reply, "on_reply")),
+            *(Transition(s, "error", t) for s, t in _items(on_error, "on_error")),
+            *_call_transitions(on_call),
+            *transitions,
+        ]
+        several = isinstance(final, Iterable) and not isinstance(final, str)
+        ends: Any = final if several else () if final is None else (final,)
         self.choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
-        self.start, self.final = start, tuple(final)
+        self.start = next(iter(states)) if start is None else start
+        self.final: tuple[str, ...] = tuple(ends)
         for name in (*states, *self.final):
             if not isinstance(name, str) or name in ("", ANY):
                 raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")
         self.names = tuple(dict.fromkeys([*states, *self.final]))
-        self._check_names(transitions)
-        self._out = {name: self._leaving(name, transitions) for name in self.names}
-        self.check_reachable(lambda transition: True)
+        self._check_names(given)
+        self._out = {name: self._leaving(name, given) for name in self.names}
+        self._check_reachable(lambda transition: True)
+
+    @classmethod
+    def reply_first(cls, then: Policy | ChoiceLike | Chooser = "auto") -> Policy:
+        """After new user input, reply before acting. Then the work goes on under `then`."""
+        work = as_policy(then)
+        resumes = {name: work.after(name, "user") or name for name in work.names}
+        replies = {target: f"reply, then {target}" for target in resumes.values()}
+        on_user = {name: replies[target] for name, target in resumes.items()}
+        on_user |= {reply: on_user[target] for target, reply in replies.items()}
+        transitions = [t for t in work.transitions() if t.trigger != "user"]
+        transitions += [Transition(source, "user", reply) for source, reply in on_user.items()]
+        transitions += [Transition(reply, "reply", target) for target, reply in replies.items()]
+        # A state that only user input led to is now reached through its reply.
+        states = work.choices | dict.fromkeys(replies.values(), Choice.none())
+        return cls(states, start=work.start, final=work.final, transitions=transitions)
+
+    def check(self, mask: ToolMask) -> None:
+        """Raise if the policy doesn't fit the mask's tools. A `Conversation` does this for you."""
+        if not isinstance(mask, ToolMask):
+            raise MaskingError(f"check takes a ToolMask, not a {type(mask).__name__}.")
+        tools = mask._catalog.names
+        allowed: dict[str, Iterable[str]] = {}
+        for name, choice in self.choices.items():
+            try:
+                allowed[name] = tools if callable(choice) else mask._bind(choice).names
+            except MaskingError as error:
+                raise MaskingError(f"In the policy's state {name!r}: {error}") from None
+        for source, trigger, _, pattern in self.transitions():
+            if trigger == "call" and not any(_matches(tool, pattern) for tool in tools):
+                raise MaskingError(
+                    f"In the policy's state {source!r}: on_call's pattern {pattern!r} matches no "
+                    f"tool. {did_you_mean(pattern, tools)}"
+                )
+
+        def can_fire(transition: Transition) -> bool:
+            source, trigger, _, pattern = transition
+            if trigger == "call":
+                return any(_matches(tool, pattern) for tool in allowed.get(source, ()))
+            mode = getattr(self.choices.get(source), "mode", None)
+            return trigger != "reply" or mode not in ("required", "specified")
+
+        self._check_reachable(can_fire)
+
+    def mermaid(self) -> str:
+        """The policy as a Mermaid state diagram. Each state shows its name over its choice."""
+        node = {
+            name: name if _PLAIN.fullmatch(name) else f"_{n}" for n, name in enumerate(self.names)
+        }
+        lines = []
+        for name in self.names:
+            choice = self.choices.get(name)
+            if choice or node[name] != name:
+                lines.append(f"{node[name]}: {_escape(name)}")
+            if choice:
+                shown = (
+                    f"{getattr(choice, '__name__', 'function')}()" if callable(choice) else choice
+                )
+                lines.append(f"{node[name]}: {_escape(str(shown).removeprefix('Choice.'))}")
+        lines.append(f"[*] --> {node[self.start]}")
+        for source, trigger, target, pattern in self.transitions():
+            lines.append(
+                f"{node[source]} --> {node[target]}: {_escape(f'{trigger} {pattern}'.strip())}"
+            )
+        lines += [f"{node[name]} --> [*]" for name in self.final]
+        return "\n    ".join(["stateDiagram-v2", *lines])
+
+    def _repr_markdown_(self) -> str:
+        return f"```mermaid\n{self.mermaid()}\n```"
 
     @property
     def thinks(self) -> bool:
@@ -99,7 +204,9 @@ class StateMachine:
     def _leaving(self, state: str, given: list[Transition]) -> list[Transition]:
         """The transitions from `state`, in the order in which they are tried."""
         candidates = [t for t in given if t.source == state]
-        shared = [t._replace(source=state) for t in given if t.source == ANY]
+        shared = [
+            Transition(state, t.trigger, t.target, t.pattern) for t in given if t.source == ANY
+        ]
         if state in self.final:
             restart = Transition(state, "user", self.start)
             shared = [*(t for t in shared if t.trigger == "user"), restart]
@@ -116,7 +223,7 @@ class StateMachine:
                     f"The policy has no state {name!r}. {did_you_mean(str(name), self.names)}"
                 )
 
-    def check_reachable(self, can_fire: Callable[[Transition], bool]) -> None:
+    def _check_reachable(self, can_fire: Callable[[Transition], bool]) -> None:
         reached = [self.start]
         for state in reached:
             reached += {t.target for t in self._out[state] if can_fire(t)}.difference(reached)
@@ -128,136 +235,9 @@ class StateMachine:
                 )
 
 
-class Policy:
-    """Named states, each with a choice, and the events that lead from one to another.
-
-    A policy never changes, so conversations can share one. Each keeps its own `state`.
-
-    Args:
-        states: each state's choice, or a function from the conversation to one.
-        start: the first state. By default, the first of `states`.
-        final: the states in which `run` ends. They need no entry in `states`. New user input
-            leads from them back to `start`, unless `on_user` says otherwise.
-        on_user, on_reply, on_error: `{state: next state}`. The key "*" stands for every state
-            without an entry of its own. An event with no transition changes nothing.
-        on_call: `{state: {pattern: next state}}`, for calls that succeed. The first match wins.
-
-    >>> policy = Policy(
-    ...     {"browse": Choice.specified("browser_*"), "report": Choice.none()},
-    ...     on_call={"browse": {"browser_close": "report"}},
-    ...     on_reply={"report": "done"},
-    ...     final="done",
-    ... )
-    """
-
-    def __init__(
-        self,
-        states: Mapping[str, ChoiceLike | Chooser],
-        *,
-        start: str | None = None,
-        final: str | Iterable[str] | None = None,
-        on_user: Mapping[str, str] | None = None,
-        on_reply: Mapping[str, str] | None = None,
-        on_call: Mapping[str, Mapping[str, str]] | None = None,
-        on_error: Mapping[str, str] | None = None,
-    ) -> None:
-        if not isinstance(states, Mapping) or not states:
-            raise MaskingError(f"A policy needs states, as {{name: choice}}, not {states!r}.")
-        given = [
-            *(Transition(s, "user", t) for s, t in _items(on_user, "on_user")),
-            *(Transition(s, "reply", t) for s, t in _items(on_reply, "on_reply")),
-            *(Transition(s, "error", t) for s, t in _items(on_error, "on_error")),
-            *_call_transitions(on_call),
-        ]
-        start = next(iter(states)) if start is None else start
-        several = isinstance(final, Iterable) and not isinstance(final, str)
-        ends: Any = final if several else () if final is None else (final,)
-        self._machine = StateMachine(states, start, ends, given)
-
-    @classmethod
-    def reply_first(cls, then: Policy | ChoiceLike | Chooser = "auto") -> Policy:
-        """After new user input, reply before acting. Then the work goes on under `then`."""
-        work = machine_of(as_policy(then))
-        resumes = {name: work.after(name, "user") or name for name in work.names}
-        replies = {target: f"reply, then {target}" for target in resumes.values()}
-        on_user = {name: replies[target] for name, target in resumes.items()}
-        on_user |= {reply: on_user[target] for target, reply in replies.items()}
-        transitions = [t for t in work.transitions() if t.trigger != "user"]
-        transitions += [Transition(source, "user", reply) for source, reply in on_user.items()]
-        transitions += [Transition(reply, "reply", target) for target, reply in replies.items()]
-        # A state that only user input led to is now reached through its reply.
-        states = work.choices | dict.fromkeys(replies.values(), Choice.none())
-        return policy_of(StateMachine(states, work.start, work.final, transitions))
-
-    def check(self, mask: ToolMask) -> None:
-        """Raise if the policy doesn't fit the mask's tools. A `Conversation` does this for you."""
-        if not isinstance(mask, ToolMask):
-            raise MaskingError(f"check takes a ToolMask, not a {type(mask).__name__}.")
-        machine, tools = self._machine, mask._catalog.names
-        allowed: dict[str, Iterable[str]] = {}
-        for name, choice in machine.choices.items():
-            try:
-                allowed[name] = tools if callable(choice) else mask._bind(choice).names
-            except MaskingError as error:
-                raise MaskingError(f"In the policy's state {name!r}: {error}") from None
-        for source, trigger, _, pattern in machine.transitions():
-            if trigger == "call" and not any(_matches(tool, pattern) for tool in tools):
-                raise MaskingError(
-                    f"In the policy's state {source!r}: on_call's pattern {pattern!r} matches no "
-                    f"tool. {did_you_mean(pattern, tools)}"
-                )
-
-        def can_fire(transition: Transition) -> bool:
-            source, trigger, _, pattern = transition
-            if trigger == "call":
-                return any(_matches(tool, pattern) for tool in allowed.get(source, ()))
-            mode = getattr(machine.choices.get(source), "mode", None)
-            return trigger != "reply" or mode not in ("required", "specified")
-
-        machine.check_reachable(can_fire)
-
-    def mermaid(self) -> str:
-        """The policy as a Mermaid state diagram. Each state shows its name over its choice."""
-        machine = self._machine
-        node = {
-            name: name if _PLAIN.fullmatch(name) else f"_{n}"
-            for n, name in enumerate(machine.names)
-        }
-        lines = []
-        for name in machine.names:
-            choice = machine.choices.get(name)
-            if choice or node[name] != name:
-                lines.append(f"{node[name]}: {_escape(name)}")
-            if choice:
-                shown = (
-                    f"{getattr(choice, '__name__', 'function')}()" if callable(choice) else choice
-                )
-                lines.append(f"{node[name]}: {_escape(str(shown).removeprefix('Choice.'))}")
-        lines.append(f"[*] --> {node[machine.start]}")
-        for source, trigger, target, pattern in machine.transitions():
-            lines.append(
-                f"{node[source]} --> {node[target]}: {_escape(f'{trigger} {pattern}'.strip())}"
-            )
-        lines += [f"{node[name]} --> [*]" for name in machine.final]
-        return "\n    ".join(["stateDiagram-v2", *lines])
-
-    def _repr_markdown_(self) -> str:
-        return f"```mermaid\n{self.mermaid()}\n```"
-
-
 def as_policy(value: Policy | ChoiceLike | Chooser) -> Policy:
     """Read a lone choice or function as a policy with one state."""
     return value if isinstance(value, Policy) else Policy({"work": value})
-
-
-def machine_of(policy: Policy) -> StateMachine:
-    return policy._machine
-
-
-def policy_of(machine: StateMachine) -> Policy:
-    policy = object.__new__(Policy)
-    policy._machine = machine
-    return policy
 
 
 def _items(given: Mapping[str, str] | None, keyword: str) -> Iterable[tuple[str, str]]:

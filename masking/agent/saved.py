@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from hashlib import sha256
@@ -19,9 +20,9 @@ from weakref import WeakKeyDictionary
 from pydantic import TypeAdapter, ValidationError
 
 from masking.agent.context import SYSTEM, Context, Mark, MaskParts
-from masking.agent.policy import Chooser, Policy, StateMachine, Transition, Trigger, policy_of
+from masking.agent.policy import Chooser, Policy, Transition, Trigger
 from masking.agent.stats import Compaction, Tokens, Way
-from masking.agent.workspace import Workspace, built_in, write_atomically
+from masking.agent.workspace import Workspace, write_atomically
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.errors import MaskingError
 from masking.prompt.transcript import CallAndResult, Entry, Part, Role
@@ -119,7 +120,6 @@ class _Saved:
     tokenizer: str
     header: str
     tools: dict[str, str]
-    built_in: list[str]
     key: str
     window: int | None
     template_kwargs: dict[str, Any]
@@ -131,12 +131,9 @@ class _Saved:
     compactions: list[_Compaction]
     parts: list[_Part]
     ids: list[int]
-    # Version 2. A file that needs none of these is written as version 1, without them.
+    # Version 1 lacks these.
     max_masked_mass: float | None = None
     focus: _Focus | None = None
-
-
-_NEW_IN_2 = ("max_masked_mass", "focus")
 
 
 def write(
@@ -149,7 +146,6 @@ def write(
         tokenizer=_tokenizer_digest(mask.vocabulary),
         header=mask.chat.format.after_user.header,
         tools=_tool_digests(mask),
-        built_in=built_in(mask.catalog),
         key=key,
         window=context.window.asked,
         template_kwargs=dict(context.transcript.template_kwargs),
@@ -164,11 +160,11 @@ def write(
         max_masked_mass=max_masked_mass,
         focus=_save_focus(context),
     )
-    body = {"format": FORMAT, "version": 2, **json.loads(json.dumps(saved, default=vars))}
-    answers = any(one and "answer" in one.keywords for one in saved.policy.states.values())
-    if not answers and all(body[name] is None for name in _NEW_IN_2):
-        body = {name: value for name, value in body.items() if name not in _NEW_IN_2}
-        body["version"] = 1
+    body = {
+        "format": FORMAT,
+        "version": VERSIONS[-1],
+        **json.loads(json.dumps(saved, default=vars)),
+    }
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, json.dumps({**body, "sha256": _digest(body)}).encode() + b"\n")
@@ -179,7 +175,7 @@ def write(
 
 
 class SavedFile:
-    """A saved conversation that has been read, and found to fit a mask's tokenizer and tools.
+    """A saved conversation that has been read, and found to fit a mask's tokenizer.
 
     Attributes:
         needs_our_template: whether it was written with the built-in template, which the first
@@ -189,7 +185,14 @@ class SavedFile:
     def __init__(self, path: str | os.PathLike[str], mask: MaskParts) -> None:
         self._name = _named(path)
         self._saved = _parse(self._name)
-        _check_mask(self._saved, mask, self._name)
+        _check_tokenizer(self._saved, mask.vocabulary, self._name)
+        self._changes = _tool_changes(self._saved.tools, _tool_digests(mask))
+        if self._changes:
+            warnings.warn(
+                f"{self._name} was saved with other tools: {self._changes}. The conversation goes "
+                "on with the mask's tools, which its prompt now lists. Its history is unchanged.",
+                stacklevel=3,
+            )
         self.needs_our_template = mask.chat.needs_ours(self._saved.ids[: self._saved.parts[0].end])
 
     def check_template(self, mask: MaskParts) -> None:
@@ -232,7 +235,9 @@ class SavedFile:
             context.transcript, template_kwargs=saved.template_kwargs, listed=listed
         )
         transcript = transcript.with_parts(self._parts(context.policy), calls)
-        context.transcript = transcript.listing(mask.keeps(listed))
+        # The model must see the definitions that the mask holds it to, so changed ones are encoded.
+        chat = mask.chat if self._changes else None
+        context.transcript = transcript.listing(mask.keeps(listed), chat)
         context.marks = {
             name: Mark(parts, frozenset(focus.marks.get(name, ())))
             for name, parts in saved.marks.items()
@@ -242,7 +247,7 @@ class SavedFile:
         context.steps = tuple(replace(step, focus=next(ways)) for step in steps)
         context.compactions = tuple(_convert(record, Compaction) for record in saved.compactions)
 
-    def _parts(self, policy: StateMachine) -> Iterator[Part]:
+    def _parts(self, policy: Policy) -> Iterator[Part]:
         saved, start = self._saved, 0
         # A policy of one state leaves no state to remember, so any other policy can take over.
         stateless = len({*saved.policy.states, *saved.policy.final}) == 1
@@ -330,34 +335,28 @@ def _save_focus(context: Context) -> _Focus | None:
     return _Focus(None if listed is None else sorted(listed), marks, ways)
 
 
-def _check_mask(saved: _Saved, mask: MaskParts, name: str) -> None:
-    if saved.tokenizer != _tokenizer_digest(mask.vocabulary):
+def _check_tokenizer(saved: _Saved, vocabulary: Vocabulary, name: str) -> None:
+    if saved.tokenizer != _tokenizer_digest(vocabulary):
         raise MaskingError(
             f"{name} was saved with another tokenizer, so its ids would be read as other text. "
             "Load it with a mask for the same model."
         )
-    if not all(0 <= token < mask.vocabulary.size for token in set(saved.ids)):
+    if not all(0 <= token < vocabulary.size for token in set(saved.ids)):
         raise MaskingError(f"{name} is damaged: it has ids of no token. Load an earlier copy.")
-    tools = _tool_digests(mask)
-    for each in mask.catalog.tools:  # An earlier version may have read its definition otherwise.
-        if saved.tools.get(each.name) in {_digest(reading)[:16] for reading in each.readings()}:
-            tools[each.name] = saved.tools[each.name]
-    # Another release may word the file tools otherwise, and no user could undo that.
-    ours = {*saved.built_in} & {*built_in(mask.catalog)}
-    if differing := sorted({tool for tool, _ in saved.tools.items() ^ tools.items()} - ours):
-        tool = differing[0]
-        how = "is new" if tool not in saved.tools else "differs" if tool in tools else "is missing"
-        more = f", with {len(differing) - 1} more differences" if differing[1:] else ""
-        raise MaskingError(
-            f"{name} was saved with another catalog of tools: {tool!r} {how}{more}. "
-            "Load it with a mask of the same tools, which its prompt lists. A function's schema "
-            "also depends on the version of pydantic."
-        )
 
 
-def _save_policy(policy: StateMachine) -> _Policy:
+def _tool_changes(saved: dict[str, str], now: dict[str, str]) -> str:
+    """Name the tools whose digests differ. The text is empty if none do."""
+    changes = []
+    for name in sorted({name for name, _ in saved.items() ^ now.items()}):
+        how = "is new" if name not in saved else "has changed" if name in now else "is missing"
+        changes.append(f"{name!r} {how}")
+    return ", ".join(changes[:10]) + (f" and {len(changes) - 10:,} more" if changes[10:] else "")
+
+
+def _save_policy(policy: Policy) -> _Policy:
     def plain(choice: Choice | Chooser) -> _Choice | None:
-        if callable(choice) or choice._answer_model:
+        if callable(choice) or choice.answer_model:
             return None
         keywords = {k: v for k in _KEYWORDS if (v := getattr(choice, k))}
         answer = {} if choice.answer is None else {"answer": choice.answer}
@@ -370,14 +369,14 @@ def _save_policy(policy: StateMachine) -> _Policy:
 def _load_policy(saved: _Policy) -> Policy:
     states = {name: _load_choice(c) if c else _unsaved_function for name, c in saved.states.items()}
     transitions = [Transition(*transition) for transition in saved.transitions]
-    return policy_of(StateMachine(states, saved.start, saved.final, transitions))
+    return Policy(states, start=saved.start, final=saved.final, transitions=transitions)
 
 
 def _load_choice(saved: _Choice) -> Choice:
-    # `specified` with no pattern means every tool, and `required` says that without a warning.
-    mode = "required" if saved.mode == "specified" and not saved.patterns else saved.mode
-    choice: Choice = getattr(Choice, mode)(*saved.patterns, **saved.keywords)
-    return replace(choice, mode=saved.mode)
+    # In a save of version 0.1, `specified` with no pattern means every tool.
+    patterns = saved.patterns or (("*",) if saved.mode == "specified" else ())
+    choice: Choice = getattr(Choice, saved.mode)(*patterns, **saved.keywords)
+    return choice
 
 
 def _unsaved_function(conversation: Any) -> Choice:

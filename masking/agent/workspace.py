@@ -7,18 +7,16 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from hashlib import sha256
 from inspect import signature
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 from uuid import uuid4
 
 from pydantic import Field
 
 from masking.errors import MaskingError
 from masking.tools.catalog import Catalog
-from masking.tools.definitions import as_tools
 
 RESULTS = "results"
 TODO = "todo.md"
@@ -254,18 +252,6 @@ def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
                 f"The mask lacks the workspace's {tool.__name__}. Put workspace.tools in the "
                 "catalog from the start: ToolMask(tokenizer, [*tools, *workspace.tools])."
             )
-
-
-def built_in(catalog: Catalog) -> list[str]:
-    """The names of the catalog's tools that are a workspace's, as this release describes them."""
-    ours = _descriptions()
-    return [t.name for t in catalog.tools if (t.original_name, t.description, t.parameters) in ours]
-
-
-@cache
-def _descriptions() -> list[tuple[str, str, dict[str, Any]]]:
-    without_folder = object.__new__(Workspace)
-    return [(t.name, t.description, t.parameters) for t in as_tools(without_folder.tools)]
 
 
 def result_path(data: bytes, suffix: str = ".txt") -> str:

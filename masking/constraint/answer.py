@@ -9,10 +9,8 @@ from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.segments import Delimiters
 from masking.constraint.transcriber import load
 from masking.errors import MaskingError
-from masking.schema.closure import stray
-from masking.schema.document import Schema, read
+from masking.schema.document import BadSchema, Schema, read, serialised
 from masking.schema.export import plain_schema
-from masking.schema.limits import BadSchema, serialised
 from masking.schema.normal import any_object, normalise
 from masking.schema.shapes import Node, Object
 
@@ -30,7 +28,7 @@ class Answer:
     """
 
     def __init__(self, choice: Choice, *, extra_keys: bool) -> None:
-        self._model, self._extra_keys = choice._answer_model, extra_keys
+        self._model, self._extra_keys = choice.answer_model, extra_keys
         try:
             self._schema = read(serialised(choice.answer))
             around = Schema("", {"properties": {KEY: self._schema}, "required": [KEY]})
@@ -63,7 +61,9 @@ class Answer:
             problem = validation.problem(self._schema, value)
             for _, key in repeated.values():
                 problem = f"the key {key!r} is given more than once"
-            if not (problem or self._extra_keys) and (path := stray(self.root, {KEY: value})):
+            if not (problem or self._extra_keys) and (
+                path := validation.unlisted_key(self.root, {KEY: value})
+            ):
                 problem = f"{json.dumps(path[-1])} is not a key that the schema lists"
             if problem is None:
                 return self._model.model_validate_json(text) if self._model else value, None

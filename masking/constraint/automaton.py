@@ -35,7 +35,6 @@ from masking.formats.writer import before_slot
 from masking.schema.shapes import Node
 from masking.tokenizer.vocabulary import Vocabulary, common_start
 from masking.tools.catalog import Catalog, Gap, Tool
-from masking.tools.selection import Selector
 from masking.turn import Turn
 
 _MAX_GRAMMARS = 512
@@ -117,7 +116,6 @@ class CompiledCatalog:
             partial(NameTrie, catalog.names, vocabulary, sequel=segments.sequel)
         )
         self.first_trie = self.trie(segments.first[0].lead, segments.first[0].after)
-        self.selector = Selector(catalog.names)
         self.engine = make_engine(
             engine,
             vocabulary,
@@ -193,13 +191,13 @@ class Constraint:
     ) -> None:
         self.compiled, self.choice = compiled, choice
         self._turn_start = turn_start or compiled.format.after_user
-        self._tools = AllowedTools(compiled.catalog, choice, compiled.selector.select(choice))
+        self._tools = AllowedTools(compiled.catalog, choice, compiled.catalog.select(choice))
         self._name_masks: dict[NameNode, TokenSet] = {}
         self._max_calls = choice.max_calls if compiled.segments.again else 1
         self._budget = None if isinstance(choice.think, bool) else choice.think
         self._narrow: dict[int, str] = {}
         for name, schemas in choice.narrow.items():
-            tool = compiled.selector.index_of(name)
+            tool = compiled.catalog.index_of(name)
             compiled.catalog.check_narrow(name, schemas)
             self._narrow[tool] = json.dumps(schemas)
         self._answer = None

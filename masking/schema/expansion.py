@@ -34,10 +34,9 @@ from masking.schema.branches import (
     relaxing,
     widened,
 )
-from masking.schema.document import Schema
+from masking.schema.document import Schema, explodes
 from masking.schema.formats import IRREGULAR, format_pattern
 from masking.schema.keywords import TYPES
-from masking.schema.limits import explodes
 from masking.schema.patterns import pattern
 from masking.schema.shapes import Choices, Number, Origin, Place, Scalar, String, distinct, exact
 

@@ -17,9 +17,8 @@ from masking.schema.branches import (
     non_closing,
     relaxing,
 )
-from masking.schema.document import Schema, Subschema
+from masking.schema.document import MAX_DEPTH, BadSchema, Schema, Subschema, explodes, too_deep
 from masking.schema.expansion import Expander, is_writable
-from masking.schema.limits import MAX_DEPTH, BadSchema, explodes, too_deep
 from masking.schema.regular import ANYTHING, Regular
 from masking.schema.shapes import (
     Array,

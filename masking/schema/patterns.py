@@ -89,14 +89,14 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Verbatim:
     text: str
     r"""An anchor or a back-reference, as the `regex` package writes it: `\A`, `\b`, `\g<1>`."""
 
 
-Item: TypeAlias = Class | Group | Repeat | Mark
+Item: TypeAlias = Class | Group | Repeat | Verbatim
 
-START, END = Mark(r"\A"), Mark(r"\Z")
+START, END = Verbatim(r"\A"), Verbatim(r"\Z")
 
 
 def _ranges(ends: str) -> Ranges:
@@ -115,7 +115,7 @@ _SHORTHANDS = {
 _DOT = Class(outside(_ranges("\n\n\r\r\u2028\u2029")))
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8, "0": 0}
 _QUANTIFIERS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
-_MARKS = {"^": START, "$": END, r"\A": START, r"\Z": END, r"\z": END}
+_ANCHORS = {"^": START, "$": END, r"\A": START, r"\Z": END, r"\z": END}
 
 
 @cache
@@ -175,9 +175,9 @@ class _Parser:
                 raise NotEcma("unbalanced parenthesis")
             return group
         if found := self.take(r"[$^]|\\[AZzbB]"):
-            return _MARKS.get(found[0], Mark(found[0]))
+            return _ANCHORS.get(found[0], Verbatim(found[0]))
         if found := self.take(r"\\([1-9][0-9]?)|\\k<(\w+)>"):
-            return Mark(rf"\g<{found[1] or found[2]}>")
+            return Verbatim(rf"\g<{found[1] or found[2]}>")
         if self.take(r"[(*+?]|\{[0-9]*,[0-9]+\}|\[\^?\[:"):
             raise NotEcma("unknown syntax")
         if found := self.take(r"\[(\^?)"):
@@ -238,7 +238,7 @@ def _written(item: Item) -> str:
             return opener + "|".join("".join(map(_written, option)) for option in options) + ")"
         case Repeat(inner, low, high):
             return f"(?:{_written(inner)}){{{low},{high if isinstance(high, int) else ''}}}"
-        case Mark(text):
+        case Verbatim(text):
             return f"(?a:{text})"
 
 
@@ -258,7 +258,7 @@ def _asserts(item: Item) -> bool:
             return opener in _LOOKAROUNDS or any(_asserts(i) for option in options for i in option)
         case Repeat(inner):
             return _asserts(inner)
-    return isinstance(item, Mark)
+    return isinstance(item, Verbatim)
 
 
 def _translated(tree: Group) -> tuple[Regular, bool]:
@@ -348,7 +348,7 @@ class _Translator:
             case Group(opener, options) if opener not in _LOOKAROUNDS:
                 return regular.either(*(regular.seq(*map(self.taken, each)) for each in options))
         self.exact = False
-        return ANYTHING if isinstance(item, Mark) and item.text.startswith(r"\g") else EMPTY
+        return ANYTHING if isinstance(item, Verbatim) and item.text.startswith(r"\g") else EMPTY
 
 
 def _union(rests: list[_Rest]) -> _Rest:

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +23,7 @@ from masking.schema.document import Schema, Subschema
 from masking.schema.formats import conforms
 from masking.schema.keywords import escaped
 from masking.schema.patterns import pattern
-from masking.schema.shapes import exact, identity
+from masking.schema.shapes import Array, Node, Object, Path, Shape, String, exact, identity
 
 _SECONDS, _SECONDS_PER_BYTE = 0.5, 2e-5
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -189,3 +190,88 @@ _Validator: Any = validators.extend(  # type: ignore[no-untyped-call]
         "unevaluatedProperties": _unevaluated,
     },
 )
+
+
+def unlisted_key(root: Node, arguments: dict[str, Any]) -> Path | None:
+    """The path to a key of valid `arguments` that its closed object doesn't list, or None."""
+    return _Walk().node(root, arguments, branching=False)
+
+
+class _Walk:
+    """Finds the path to what doesn't fit. Scalars are checked only if `branching`: in a union."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[Node, int, bool], Path | None] = {}
+
+    def node(self, node: Node, value: Any, branching: bool) -> Path | None:
+        nested = isinstance(value, dict | list)
+        if node.free or (node.shapes and not nested and not branching):
+            return None
+        key = (node, id(value), branching)
+        if key not in self.known:
+            branching |= sum(isinstance(shape, Array | Object) for shape in node.shapes) > 1
+            self.known[key] = _best([self.shape(s, value, branching) for s in node.shapes])
+        return self.known[key]
+
+    def shape(self, shape: Shape, value: Any, branching: bool) -> Path | None:
+        if isinstance(shape, Object):
+            if not isinstance(value, dict) or not shape.required <= value.keys():
+                return ()
+            members: Any = ((key, shape.values(key), each) for key, each in value.items())
+        elif isinstance(shape, Array):
+            if not isinstance(value, list):
+                return ()
+            members = ((i, [shape.item(i)], each) for i, each in enumerate(value))
+        else:
+            return None if shape.admits(value) else ()
+        for step, nodes, each in members:
+            path = _best([self.node(node, each, branching) for node in nodes])
+            if path is not None:
+                # A listed key with a wrong value only says that this is the wrong branch.
+                return (step, *path) if path or not any(n.shapes for n in nodes) else ()
+        return None if shape.low <= len(value) <= shape.high else ()
+
+
+def _best(paths: list[Path | None]) -> Path | None:
+    """None if one branch fits, or else the failure of the branch that got furthest."""
+    failures = [path for path in paths if path is not None]
+    return max(failures, key=len, default=()) if len(failures) == len(paths) else None
+
+
+def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
+    """`value`, with such numbers as text wherever the schema takes text only if it is a number.
+
+    Args:
+        nodes: what may stand in the place of `value`.
+        written: the same value, with each float as the text that it was read from.
+    """
+    shapes = [shape for node in nodes if not node.free for shape in node.shapes]
+    if not shapes:
+        return value
+    if isinstance(value, dict):
+        objects = [shape for shape in shapes if isinstance(shape, Object)]
+        return {
+            key: keep_digits([n for o in objects for n in o.values(key)], each, written[key])
+            for key, each in value.items()
+        }
+    if isinstance(value, list):
+        arrays = [shape for shape in shapes if isinstance(shape, Array)]
+        return [
+            keep_digits([array.item(i) for array in arrays], each, written[i])
+            for i, each in enumerate(value)
+        ]
+    if isinstance(value, float):
+        numeric = [s for s in shapes if isinstance(s, String) and not s.admits("a")]
+        for text in _exact_spellings(value, written) if numeric else ():
+            if any(shape.admits(text) for shape in numeric):
+                return text
+    return value
+
+
+def _exact_spellings(value: float, written: str) -> Iterator[str]:
+    """`written`, if `value` lost digits, and then without its exponent, for pydantic 2.12."""
+    exponent = written.lower().partition("e")[2]
+    if len(exponent) < 9 and Decimal(written) != Decimal(repr(value)):  # Decimal has limits too.
+        yield written
+        if 0 < len(exponent) < 5:
+            yield f"{Decimal(written):f}"

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from fnmatch import translate
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from masking.choice import Choice
 from masking.errors import MaskingError, did_you_mean
-from masking.schema.closure import stray
-from masking.schema.document import Subschema, read
+from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
 from masking.schema.export import plain_schema
-from masking.schema.limits import BadSchema, serialised, too_deep
 from masking.schema.normal import Normal, normalise
 from masking.schema.shapes import Object, Relaxed
-from masking.tools.digits import keep_digits
-from masking.tools.slips import mend
+from masking.tools.repair import repair
 
 MAX_TOOLS = 10_000
+_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True)
@@ -35,20 +40,12 @@ class Tool:
     """The schema of the arguments as JSON text, which is all that an unused tool costs."""
     source: str | None = None
     """The file that it came from, for errors."""
-    former: tuple[str, str] | None = field(default=None, compare=False, repr=False)
-    """The description and document that an earlier version read, where they may differ."""
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """The JSON Schema of the arguments, as given but for its slips."""
-        schema: dict[str, Any] = mend(json.loads(self.document))
+        """The JSON Schema of the arguments, as given but with common mistakes repaired."""
+        schema: dict[str, Any] = repair(json.loads(self.document))
         return schema
-
-    def readings(self) -> list[list[Any]]:
-        """Each `[description, parameters]` that a saved conversation may know it by."""
-        description, document = self.former or (self.description, self.document)
-        schemas = self.parameters, json.loads(document)
-        return [[text, schema] for text in (self.description, description) for schema in schemas]
 
 
 @dataclass(frozen=True)
@@ -105,7 +102,7 @@ def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
 
 @lru_cache(maxsize=512)
 def _read(document: str) -> Subschema:
-    return read(json.dumps(mend(json.loads(document))))
+    return read(json.dumps(repair(json.loads(document))))
 
 
 def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool) -> dict[str, Any]:
@@ -144,6 +141,26 @@ class Catalog:
         self.extra_keys = extra_keys
         if len(self.index) < len(self.names):
             raise _duplicate(self.tools)
+        # Sorted, the names under a prefix are one slice, so a glob needs no scan of them all.
+        self._sorted = sorted(self.names)
+        self._order = np.array([self.index[name] for name in self._sorted])
+
+    def select(self, choice: Choice) -> NDArray[np.bool_]:
+        """One flag per tool, in catalog order."""
+        selected = np.full(len(self.names), choice.mode != "none" and not choice.patterns)
+        self._flag(selected, choice.patterns, True)
+        self._flag(selected, choice.deny, False)
+        if choice.mode != "none" and not selected.any():
+            raise MaskingError(
+                f"{choice!r} leaves no tool: it denies all that it allows. "
+                "Deny less, or use Choice.none() for a turn without calls."
+            )
+        return selected
+
+    def index_of(self, name: str) -> int:
+        if name not in self.index:
+            raise MaskingError(f"No tool is named {name!r}. {did_you_mean(name, self.names)}")
+        return self.index[name]
 
     def problem(
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
@@ -161,7 +178,8 @@ class Catalog:
                     found := validation.problem(schema, arguments[argument])
                 ):
                     return f"{argument!r} is narrowed for this step: {found}"
-            path = None if self.extra_keys else stray(prepared.normal.root, arguments)
+            root = prepared.normal.root
+            path = None if self.extra_keys else validation.unlisted_key(root, arguments)
         except (TimeoutError, RecursionError):
             return "the arguments take too long to validate, or nest too deeply"
         if path is None:
@@ -176,8 +194,10 @@ class Catalog:
 
         `written` is the same object with each float as its JSON text.
         """
+        from masking.schema import validation
+
         root = prepare(self.tools[self.index[name]], {}, self.extra_keys).normal.root
-        exact: dict[str, Any] = keep_digits([root], arguments, written)
+        exact: dict[str, Any] = validation.keep_digits([root], arguments, written)
         return exact
 
     def check_narrow(self, name: str, narrow: Mapping[str, Any]) -> None:
@@ -202,6 +222,32 @@ class Catalog:
                 f"narrow leaves no value for {', '.join(map(repr, alone or narrow))}, which "
                 f"{name!r} needs. Widen it, or deny the tool for this step."
             )
+
+    def _flag(self, selected: NDArray[np.bool_], patterns: Sequence[str], value: bool) -> None:
+        named = [self.index[pattern] for pattern in patterns if pattern in self.index]
+        if named:
+            selected[named] = value
+        if len(named) < len(patterns):
+            for pattern in patterns:
+                if pattern not in self.index:
+                    selected[self._glob(pattern)] = value
+
+    def _glob(self, pattern: str) -> NDArray[np.intp]:
+        prefix = _WILDCARD.split(pattern, maxsplit=1)[0]
+        low = bisect_left(self._sorted, prefix)
+        high = bisect_left(self._sorted, prefix + "\U0010ffff", low)
+        tools = self._order[low:high]
+        if pattern == prefix and len(tools):
+            raise MaskingError(
+                f"No tool is named {pattern!r}. For all that start that way, such as "
+                f"{self._sorted[low]!r}, write {pattern + '*'!r}."
+            )
+        if pattern != prefix + "*" and len(tools):
+            matches = re.compile(translate(pattern)).match
+            tools = tools[[bool(matches(name)) for name in self._sorted[low:high]]]
+        if not len(tools):
+            raise MaskingError(f"{pattern!r} matches no tool. {did_you_mean(pattern, self.names)}")
+        return tools
 
 
 def _duplicate(tools: Sequence[Tool]) -> MaskingError:

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from masking.errors import MaskingError
-from masking.schema.limits import BadSchema, serialised
+from masking.schema.document import BadSchema, serialised
 from masking.tools.catalog import Tool, subject
-from masking.tools.former import former_reading
-from masking.tools.slips import names_its_keys, unread_keys
+from masking.tools.repair import names_its_keys, unread_keys
 from masking.tools.sources import (
     ARGUMENTS,
     CURSORS,
@@ -162,7 +161,7 @@ def _copy(tool: Tool) -> Tool:
     if "parameters" not in vars(tool) or tool.parameters == replace(tool).parameters:
         return replace(tool)
     document = _snapshot(tool.parameters, subject(tool.name, tool.source))
-    return replace(tool, document=document, former=None)
+    return replace(tool, document=document)
 
 
 def _read(given: Any, where: str, source: str | None) -> Tool:
@@ -186,10 +185,7 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
     if isinstance(required := fields.get("required"), list) and required:
         schema = _with_required(schema, required, where)
     _warn_if_uncallable(schema, where)
-    usual = next((fields[key] for key in USUAL if fields.get(key) is not None), None)
-    as_given = outer is given and description is fields.get("description") and schema is usual
-    former = None if as_given else former_reading(given)
-    return Tool(name, name, description or "", _snapshot(schema, where), source, former)
+    return Tool(name, name, description or "", _snapshot(schema, where), source)
 
 
 def _as_mapping(given: Any, where: str, name: str = "") -> Mapping[str, Any]:

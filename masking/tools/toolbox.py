@@ -16,8 +16,8 @@ from masking.tools.signatures import UNREADABLE, Signature, name_of
 from masking.tools.sources import object_fields
 from masking.turn import ToolCall
 
-Function: TypeAlias = Callable[..., Any]
-Tools: TypeAlias = Mapping[str, Function] | Iterable[Function] | Function
+_Callable: TypeAlias = Callable[..., Any]
+Tools: TypeAlias = Mapping[str, _Callable] | Iterable[_Callable] | _Callable
 _Runner: TypeAlias = Callable[[dict[str, Any]], object]
 
 

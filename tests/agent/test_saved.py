@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import warnings
 from hashlib import sha256
 from pathlib import Path
 
@@ -9,14 +10,12 @@ import pytest
 from pydantic import RootModel
 
 from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
-from masking.agent import workspace
 from tests import support
 from tests.agent.support import (
     OPEN,
     RUN,
     SCROLL,
     act,
-    mask_for,
     plain_mask,
     results,
     scripted,
@@ -69,7 +68,8 @@ def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
     loaded = load(path, original)
     assert snapshot(loaded) == snapshot(original)
     assert (loaded.key, loaded.room) == (original.key, original.room)
-    assert loaded._context.policy.choices == original._context.policy.choices
+    loaded.save(again := tmp_path / "again.json")
+    assert again.read_text() == path.read_text() and "maxLength" in path.read_text()
     for conversation in original, loaded:
         conversation.observe(conversation.pending[0], "z" * 600)
         act(conversation)
@@ -96,42 +96,8 @@ def test_the_version_1_fixture_opens(granite):
     assert not conversation.step(max_new_tokens=3).calls
 
 
-@pytest.fixture
-def reword(monkeypatch):
-    """Call it to move on to a release that describes a file tool in other words."""
-
-    def later_release():
-        monkeypatch.setattr(Workspace.file_list, "__doc__", "Show the files.")
-        workspace._descriptions.cache_clear()
-
-    yield later_release
-    workspace._descriptions.cache_clear()
-
-
-@pytest.mark.parametrize("attached", [True, False])
-def test_a_file_opens_in_a_release_that_words_the_file_tools_otherwise(path, reword, attached):
-    folder = path.parent / "files"
-    original = scripted(OPEN, mask=mask_for(folder), workspace=folder if attached else None)
-    original.save(path)
-    reword()
-    later = mask_for(folder)
-    scripted(OPEN, mask=later).save(path.parent / "later.json")
-    old, new = (
-        json.loads(file.read_text())["tools"] for file in (path, path.parent / "later.json")
-    )
-    assert old != new
-    assert load(path, original, mask=later).ids == original.ids
-
-
-def test_a_users_own_file_tool_is_not_taken_for_a_built_in_one(path):
-    folder = Workspace(path.parent / "files")
-    tools = [*TOOLS, support.tool("file_read"), *folder.tools[1:]]
-    own, ours = ToolMask(support.tokenizer("bytes"), tools), mask_for(folder)
-    for before, after in (own, ours), (ours, own):
-        original = scripted(OPEN, mask=before)
-        original.save(path)
-        with pytest.raises(MaskingError, match="'file_read' differs"):
-            load(path, original, mask=after)
+def test_every_file_is_written_as_version_2(path, simple):
+    assert json.loads(path.read_text())["version"] == 2
 
 
 def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_order(path):
@@ -144,11 +110,9 @@ def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_ord
     assert loaded.ids == original.ids
 
 
-def test_the_guard_holds_for_every_step_and_is_saved_in_version_2(path, simple):
-    assert json.loads(path.read_text())["version"] == 1
+def test_the_guard_holds_for_every_step_and_is_saved(path):
     original = scripted(RUN, policy=Choice.specified("browser_*", max_calls=1), max_masked_mass=0.5)
     original.save(path)
-    assert json.loads(path.read_text())["version"] == 2
     for conversation in load(path, original), original.fork(), original:
         assert [made.reason for made in conversation.step().rejected] == ["substitution"]
     assert original.step(Choice.specified("browser_close", max_calls=1), max_masked_mass=None).calls
@@ -230,17 +194,44 @@ def test_a_bad_path_is_a_clear_error(tmp_path, simple):
         Conversation.load(tmp_path / "run.json", simple._mask, simple._model)
 
 
+@pytest.mark.parametrize("focus", [False, True])
 @pytest.mark.parametrize(
     ("tools", "message"),
     [
         (TOOLS[1:], "'browser_open' is missing"),
         ([*TOOLS, support.tool("new")], "'new' is new"),
-        ([support.tool("browser_open"), *TOOLS[1:]], "'browser_open' differs"),
+        ([support.tool("browser_open"), *TOOLS[1:]], "'browser_open' has changed"),
+        ([*TOOLS, *(support.tool(f"new_{n}") for n in range(12))], "is new and 2 more"),
     ],
 )
-def test_another_catalog_is_refused(path, simple, tools, message):
-    with pytest.raises(MaskingError, match=f"another catalog.*{message}"):
-        load(path, simple, mask=ToolMask(support.tokenizer("bytes"), tools))
+def test_with_another_catalog_it_warns_and_goes_on_as_after_use(path, tools, message, focus):
+    tokenizer = support.tokenizer("bytes")
+    original = scripted(OPEN, mask=ToolMask(tokenizer, TOOLS, focus=focus))
+    original.mark("asked")
+    original.step()
+    original.save(path)
+    history = original.ids[json.loads(path.read_text())["parts"][0]["end"] :]
+    mask = ToolMask(tokenizer, tools, focus=focus)
+    with pytest.warns(UserWarning, match=f"run.json was saved with other tools: .*{message}") as w:
+        loaded = load(path, original, mask=mask)
+    assert w[0].filename == __file__
+    original.use(mask)
+    assert snapshot(loaded) == snapshot(original) and loaded.ids[-len(history) :] == history
+    assert loaded.fork("asked").ids == original.fork("asked").ids
+    loaded.observe(loaded.pending[0], "Opened.")
+    loaded.save(path)
+    with warnings.catch_warnings(action="error"):
+        assert load(path, original, mask=mask).ids == loaded.ids
+
+
+def test_a_policy_that_needs_a_missing_tool_has_to_be_replaced(path):
+    original = scripted(OPEN, policy=Choice.specified("browser_open"))
+    original.save(path)
+    mask = ToolMask(support.tokenizer("bytes"), TOOLS[1:])
+    with pytest.warns(UserWarning, match="'browser_open' is missing"):
+        with pytest.raises(MaskingError, match=r"policy's state 'work'.*'browser_open'"):
+            load(path, original, mask=mask)
+        assert load(path, original, mask=mask, policy="auto").messages == original.messages
 
 
 def test_another_tokenizer_is_refused(path, simple):
@@ -270,10 +261,9 @@ def test_saving_again_keeps_the_files_permissions_and_leaves_nothing_behind(path
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_an_answers_schema_is_saved_in_version_2_and_a_pydantic_model_is_asked_for(path):
+def test_an_answers_schema_is_saved_and_a_pydantic_model_is_asked_for(path):
     conversation = scripted("7", policy=Choice.none(answer={"type": "integer"}))
     conversation.save(path)
-    assert json.loads(path.read_text())["version"] == 2
     assert load(path, conversation).step().answer == 7
     scripted("7", policy=Choice.none(answer=RootModel[int])).save(path)
     with pytest.raises(MaskingError, match=r"pydantic model.*policy="):

@@ -1,4 +1,4 @@
-"""All that a user can see of a loaded conversation. This code recorded it on release 1096a04."""
+"""What a user can see of a loaded conversation. Earlier releases recorded it with this code."""
 
 import json
 from dataclasses import asdict

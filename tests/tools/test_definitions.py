@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mcp import types
 
 from masking.errors import MaskingError
-from masking.schema.limits import serialised
+from masking.schema.document import serialised
 from masking.tools.catalog import Tool, prepare
 from masking.tools.definitions import as_tools
 from masking.tools.sources import ARGUMENTS, LISTS, WRAPPERS
@@ -228,4 +228,3 @@ def test_any_data_is_read_or_refused_with_our_error(data, key):
         with suppress(MaskingError), warnings.catch_warnings(action="ignore"):
             for tool in as_tools(tools):
                 prepare(tool, {}, extra_keys=False)
-                assert tool.readings()[0] == [tool.description, tool.parameters]

@@ -36,14 +36,14 @@ _ABOUT_KEYS = (
 )
 
 
-def mend(schema: Any) -> Any:
+def repair(schema: Any) -> Any:
     """Correct a tool's schema in place, and return it."""
     if isinstance(schema, dict):
         steps = {step for ref in _REFERENCE.findall(json.dumps(schema)) for step in ref.split("/")}
         _gather_properties(schema)
         pending = [schema]
         while pending:
-            _mend_one(each := pending.pop(), steps)
+            _repair_one(each := pending.pop(), steps)
             pending += (inner for _, inner in subschemas(each))
     return schema
 
@@ -107,7 +107,7 @@ def _is_argument(key: str, value: Any) -> bool:
     return is_any_value or any(isinstance(value.get(sign), str | list) for sign in signs)
 
 
-def _mend_one(schema: dict[str, Any], steps: set[str]) -> None:
+def _repair_one(schema: dict[str, Any], steps: set[str]) -> None:
     """`steps` are the keys that some `$ref` leads through, which must keep their names."""
     # A dumped SDK object has a null for each field that isn't set, `default` among them.
     if any(schema[key] is None and key != "const" for key in KEYWORDS.keys() & schema.keys()):
@@ -115,7 +115,7 @@ def _mend_one(schema: dict[str, Any], steps: set[str]) -> None:
             del schema[key]
     written = schema.get("type")
     if isinstance(written, str) and written.isupper():
-        _mend_gemini(schema)
+        _repair_gemini(schema)
     names: list[Any] = (
         ["null" if n is None else n for n in written] if isinstance(written, list) else [written]
     )
@@ -142,7 +142,7 @@ def _mend_one(schema: dict[str, Any], steps: set[str]) -> None:
     _lift_required(schema)
 
 
-def _mend_gemini(schema: dict[str, Any]) -> None:
+def _repair_gemini(schema: dict[str, Any]) -> None:
     """Gemini's `enum` holds only strings, whatever the type."""
     values = schema.get("enum")
     if schema["type"] in ("INTEGER", "NUMBER") and isinstance(values, list):
