@@ -25,10 +25,10 @@ class Choice:
     with no pattern.
 
     Keywords:
-        deny: patterns to take out again.
+        deny: patterns for tools to leave out.
         max_calls: the most calls that the turn may hold.
         think: whether the turn may open with a think block, or the block's budget in tokens.
-        narrow: `{tool: {argument: schema}}`, which holds as well as the tool's own schema.
+        narrow: `{tool: {argument: schema}}`, schemas that hold on top of the tool's own.
         answer: a JSON Schema or pydantic model that a reply must follow, under `auto` or `none`.
 
     >>> Choice.specified("browser_*", deny="browser_close", max_calls=1)
@@ -39,10 +39,10 @@ class Choice:
     patterns: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     max_calls: int | None = None
-    # `True == 1` in Python, so "may think" and "for how long" can't share a compared field.
+    # `think` takes two fields: in one, `think=True` would equal a budget of 1 token.
     _thinks: bool = False
     _budget: int | None = None
-    _narrow: str = "{}"  # As JSON, which is hashable and out of the caller's reach.
+    _narrow: str = "{}"  # As JSON text, so that a choice is hashable and immutable.
     _answer: str | None = None
     _answer_model: Any = None
 
@@ -71,7 +71,7 @@ class Choice:
         answer: AnswerSchema | None = None,
     ) -> Choice:
         """Text, calls, or text and then calls. With `answer`, either calls or a value."""
-        return _answering(_make("auto", patterns, deny, max_calls, think, narrow), answer)
+        return _with_answer(_make("auto", patterns, deny, max_calls, think, narrow), answer)
 
     @classmethod
     def required(
@@ -102,7 +102,7 @@ class Choice:
     @classmethod
     def none(cls, *, think: bool | int = False, answer: AnswerSchema | None = None) -> Choice:
         """Text only. With `answer`, a value."""
-        return _answering(_make("none", (), (), None, think, None), answer)
+        return _with_answer(_make("none", (), (), None, think, None), answer)
 
     @property
     def think(self) -> bool | int:
@@ -187,10 +187,11 @@ def _make(
             f"Choice.{mode} was given an empty list, which allows no tool. "
             "For a turn without calls, use Choice.none()."
         )
-    return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, _frozen(narrow))
+    narrowed = _narrow_as_json(narrow)
+    return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, narrowed)
 
 
-def _answering(choice: Choice, answer: Any) -> Choice:
+def _with_answer(choice: Choice, answer: Any) -> Choice:
     if answer is None:
         return choice
     model = answer if isinstance(answer, type) and hasattr(answer, "model_json_schema") else None
@@ -215,7 +216,7 @@ def _patterns(given: Any) -> tuple[str, ...]:
     return tuple(sorted(patterns)) if isinstance(given, Set) else patterns
 
 
-def _frozen(narrow: Narrow | None) -> str:
+def _narrow_as_json(narrow: Narrow | None) -> str:
     if narrow is None:
         return "{}"
     shape = "narrow must look like {tool: {argument: schema}}"

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 
 
 class MaskingError(Exception):
-    """Something was asked that can't be done. The message gives the cause and the way out."""
+    """Bad input, or a request that can't be met. The message gives the cause and the fix."""
 
     def __str__(self) -> str:
-        """One line, whatever text or `repr` the message quotes."""
+        """The message on one line, even if it quotes text that has line breaks."""
         return " ".join(line.strip() for line in super().__str__().splitlines())
 
 
@@ -24,7 +24,7 @@ def too_many_tools(tools: int, tokens: int, history: int, window: int) -> Maskin
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the names nearest to `word`, however far they are."""
+    """A "Did you mean ...?" with the known names nearest to `word`, even if none is close."""
     by_folded = {name.casefold(): name for name in known}
     word = word.casefold()[:200]
     near = get_close_matches(word, by_folded) or get_close_matches(word, by_folded, cutoff=0)

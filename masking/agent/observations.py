@@ -1,4 +1,4 @@
-"""How results, failures and the plan are worded for the model, and what goes to files instead."""
+"""The messages that give the model its results, errors and plan. Long results go to files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _VARIATIONS = ("variation_1", "variation_2", "variation_3", "variation_4")
 
 
 class Variation:
-    """Templates that take turns, in an order that the seed reshuffles for each round."""
+    """Varies the wording of results: each round uses every template once, in a seeded order."""
 
     def __init__(self, seed: int | None, sources: Sequence[str] | None) -> None:
         if seed is not None and type(seed) is not int:
@@ -40,7 +40,7 @@ class Variation:
         self._templates = [*map(_compile, sources)] if sources else [*map(_shipped, _VARIATIONS)]
 
     def apply(self, position: int, name: str, result: str) -> str:
-        """`result` in the wording whose turn it is."""
+        """Render `result` with the template for the conversation's `position`-th result."""
         if self.seed is None:
             return result
         lap, place = divmod(position, len(self._templates))
@@ -60,7 +60,7 @@ class Variation:
 
 @dataclass(frozen=True)
 class Observations:
-    """Writes the messages of one conversation that neither its user nor its model wrote."""
+    """Builds a conversation's messages for tool results, and those that repeat `todo.md`."""
 
     workspace: Workspace | None
     variation: Variation
@@ -83,7 +83,7 @@ class Observations:
         return Entry(_message(call, worded), True, source, file, original)
 
     def recital(self, turns: int) -> Entry | None:
-        """The start of `todo.md`, or why it can't be read, if that is due after so many turns."""
+        """The message that repeats `todo.md`, if one is due after this many turns."""
         workspace = self.workspace
         if not (workspace and workspace.recite_every and turns) or turns % workspace.recite_every:
             return None
@@ -97,7 +97,7 @@ class Observations:
         return Entry(message, swappable=True) if todo else None
 
     def shortened(self, entry: Entry, size: Callable[[Entry], int]) -> Entry:
-        """A reference to a file with the entry's text, or the entry if that is no smaller."""
+        """Move an entry's text to a file and refer to that, unless the reference is no smaller."""
         assert self.workspace
         content = entry.message["content"]
         data = well_formed(content if entry.original is None else entry.original).encode()
@@ -110,17 +110,17 @@ class Observations:
         if not entry.file:
             Folder(self.workspace.root).store(data)
         elif not (self.workspace.root / file).is_file():
-            return entry  # The file was deleted, so this start is all that is left of the result.
+            return entry  # The file was deleted, so the preview is all that is left of the result.
         return short
 
 
 def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:
-    """What went wrong with a call that must not be run."""
+    """The error message that the model gets as a rejected call's result."""
     return failure(call, _shipped("observation_rejected").render(call=call, available=available))
 
 
 def correction(answer: RejectedCall) -> Entry:
-    """What is wrong with an answer. With no call to follow, that can't be a tool's message."""
+    """The error for an invalid answer, as a user's message, since a tool's must follow a call."""
     return Entry(
         {"role": "user", "content": well_formed(f"Error: {answer.message}"), "is_error": True}
     )

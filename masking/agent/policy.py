@@ -28,7 +28,7 @@ class Transition(NamedTuple):
     trigger: Trigger
     target: str
     pattern: str = ""
-    """The tools whose calls fire it."""
+    """For a call, the name or glob of the tools that trigger it."""
 
 
 class Policy:
@@ -158,9 +158,11 @@ class Policy:
 
     @property
     def thinks(self) -> bool:
+        """Whether any state's choice has `think=`."""
         return any(isinstance(choice, Choice) and choice.think for choice in self.choices.values())
 
     def choose(self, state: str, conversation: object) -> Choice:
+        """The choice for a step in `state`."""
         if state not in self.choices:
             raise MaskingError(
                 f"The policy has ended, in state {state!r}. Add user input, or give step a choice."
@@ -169,7 +171,7 @@ class Policy:
         return as_choice(choice(conversation)) if callable(choice) else choice
 
     def after(self, state: str, trigger: Trigger, tool: str = "") -> str | None:
-        """Where this event leads from `state`, if it has a transition."""
+        """The state that this event leads to from `state`, or None if it has no transition."""
         for transition in self._out[state]:
             if transition.trigger == trigger and _matches(tool, transition.pattern):
                 return transition.target
@@ -185,7 +187,7 @@ class Policy:
         return state
 
     def follow(self, history: Sequence[Exchange]) -> str:
-        """The state after a given history, as if the policy had been there."""
+        """The state that the policy reaches by replaying a history that was given as messages."""
         state = before = self.start
         for n, (message, calls) in enumerate(history, 1):
             role = message and message["role"]

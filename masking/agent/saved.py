@@ -1,7 +1,7 @@
 """The saved form of a conversation. docs/saved-format.md describes it field by field.
 
-The records here are the format. They repeat the fields of live classes on purpose, so that those
-can be renamed without changing what is written.
+The dataclasses here are the format, together with `Entry`, `ToolCall` and `Compaction`, which are
+saved as they are. The files in tests/release catch a change to any of their fields.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
@@ -59,26 +59,9 @@ class _Workspace:
 
 
 @dataclass
-class _Entry:
-    message: dict[str, Any]
-    swappable: bool
-    source: str | None
-    file: str | None
-    original: str | None
-
-
-@dataclass
-class _Call:
-    id: str
-    name: str
-    original_name: str
-    arguments: dict[str, Any]
-
-
-@dataclass
 class _Slot:
-    call: _Call | None
-    result: _Entry | None
+    call: ToolCall | None
+    result: Entry | None
 
 
 @dataclass
@@ -91,21 +74,13 @@ class _Usage:
 @dataclass
 class _Part:
     role: Role
-    entries: list[_Entry]
+    entries: tuple[Entry, ...]
     state: str
     slots: list[_Slot]
     usage: _Usage | None
     given: bool
     end: int
     turns: int
-
-
-@dataclass
-class _Compaction:
-    step: int
-    swapped: int
-    tokens_before: int
-    tokens_after: int
 
 
 @dataclass
@@ -128,7 +103,7 @@ class _Saved:
     workspace: _Workspace | None
     policy: _Policy
     marks: dict[str, int]
-    compactions: list[_Compaction]
+    compactions: list[Compaction]
     parts: list[_Part]
     ids: list[int]
     # Version 1 lacks these.
@@ -139,7 +114,7 @@ class _Saved:
 def write(
     path: str | os.PathLike[str], context: Context, key: str, max_masked_mass: float | None
 ) -> None:
-    """Save a conversation."""
+    """Save a conversation, in the latest version of the format."""
     target = Path(os.path.realpath(os.path.expanduser(_named(path))))
     mask, observations = context.mask, context.observations
     saved = _Saved(
@@ -154,7 +129,7 @@ def write(
         workspace=_save_workspace(observations.workspace, target.parent),
         policy=_save_policy(context.policy),
         marks={name: mark.parts for name, mark in context.marks.items()},
-        compactions=[_convert(compaction, _Compaction) for compaction in context.compactions],
+        compactions=list(context.compactions),
         parts=_save_parts(context),
         ids=context.transcript.ids(),
         max_masked_mass=max_masked_mass,
@@ -178,8 +153,8 @@ class SavedFile:
     """A saved conversation that has been read, and found to fit a mask's tokenizer.
 
     Attributes:
-        needs_our_template: whether it was written with the built-in template, which the first
-            release put in place of some models' own.
+        needs_our_template: whether it was written in the built-in template. Early releases used
+            that one for some models whose own template is used now.
     """
 
     def __init__(self, path: str | os.PathLike[str], mask: MaskParts) -> None:
@@ -207,7 +182,7 @@ class SavedFile:
         policy: Policy | Chooser | ChoiceLike | None,
         workspace: Workspace | str | os.PathLike[str] | None,
     ) -> dict[str, Any]:
-        """The keywords for `Conversation`. The two arguments replace what was saved."""
+        """The keywords for `Conversation`. A `policy` or `workspace` replaces the saved one."""
         saved = self._saved
         return {
             "policy": _load_policy(saved.policy) if policy is None else policy,
@@ -223,10 +198,7 @@ class SavedFile:
     def restore(self, context: Context) -> None:
         """Fill a new context that was made with `settings`."""
         saved = self._saved
-        calls = [
-            CallAndResult(_convert(slot.call, ToolCall), _convert(slot.result, Entry))
-            for slot in saved.parts[-1].slots
-        ]
+        calls = [CallAndResult(slot.call, slot.result) for slot in saved.parts[-1].slots]
         focus, mask = saved.focus or _Focus(None, {}, []), context.mask
         listed = None if focus.listed is None else frozenset(focus.listed)
         if mask.focus and listed is None:  # It was saved without focus, and lists every tool.
@@ -242,14 +214,14 @@ class SavedFile:
             name: Mark(parts, frozenset(focus.marks.get(name, ())))
             for name, parts in saved.marks.items()
         }
-        steps = [_convert(part.usage, Tokens) for part in saved.parts if part.usage]
+        used = [part.usage for part in saved.parts if part.usage]
         ways = chain(focus.steps, repeat(None))
-        context.steps = tuple(replace(step, focus=next(ways)) for step in steps)
-        context.compactions = tuple(_convert(record, Compaction) for record in saved.compactions)
+        context.steps = tuple(Tokens(**vars(usage), focus=next(ways)) for usage in used)
+        context.compactions = tuple(saved.compactions)
 
     def _parts(self, policy: Policy) -> Iterator[Part]:
         saved, start = self._saved, 0
-        # A policy of one state leaves no state to remember, so any other policy can take over.
+        # If the saved policy had a single state, any policy can take over, at its own start.
         stateless = len({*saved.policy.states, *saved.policy.final}) == 1
         for at in () if stateless else (len(saved.parts), *saved.marks.values()):
             if (state := saved.parts[at - 1].state) not in policy.names:
@@ -258,35 +230,21 @@ class SavedFile:
                     "Add that state, or leave policy= out."
                 )
         for part in saved.parts:
-            entries = tuple(_convert(entry, Entry) for entry in part.entries)
             ids, start = tuple(saved.ids[start : part.end]), part.end
             state = policy.start if stateless else part.state
-            yield Part(part.role, entries, ids, state, part.given)
-
-
-def _convert(value: Any, kind: type[Any]) -> Any:
-    """A live object as its record, or a record as its live object. None stays None.
-
-    The record's fields decide, so one that a live class loses or renames is an error.
-    """
-    record = kind if kind.__module__ == __name__ else type(value)
-    return value and kind(**{field.name: getattr(value, field.name) for field in fields(record)})
+            yield Part(part.role, part.entries, ids, state, part.given)
 
 
 def _save_parts(context: Context) -> list[_Part]:
     transcript, records, end, turns = context.transcript, [], 0, 0
     for part in transcript.parts:
         end, turns = end + len(part.ids), turns + part.turns
-        entries = [_convert(entry, _Entry) for entry in part.entries]
-        records.append(_Part(part.role, entries, part.state, [], None, part.given, end, turns))
-    # The steps are the latest turns, since a fork doesn't count those of its parent.
+        records.append(_Part(part.role, part.entries, part.state, [], None, part.given, end, turns))
+    # A fork's steps leave out its parent's turns, so steps and turns are paired from the end.
     written = [record for record in records if record.role == "assistant" and not record.given]
     for record, step in zip(reversed(written), reversed(context.steps), strict=False):
-        record.usage = _convert(step, _Usage)
-    records[-1].slots = [
-        _Slot(_convert(call, _Call), _convert(result, _Entry))
-        for call, result in transcript.open_calls
-    ]
+        record.usage = _Usage(step.computed, step.reused, step.written)
+    records[-1].slots = [_Slot(call, result) for call, result in transcript.open_calls]
     return records
 
 

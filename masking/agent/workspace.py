@@ -1,4 +1,4 @@
-"""A folder that serves as the model's memory, and the tools that reach into it."""
+"""A folder that serves as the model's memory, and the file tools that work on it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ RESULTS = "results"
 TODO = "todo.md"
 _MAX_BYTES = 100_000_000  # The tools hold a file in memory.
 _MAX_DEPTH = 64  # Python's own tools for folders, such as `rmtree`, recurse on each level.
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")  # What `write_atomically` leaves if it is killed.
+_TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")  # Left by a killed `write_atomically`.
 _NOTE_ROOM = 60  # For the line that says that more follows.
 _EXCERPT = 60  # Characters shown on each side of a match.
 
@@ -33,7 +33,7 @@ class Folder(NamedTuple):
     root: Path
 
     def locate(self, path: str) -> Path:
-        with _explained("find", path):
+        with _file_errors("find", path):
             real = os.path.realpath(self.root / path)
             # At a loop of links, realpath gives up and returns the rest of the path unresolved.
             settled = os.path.realpath(real) == real
@@ -43,7 +43,7 @@ class Folder(NamedTuple):
 
     def read(self, path: str) -> str:
         file = self.locate(path)
-        with _explained("read", path):
+        with _file_errors("read", path):
             if not file.is_file():
                 raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
             if file.stat().st_size > _MAX_BYTES:
@@ -58,7 +58,7 @@ class Folder(NamedTuple):
             raise MaskingError(
                 f"{path!r:.60} is over {_MAX_DEPTH} folders deep. Use a shorter path."
             )
-        if _DRAFT.fullmatch(file.name):
+        if _TEMPORARY.fullmatch(file.name):
             raise MaskingError(f"{path!r} is named like an unfinished write. Use another name.")
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, data)
@@ -73,21 +73,21 @@ class Folder(NamedTuple):
             if os.path.isdir(entry) and not os.path.islink(entry):
                 with suppress(OSError):
                     found += entry.iterdir()
-        whole = (file for file in found if not _DRAFT.fullmatch(file.name))
+        whole = (file for file in found if not _TEMPORARY.fullmatch(file.name))
         regular = (file for file in whole if os.path.isfile(file) and not os.path.islink(file))
         return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
 
     def store(self, data: bytes, suffix: str = ".txt") -> str:
-        """Keep a result, and give its path."""
+        """Write a result under `results/`, and return its path."""
         path = result_path(data, suffix)
-        with _explained("write", path):
+        with _file_errors("write", path):
             self.write(path, data)
         return path
 
     def copy_from(self, other: Folder) -> None:
         """Copy the files of `other` that aren't here."""
         for name, file in other.walk("."):
-            with _explained("copy", name):
+            with _file_errors("copy", name):
                 if not self.locate(name).exists():
                     self.write(name, file.read_bytes())
 
@@ -98,7 +98,7 @@ class Workspace:
     Args:
         limit: the most characters of a result that go into the context. A longer one is written
             to a file, and the context gets its first `preview` characters and the file's path.
-        recite_every: the steps between two recitals of `todo.md`. None turns them off.
+        recite_every: repeat `todo.md` to the model every so many steps. None turns that off.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class Workspace:
         self.limit = limit
         self.preview = limit // 8 if preview is None else preview
         self.recite_every = recite_every
-        with _explained("make the workspace", os.fspath(root)):
+        with _file_errors("make the workspace", os.fspath(root)):
             self.root = Path(os.path.realpath(os.path.expanduser(root)))
             self.root.mkdir(parents=True, exist_ok=True)
 
@@ -179,7 +179,7 @@ class Workspace:
         Args:
             path: The folder to list.
         """
-        with _explained("list", path):
+        with _file_errors("list", path):
             lines = (
                 f"{name} ({file.stat().st_size} bytes)" for name, file in self._folder.walk(path)
             )
@@ -197,7 +197,7 @@ class Workspace:
             == RESULTS
         ):
             raise MaskingError(f"{RESULTS}/ holds past results and is read-only. Use another path.")
-        with _explained("write", path):
+        with _file_errors("write", path):
             self._folder.write(path, content.encode())
         return f"Wrote {len(content)} characters to {path}."
 
@@ -221,7 +221,7 @@ class Workspace:
                 yield f"{name}, start={match.start() - len(before)}: {excerpt}"
 
     def _fit(self, lines: Iterable[str], narrower: str) -> str:
-        """Join as many lines as the context takes, so that they aren't sent to a file again."""
+        """Join as many lines as fit in `limit`. A longer result would itself be moved to a file."""
         text, room = "", self.limit - _NOTE_ROOM
         for line in lines:
             text += f"\n{line}" if text else line
@@ -243,7 +243,7 @@ def as_workspace(
 
 
 def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
-    """Raise unless the model can reach the files that its context will refer to."""
+    """Raise unless the catalog has the file tools, which the model needs for stored results."""
     for tool in workspace.tools:
         at = catalog.index.get(tool.__name__)
         listed = None if at is None else catalog.tools[at].parameters.get("properties", {})
@@ -255,28 +255,28 @@ def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
 
 
 def result_path(data: bytes, suffix: str = ".txt") -> str:
-    """Where a result is kept. That depends on its content alone, so forks and reruns agree."""
+    """The path for a result. It is a hash of the content, so forks and reruns get the same ids."""
     return f"{RESULTS}/{sha256(data).hexdigest()[:12]}{suffix}"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace `path` with `data`. Whenever the process dies, it holds the old bytes or the new."""
-    draft = path.with_name(f".{uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if path.is_file():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
-    """Word a failure without the workspace's location, which would end up in the context."""
+def _file_errors(verb: str, path: str) -> Iterator[None]:
+    """Raise file errors as `MaskingError`, without the absolute path, since the model reads it."""
     try:
         yield
     except UnicodeError:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from masking.choice import Choice
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
@@ -19,6 +19,7 @@ from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, is_u
 from masking.errors import MaskingError, did_you_mean
 from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
 from masking.formats.writer import delimiter
+from masking.schema.document import nests_deeper
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node
 from masking.tools.catalog import Catalog, prepare
@@ -102,7 +103,7 @@ class AllowedTools:
             return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
         for _, key in repeated.values():
             return reject("invalid_arguments", f"The key {key!r} is given more than once.")
-        if _nests_too_deeply(arguments):
+        if nests_deeper(arguments, _MAX_DEPTH - 1):
             return reject("invalid_arguments", f"The arguments nest over {_MAX_DEPTH} levels deep.")
         try:
             problem = catalog.problem(name, arguments, choice.narrow.get(name, {}))
@@ -114,15 +115,6 @@ class AllowedTools:
         arguments = catalog.with_digits(name, arguments, digits)
         original_name = catalog.tools[catalog.index[name]].original_name
         return ToolCall(written.id, name, original_name, arguments)
-
-
-def _nests_too_deeply(value: Any) -> bool:
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
-            return False
-    return True
 
 
 class CallParser(ABC):

@@ -1,4 +1,4 @@
-"""JSON Schema, from the document as given to one normal form, which all grammars are made from.
+"""JSON Schema: reading a document, and reducing it to the normal form that grammars are made from.
 
 document ──▶ Schema ──expansion──▶ branches ──normal──▶ shapes ──▶ an engine, or export
 (any draft)    └──▶ validation                (merged, closed, pruned)

@@ -1,4 +1,4 @@
-"""The branches of a schema: its alternatives, each of one JSON type, and set operations on them.
+"""Branches, the single-type alternatives of a schema, with intersection and difference.
 
 A branch is a shape whose children are not built yet. They are still lists of subschemas, to be
 expanded on demand, which is what lets recursive schemas be merged.
@@ -114,8 +114,8 @@ class LazyObject(Container):
     names: Terms = ()
     """What every key must meet, from `propertyNames`."""
     unless: tuple[Not, ...] = ()
-    """What `not`, `oneOf` and `if` exclude. It is taken away after the object is closed, as
-    little is then left to take: `{a}` and `{b}` overlap only while both allow other keys."""
+    """What `not`, `oneOf` and `if` exclude. It is subtracted after the object is closed, when
+    there is less to subtract: `{a}` and `{b}` overlap only while both allow other keys."""
     listed: tuple[str, ...] = ()
     """The keys that a closed object takes."""
     closes: bool = False
@@ -139,12 +139,12 @@ _C = TypeVar("_C", bound=Container)
 EVERYTHING: Union = (Choices((None, True, False)), Number(), String(), LazyArray(), LazyObject())
 
 
-def noted(branch: _B, origin: Origin) -> _B:
+def with_origin(branch: _B, origin: Origin) -> _B:
     return replace(branch, origin=branch.origin.joined(origin))
 
 
 def relaxing(branch: _B, *relaxed: Relaxed) -> _B:
-    return noted(branch, Origin(relaxed=relaxed))
+    return with_origin(branch, Origin(relaxed=relaxed))
 
 
 def non_closing_branch(branch: Branch, lists: bool) -> Branch:
@@ -236,7 +236,7 @@ def intersection(a: Branch, b: Branch) -> Branch | None:
 
 
 def widened(branches: Union, why: str) -> list[Branch]:
-    """One branch for each type, with what all of that type share. The choice is relaxed."""
+    """Merge the branches of each type into one that covers them, and mark the union as relaxed."""
     by_type = ([b for b in branches if type(b) is type(plain)] for plain in EVERYTHING)
     return [_widened(alike, why) if alike[1:] else alike[0] for alike in by_type if alike]
 
@@ -248,7 +248,7 @@ def _widened(alike: Union, why: str) -> Branch:
     wide = reduce(lambda a, b: _combined(a, b, widen=True), alike)
     if isinstance(wide, Number) and not wide.step:  # Only its step keeps an integer whole.
         wide = replace(wide, integer=False)
-    return noted(wide, Origin(relaxed=tuple(dict.fromkeys(relaxed)), widened=True))
+    return with_origin(wide, Origin(relaxed=tuple(dict.fromkeys(relaxed)), widened=True))
 
 
 def difference(kept: Branch, taken: Branch, place: Place) -> list[Branch] | None:
@@ -308,7 +308,7 @@ def _numbers(kept: Number, taken: Number) -> list[Branch] | None:
 
 
 def _failing(ours: Terms, theirs: Terms, place: Place) -> Not | None:
-    """The term for a child that meets `ours` and fails `theirs`, unless none can."""
+    """The term that makes a child under `ours` fail `theirs`, or None if it can't fail."""
     extra = tuple(term for term in theirs if term not in ours)
     return Not(extra, place) if extra and ours != (False,) else None
 

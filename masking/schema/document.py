@@ -1,4 +1,4 @@
-"""Reading a schema of any draft as draft 2020-12. A `$ref` is followed, but never fetched."""
+"""Reading a schema of any draft as draft 2020-12, within size limits. No `$ref` is fetched."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from masking.schema.patterns import pattern
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_NESTING = 256
-"""Of arrays and objects of any kind, as in a `default`. Much more overflows Python's stack."""
+"""Levels of any arrays and objects, as in a `default`. Many more overflow Python's stack."""
 _MAX_APPLIED = 20_000
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
@@ -80,7 +80,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-# Looking for a cycle doubles the time. Without that, one is met as nesting that never ends.
+# Checking for cycles doubles the time. Without the check, a cycle raises RecursionError.
 _encode = json.JSONEncoder(
     ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_dict
 ).encode
@@ -100,21 +100,13 @@ def serialised(document: Any) -> str:
         raise BadSchema("", f"it isn't JSON: {error}. Use plain JSON values.") from None
     if len(text) > MAX_BYTES // 4 and len(text.encode(errors="replace")) > MAX_BYTES:
         raise BadSchema("", "it is larger than the limit of 1 MB. Shorten it, or split the tool.")
-    if isinstance(plain, dict) and _deeper(plain, MAX_DEPTH, _subschemas):
+    if isinstance(plain, dict) and nests_deeper(plain, MAX_DEPTH, _subschemas):
         raise too_deep()
-    if isinstance(plain, dict | list) and _deeper(plain, MAX_NESTING, _containers):
+    if isinstance(plain, dict | list) and nests_deeper(plain, MAX_NESTING):
         raise BadSchema(
             "", f"a value in it nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
         )
     return text
-
-
-def _deeper(root: Any, limit: int, children: Callable[[Any], Iterable[Any]]) -> bool:
-    level = [root]
-    for _ in range(limit + 1):
-        if not (level := [child for each in level for child in children(each)]):
-            return False
-    return True
 
 
 def _subschemas(schema: Any) -> Iterable[Any]:
@@ -124,6 +116,17 @@ def _subschemas(schema: Any) -> Iterable[Any]:
 def _containers(value: Any) -> Iterable[Any]:
     inner = value.values() if isinstance(value, dict) else value
     return (each for each in inner if isinstance(each, dict | list))
+
+
+def nests_deeper(
+    root: Any, limit: int, children: Callable[[Any], Iterable[Any]] = _containers
+) -> bool:
+    """Whether more than `limit` levels lie below `root`: by default, of arrays and objects."""
+    level = [root]
+    for _ in range(limit + 1):
+        if not (level := [child for each in level for child in children(each)]):
+            return False
+    return True
 
 
 def read(document: str) -> Subschema:
@@ -139,7 +142,7 @@ def read(document: str) -> Subschema:
 
 
 def _cost(schema: Schema, costs: dict[Schema, int | None], depth: int) -> int:
-    """How many schemas validation applies to one value, which is endless in a `$ref` loop."""
+    """Count the subschemas that apply to one value. Raises for a `$ref` loop, or for too many."""
     if schema not in costs:
         if depth > 2 * MAX_DEPTH:  # A level may be a subschema and the target of its `$ref`.
             raise too_deep()
@@ -167,7 +170,7 @@ class _Reader:
         return _References(self.root)
 
     def schema(self, site: _Site, scope: _Scope) -> Subschema:
-        """The schema at `site`, which is filled in later, as it may lead back to itself."""
+        """The schema at `site`. It is empty until `fill`, so that a `$ref` can lead back to it."""
         if isinstance(site.value, bool):
             return site.value
         if not isinstance(site.value, dict):
@@ -246,7 +249,7 @@ def _check_patterns(schema: Schema) -> None:
 
 
 def _upgrade(schema: Schema) -> None:
-    """Respell the keywords of older drafts."""
+    """Rewrite the keywords of older drafts as those of 2020-12."""
     if "divisibleBy" in schema:
         schema["multipleOf"] = schema.pop("divisibleBy")
         schema.spelled["multipleOf"] = "divisibleBy"
@@ -271,7 +274,7 @@ def _upgrade(schema: Schema) -> None:
 
 
 def _allow_null(schema: Schema) -> None:
-    """OpenAPI's `nullable`, as its writers mean it: null, or what the rest says."""
+    """Rewrite OpenAPI's `nullable: true` as an `anyOf` of the rest of the schema and null."""
     rest = Schema(schema.pointer, schema)
     rest.spelled = schema.spelled
     schema.clear()
@@ -279,7 +282,7 @@ def _allow_null(schema: Schema) -> None:
 
 
 class _Site(NamedTuple):
-    """A schema where it stands in its document."""
+    """A raw subschema with its location: its JSON pointer, base URI and draft."""
 
     value: Any
     pointer: str
@@ -306,7 +309,7 @@ def _hides_siblings(schema: dict[str, Any], draft: int | None) -> bool:
 def _identifier(schema: dict[str, Any], draft: int | None) -> str:
     is_old = draft <= 4 if draft else "$id" not in schema
     identifier = schema.get("id" if is_old else "$id")
-    # A whole document keeps its name beside a `$ref`, or it couldn't be pasted into another.
+    # With `$schema`, the id counts even beside a `$ref`, so that documents can be embedded.
     hidden = _hides_siblings(schema, draft) and "$schema" not in schema
     return identifier if isinstance(identifier, str) and not hidden else ""
 

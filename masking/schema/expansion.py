@@ -30,9 +30,9 @@ from masking.schema.branches import (
     is_possible,
     non_closing,
     non_closing_branch,
-    noted,
     relaxing,
     widened,
+    with_origin,
 )
 from masking.schema.document import Schema, explodes
 from masking.schema.formats import IRREGULAR, format_pattern
@@ -42,7 +42,7 @@ from masking.schema.shapes import Choices, Number, Origin, Place, Scalar, String
 
 _MAX_BRANCHES = 64
 _MAX_PROBE = 3
-_SEARCH_COST = 100  # Of finding whether two languages share a string, in steps.
+_SEARCH_COST = 100  # The steps charged for testing whether two languages share a string.
 _TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
 _NO_COMPLEMENT = "excludes values that the mask can't tell apart"
 _ENDLESS = 1 << 24  # No turn is this long, so a greater upper bound never binds.
@@ -50,7 +50,7 @@ _ABOUT_OTHERS = ("additionalProperties", "patternProperties", "propertyNames")
 
 
 class Expander:
-    """The expansions of one document's subschemas, each made once.
+    """Expands the subschemas of one document, and caches the results.
 
     Args:
         budget: how many steps it may take before it raises.
@@ -76,7 +76,7 @@ class Expander:
         return self._known[terms]
 
     def settle(self, branch: LazyObject) -> Union:
-        """Apply the negations that an object has put off."""
+        """Subtract the negations that were deferred until the object was closed."""
         union: Union = [replace(branch, unless=())]
         for negation in branch.unless:
             union = self._subtract(union, negation)
@@ -104,7 +104,7 @@ class Expander:
         return union
 
     def _applied(self, schema: Schema) -> Iterator[Union]:
-        """The unions that a value must also be in."""
+        """A union for each `enum`, `allOf`, `anyOf` and like keyword. A value must be in all."""
         for keyword in ("enum", "const"):
             if keyword in schema:
                 yield _alternatives(schema, keyword, [_enumerated(schema, keyword)])
@@ -201,7 +201,7 @@ class Expander:
         return union
 
     def _excluding(self, union: Union, *negations: Not) -> Union:
-        """`union`, less what `negations` exclude. Objects put that off until `settle`."""
+        """`union`, less what `negations` exclude. For objects, that is deferred to `settle`."""
         objects = [s for s in union if isinstance(s, LazyObject)]
         rest: Union = [s for s in union if not isinstance(s, LazyObject)]
         for negation in negations if rest else ():
@@ -236,7 +236,9 @@ class Expander:
                     assert isinstance(way, LazyObject)
                     ways += self.settle(way)
         self.spend(len(ways))
-        return [noted(way, Origin(negations=(place,))) for way in ways if self._is_live(way, kept)]
+        return [
+            with_origin(way, Origin(negations=(place,))) for way in ways if self._is_live(way, kept)
+        ]
 
     def _is_live(self, way: Branch, before: Branch) -> bool:
         """False if `way` requires a key that its new clauses leave no value for."""
@@ -262,7 +264,7 @@ def _alternatives(schema: Schema, keyword: str, unions: Iterable[Union]) -> Unio
         if isinstance(branch, Choices) and not branch.origin.relaxed:
             values.setdefault(branch.integer, []).extend(branch.values)
         else:
-            rest.append(noted(branch, origin))
+            rest.append(with_origin(branch, origin))
     return [*(Choices(distinct(v), integer, origin) for integer, v in values.items()), *rest]
 
 
@@ -357,7 +359,7 @@ def _string(schema: Schema) -> String:
         if not given.exact:
             why = "has a part that the mask leaves out, such as a lookbehind or a back-reference"
             relaxed.append((Place.of(schema, "pattern"), why))
-    if defined := format_pattern(schema.get("format", "")):
+    if "format" in schema and (defined := format_pattern(schema["format"])):
         languages.append(defined.language)
     if schema.get("format") in IRREGULAR:
         relaxed.append((Place.of(schema, "format"), "is not a regular language"))
@@ -374,7 +376,7 @@ def _array(schema: Schema) -> LazyArray:
     low, high = _count(schema, "Items")
     origin, least = Origin((schema,)), 0
     if "contains" in schema:
-        origin = origin._replace(relaxed=origin.blame("is not counted", "maxContains"))
+        origin = Origin((schema,), relaxed=origin.blame("is not counted", "maxContains"))
         least = int(schema.get("minContains", 1))
     wanted = ((non_closing(schema["contains"], lists=True), least),) if least else ()
     unique = schema.get("uniqueItems", False)

@@ -79,7 +79,7 @@ def branches(schema: Json, definitions: Json) -> list[Json]:
 
 
 def unrolled(root: Json) -> Json:
-    """A plain schema without `$ref`. Where it would never end or grow too large, anything goes."""
+    """A plain schema with each `$ref` inlined. A cycle, or one too many, allows any value."""
     budget = count(_MOST_UNROLLED, -1)
 
     def unroll(schema: Json, path: tuple[str, ...]) -> Json:

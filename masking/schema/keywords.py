@@ -1,4 +1,4 @@
-"""What each keyword's value must be, and in which drafts it means anything.
+"""The keywords of JSON Schema: the value that each takes, and the drafts that have it.
 
 This stands in for the metaschemas, which take a hundred times longer to apply and don't allow
 the mix of drafts that generators write.
@@ -6,7 +6,8 @@ the mix of drafts that generators write.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 DRAFTS = {"draft-03": 3, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 19, "2020-12": 20}
@@ -37,7 +38,10 @@ def _is_map_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
-class Keyword(NamedTuple):
+@dataclass(frozen=True)
+class Keyword:
+    """A test of a keyword's value, and the first and last of `DRAFTS` that have the keyword."""
+
     expected: str
     test: Callable[[Any], bool]
     since: int = 3
@@ -61,7 +65,7 @@ _EXCLUSIVE = Keyword("a number", lambda value: isinstance(value, bool) or _is_nu
 
 KEYWORDS = {
     "type": _TYPES,
-    "disallow": _TYPES._replace(until=3),
+    "disallow": replace(_TYPES, until=3),
     "enum": Keyword("a list", _is(list)),
     "const": Keyword("a value", _is(object), since=6),
     "minimum": _NUMBER,
@@ -69,26 +73,26 @@ KEYWORDS = {
     "exclusiveMinimum": _EXCLUSIVE,
     "exclusiveMaximum": _EXCLUSIVE,
     "multipleOf": _STEP,
-    "divisibleBy": _STEP._replace(until=3),
+    "divisibleBy": replace(_STEP, until=3),
     "minLength": _COUNT,
     "maxLength": _COUNT,
     "pattern": _STRING,
     "format": _STRING,
     "items": _SOME,
-    "prefixItems": LIST._replace(since=20),
+    "prefixItems": replace(LIST, since=20),
     "additionalItems": ONE,
-    "unevaluatedItems": ONE._replace(since=19),
-    "contains": ONE._replace(since=6),
-    "minContains": _COUNT._replace(since=19),
-    "maxContains": _COUNT._replace(since=19),
+    "unevaluatedItems": replace(ONE, since=19),
+    "contains": replace(ONE, since=6),
+    "minContains": replace(_COUNT, since=19),
+    "maxContains": replace(_COUNT, since=19),
     "minItems": _COUNT,
     "maxItems": _COUNT,
     "uniqueItems": Keyword("true or false", _is(bool)),
     "properties": MAP,
     "patternProperties": MAP,
     "additionalProperties": ONE,
-    "unevaluatedProperties": ONE._replace(since=19),
-    "propertyNames": ONE._replace(since=6),
+    "unevaluatedProperties": replace(ONE, since=19),
+    "propertyNames": replace(ONE, since=6),
     "required": Keyword("a list of key names", _is_names),
     "minProperties": _COUNT,
     "maxProperties": _COUNT,
@@ -98,18 +102,18 @@ KEYWORDS = {
         until=7,
     ),
     "dependentRequired": Keyword("an object of lists of key names", _is_map_of(_is_names), 19),
-    "dependentSchemas": MAP._replace(since=19),
+    "dependentSchemas": replace(MAP, since=19),
     "allOf": LIST,
-    "extends": _SOME._replace(until=3),
+    "extends": replace(_SOME, until=3),
     "anyOf": LIST,
     "oneOf": LIST,
     "not": ONE,
-    "if": ONE._replace(since=7),
-    "then": ONE._replace(since=7),
-    "else": ONE._replace(since=7),
+    "if": replace(ONE, since=7),
+    "then": replace(ONE, since=7),
+    "else": replace(ONE, since=7),
     "$ref": _STRING,
-    "$dynamicRef": _STRING._replace(since=20),
-    "$recursiveRef": _STRING._replace(since=19, until=19),
+    "$dynamicRef": replace(_STRING, since=20),
+    "$recursiveRef": replace(_STRING, since=19, until=19),
 }
 _MAPS = {name for name, keyword in KEYWORDS.items() if keyword.test is MAP.test}
 MAPS = frozenset({*_MAPS, "dependencies", "$defs", "definitions"})

@@ -38,13 +38,13 @@ _FEW_NAMES, _MAX_REGIONS = 64, 24
 _MAX_SMALLEST = 1_000_000
 
 _Region: TypeAlias = tuple[Regular, Terms]
-"""Some names of keys that are not declared, and what their values must meet."""
+"""A language of undeclared keys, and the subschemas that their values must meet."""
 _Sizes: TypeAlias = dict[Node, float]
 """About how many characters each node's smallest value has, which is infinite if it has none."""
 
 
 class Normal(NamedTuple):
-    """The arguments of one tool."""
+    """The normal form of a tool's arguments, and the keywords that it doesn't enforce."""
 
     root: Node
     """Objects only, and at least one."""
@@ -78,7 +78,7 @@ class _Builder:
         self.nodes: dict[Terms, Node] = {}
         self.pending: list[tuple[Terms, int]] = []
         self.depth = 0
-        """Of the node that is being built. Nodes are built level by level."""
+        """The depth of the node that is being built. Nodes are built breadth-first."""
 
     def build(self, terms: Terms) -> Normal:
         root = Node()
@@ -115,7 +115,7 @@ class _Builder:
         if not isinstance(branch, LazyObject):
             return [branch]
         closes = (branch.closes or (top and branch.bare)) and not branch.opens
-        # A `minProperties` above the number of listed keys speaks of others, too.
+        # A `minProperties` above the number of listed keys implies other keys, so it stays open.
         if closes and not self.extra_keys and branch.low <= len(branch.listed):
             branch = branch.adding(Clause(dict.fromkeys(branch.listed, True), others=False))
         settled = self.expander.settle(branch) if branch.unless else [branch]
@@ -215,7 +215,7 @@ def _culprit(terms: Terms) -> Place:
 
 
 def _salvaged(shapes: list[Shape]) -> Object:
-    """Arguments that can at least be finished, so that the call is rejected with its reason."""
+    """For an unsatisfiable schema, an object that the model can finish. It is then rejected."""
     first = next((shape for shape in shapes if isinstance(shape, Object)), None)
     if first is None:
         return Object({}, frozenset(), (), 0, math.inf, Origin())
@@ -225,7 +225,7 @@ def _salvaged(shapes: list[Shape]) -> Object:
 
 
 def _regions(names: Regular, clauses: tuple[Clause, ...]) -> tuple[list[_Region], bool]:
-    """Sort `names` by the subschemas that apply to their values, and say whether that is exact."""
+    """Partition `names` by the subschemas for their values, and say whether that is exact."""
     found: list[_Region] = [(names, ())]
     exact = True
     for clause in clauses:

@@ -1,4 +1,4 @@
-"""A `pattern`: parsed as ECMA-262, then made a language for the mask and a search to validate."""
+"""ECMA-262 patterns, translated to a `Regular` for the mask and to `regex` for validation."""
 
 from __future__ import annotations
 
@@ -252,7 +252,7 @@ def _unrolled(item: Item) -> int:
 
 
 def _asserts(item: Item) -> bool:
-    """Whether the item looks at more than the characters that it takes."""
+    """Whether the item holds an anchor, a lookaround or a back-reference."""
     match item:
         case Group(opener, options):
             return opener in _LOOKAROUNDS or any(_asserts(i) for option in options for i in option)
@@ -262,19 +262,19 @@ def _asserts(item: Item) -> bool:
 
 
 def _translated(tree: Group) -> tuple[Regular, bool]:
-    """The strings in which the pattern matches, and whether there are no others among them."""
+    """The language of the strings that match, or a superset of it, and whether it is exact."""
     for counting in (True, False):
         translator = _Translator(counting)
         language = translator.search(tree)
         if language.size > _MAX_SIZE or language.depth > _MAX_NESTING:
             break
-        if not translator.counted or not regular.swells(language):
+        if not translator.counted or not regular.blows_up(language):
             return language, translator.exact
     return ANYTHING, False
 
 
 class _Rest(NamedTuple):
-    """What the rest of a pattern takes: at the string's start, where `^` holds, and later."""
+    """The language of the rest of a pattern: at the start, where `^` matches, and later."""
 
     first: Regular
     later: Regular
@@ -284,7 +284,7 @@ _FREE = _Rest(ANYTHING, ANYTHING)
 
 
 class _Translator:
-    """Works from right to left, so that a lookahead is an intersection with what follows."""
+    """Translates a pattern from right to left, so a lookahead intersects with what follows it."""
 
     def __init__(self, counting: bool) -> None:
         self.counting = counting
@@ -329,7 +329,7 @@ class _Translator:
         self.counted |= inner.counted
         if positive:
             return _Rest(*map(regular.both, rest, ahead))
-        if inner.exact:  # The complement of too much would be too little.
+        if inner.exact:  # The complement of a superset would ban valid strings.
             return _Rest(*map(regular.both, rest, map(regular.other_than, ahead)))
         return rest
 

@@ -21,7 +21,7 @@ Ranges: TypeAlias = tuple[tuple[int, int], ...]
 Op: TypeAlias = Literal["chars", "seq", "alt", "and", "not", "repeat"]
 
 UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
-_SEARCH_STEPS, _SWELL_STEPS = 300, 40
+_SEARCH_STEPS, _GROWTH_STEPS = 300, 40
 _MATCH_SECONDS = 0.5
 
 
@@ -227,9 +227,9 @@ def _leading(language: Regular) -> tuple[Regular, ...]:
 
 
 @lru_cache(maxsize=1 << 14)
-def _after(language: Regular, code: int) -> Regular:
-    """What may follow the first character, if that is `code`."""
-    rests = [_after(part, code) for part in _leading(language)]
+def _derivative(language: Regular, code: int) -> Regular:
+    """The derivative by the character `code`: what may follow it."""
+    rests = [_derivative(part, code) for part in _leading(language)]
     match language.op:
         case "chars":
             return EMPTY if any(a <= code <= b for a, b in language.ranges) else NOTHING
@@ -249,18 +249,18 @@ def _cuts(language: Regular) -> frozenset[int]:
 
 
 def moves(language: Regular) -> dict[Regular, Ranges]:
-    """What may follow the first character, and after which ones."""
+    """Each derivative of the language, with the characters that lead to it."""
     found: dict[Regular, list[tuple[int, int]]] = {}
     for first, end in pairwise(sorted(_cuts(language) | _cuts(CHARACTER))):
-        if first != 0xD800 and (rest := _after(language, first)) is not NOTHING:
+        if first != 0xD800 and (rest := _derivative(language, first)) is not NOTHING:
             found.setdefault(rest, []).append((first, end - 1))
     return {rest: merged(ranges) for rest, ranges in found.items()}
 
 
 @lru_cache(maxsize=1 << 10)
 def trail(language: Regular, text: str) -> tuple[Regular, ...]:
-    """What may follow each beginning of `text`, from the empty one to the whole."""
-    return tuple(accumulate(map(ord, text), _after, initial=language))
+    """The derivative by each prefix of `text`, from the empty one to the whole."""
+    return tuple(accumulate(map(ord, text), _derivative, initial=language))
 
 
 def contains(language: Regular, text: str) -> bool:
@@ -269,7 +269,7 @@ def contains(language: Regular, text: str) -> bool:
     for character in text:
         if language is ANYTHING or language is NOTHING:
             break
-        language = _after(language, ord(character))
+        language = _derivative(language, ord(character))
         if language.size > 100 and time.thread_time() > deadline:
             raise TimeoutError
     return language.nullable
@@ -292,10 +292,10 @@ def is_empty(language: Regular) -> bool:
     return False
 
 
-def swells(language: Regular) -> bool:
-    """Whether some text makes the expression grow and grow, as `(a{1,99}){1,99}` does."""
+def blows_up(language: Regular) -> bool:
+    """Whether the derivatives keep growing in size, as those of `(a{1,99}){1,99}` do."""
     state = language
-    for _ in range(_SWELL_STEPS):
+    for _ in range(_GROWTH_STEPS):
         state = max(moves(state), key=lambda rest: rest.size, default=NOTHING)
         if state.size > 10 * language.size + 400:
             return True

@@ -14,7 +14,7 @@ from masking.schema.document import Schema
 from masking.schema.regular import ANYTHING, Regular
 
 _T = TypeVar("_T")
-# `not: {minItems: 3}` is enforced as `maxItems: 2`. So to relax one of these relaxes negations too.
+# `not: {minItems: 3}` is enforced as `maxItems: 2`, so dropping one of these may drop a `not`.
 _NEGATED_INTO = {"maxLength", "maxItems", "maxProperties", "contains"}
 
 
@@ -24,7 +24,7 @@ def union(these: tuple[_T, ...], those: tuple[_T, ...]) -> tuple[_T, ...]:
 
 
 class Place(NamedTuple):
-    """A keyword in the document."""
+    """The location of a keyword in the schema as it was given."""
 
     pointer: str
     keyword: str
@@ -61,7 +61,7 @@ class Origin(NamedTuple):
         )
 
     def blame(self, why: str, *keywords: str) -> tuple[Relaxed, ...]:
-        """The places that go unenforced when a shape's `keywords` are dropped."""
+        """The keywords to report as not enforced when an engine drops this shape's `keywords`."""
         places = [
             Place.of(s, keyword) for s in self.schemas for keyword in keywords if keyword in s
         ]
@@ -104,7 +104,7 @@ class Choices:
 
 
 Bound: TypeAlias = tuple[float, int]
-"""A limit and a nudge: `(5, 1)` is just above 5 and `(5, -1)` just below, so bounds compare."""
+"""A number and an offset: `(5, 0)` is 5, `(5, 1)` just above it and `(5, -1)` just below it."""
 
 
 def exact(number: float) -> Fraction:
@@ -122,7 +122,7 @@ class Number:
     low: Bound = (-math.inf, 1)
     high: Bound = (math.inf, -1)
     step: Fraction | None = None
-    """What it is a multiple of, which is whole for an integer."""
+    """Its `multipleOf`. For an integer, that is a whole number."""
     integer: bool = False
     origin: Origin = NOWHERE
 
@@ -177,7 +177,7 @@ class Array:
     high: float
     unique: bool
     wanted: tuple[Node, int] | None
-    """What some items must be, and how many. Only an array without a prefix has it."""
+    """The schema of `contains`, and `minContains`. Only an array without a prefix has them."""
     origin: Origin
 
     def item(self, index: int) -> Node:
@@ -222,7 +222,7 @@ Shape: TypeAlias = Choices | Number | String | Array | Object
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """The values that may stand in one place. With no shape, none may."""
+    """A schema in normal form: the union of its shapes. With no shape, no value is valid."""
 
     shapes: list[Shape] = field(default_factory=list)
     free: bool = False

@@ -1,8 +1,8 @@
-"""Validating a value with jsonschema, in bounded time.
+"""Checking a value that the model wrote against its schema, in bounded time.
 
-The keywords that match patterns are ours: jsonschema's use `re`, which can't be interrupted and
-doesn't read ECMA's dialect. So are those that it checks in quadratic time, and those whose meaning
-depends on the draft.
+jsonschema does most of it. We replace the keywords that match patterns, since `re` can't be
+interrupted and doesn't read ECMA's dialect, those that it checks in quadratic time, and those whose
+meaning depends on the draft. Closed objects and exact numbers are checked on the normal form.
 """
 
 from __future__ import annotations
@@ -47,18 +47,18 @@ def pointer(path: Any) -> str:
     return "".join(f"/{escaped(str(step))}" for step in path)
 
 
-def _tick() -> None:
+def _check_deadline() -> None:
     if time.thread_time() > _deadline.get():
         raise TimeoutError
 
 
 def _search(source: str, text: str) -> bool:
-    _tick()
+    _check_deadline()
     return pattern(source).search(text)
 
 
 def _all_of(validator: Any, schemas: list[Subschema], value: Any, _: Schema) -> _Errors:
-    _tick()  # Every `$ref` comes through here.
+    _check_deadline()  # Every `$ref` comes through here.
     for schema in schemas:
         yield from validator.descend(value, schema)
 
@@ -150,7 +150,7 @@ def _declared(schema: Schema, value: dict[str, Any]) -> set[str]:
 
 
 def _evaluated(validator: Any, schema: Schema, value: Any) -> set[Any]:
-    """The keys or indices that the schema, or a subschema that the value passes, speaks of."""
+    """The keys or indices that count as evaluated for `unevaluatedProperties` or `-Items`."""
 
     def passes(inner: Subschema, tested: Any = value) -> bool:
         return next(validator.descend(tested, inner), None) is None
@@ -193,12 +193,18 @@ _Validator: Any = validators.extend(  # type: ignore[no-untyped-call]
 
 
 def unlisted_key(root: Node, arguments: dict[str, Any]) -> Path | None:
-    """The path to a key of valid `arguments` that its closed object doesn't list, or None."""
+    """The path to a key that a closed object doesn't list, in otherwise valid `arguments`.
+
+    It is empty if each key is listed, but by different branches. None means that all is well.
+    """
     return _Walk().node(root, arguments, branching=False)
 
 
 class _Walk:
-    """Finds the path to what doesn't fit. Scalars are checked only if `branching`: in a union."""
+    """Matches a value against the normal form, and returns the path to a mismatch or None.
+
+    Scalars are valid already, so they are tested only to tell a union's branches apart.
+    """
 
     def __init__(self) -> None:
         self.known: dict[tuple[Node, int, bool], Path | None] = {}
@@ -239,10 +245,10 @@ def _best(paths: list[Path | None]) -> Path | None:
 
 
 def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
-    """`value`, with such numbers as text wherever the schema takes text only if it is a number.
+    """Replace each float that lost digits by its text, where the schema takes numeric strings.
 
     Args:
-        nodes: what may stand in the place of `value`.
+        nodes: the schemas of `value`, such as that of a `Decimal` parameter.
         written: the same value, with each float as the text that it was read from.
     """
     shapes = [shape for node in nodes if not node.free for shape in node.shapes]
@@ -269,7 +275,7 @@ def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
 
 
 def _exact_spellings(value: float, written: str) -> Iterator[str]:
-    """`written`, if `value` lost digits, and then without its exponent, for pydantic 2.12."""
+    """If `value` lost digits: `written`, then the same with no exponent, for pydantic 2.12."""
     exponent = written.lower().partition("e")[2]
     if len(exponent) < 9 and Decimal(written) != Decimal(repr(value)):  # Decimal has limits too.
         yield written

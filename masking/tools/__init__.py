@@ -1,1 +1,1 @@
-"""What may be called: definitions, the catalog and schemas."""
+"""Tools: reading their definitions, the catalog, search, and running Python functions."""

@@ -1,4 +1,4 @@
-"""The tools that may be called, and the validation of a call to one."""
+"""The catalog of tools: selecting some by name or glob, and validating a call to one."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Tool:
     """The name without the prefix that `load_tools` added."""
     description: str
     document: str
-    """The schema of the arguments as JSON text, which is all that an unused tool costs."""
+    """The schema of the arguments as JSON text. It is parsed only once the tool is used."""
     source: str | None = None
     """The file that it came from, for errors."""
 
@@ -63,7 +63,7 @@ class Gap:
 
 
 def gaps_of(tool: Tool, relaxed: Iterable[Relaxed]) -> list[Gap]:
-    """Each relaxed keyword once, with all its reasons, in the order of their pointers."""
+    """A gap for each keyword that isn't enforced and each reason, sorted by JSON pointer."""
     return [
         Gap(tool.name, place.pointer, place.keyword, f"{place.keyword} {why}")
         for place, why in sorted(set(relaxed))
@@ -71,7 +71,7 @@ def gaps_of(tool: Tool, relaxed: Iterable[Relaxed]) -> list[Gap]:
 
 
 def unenforced(tool: Tool, why: str) -> Gap:
-    """The gap that is a tool's whole schema."""
+    """The gap for a tool whose schema isn't enforced at all."""
     return Gap(tool.name, "", "*", f"no keyword is enforced, since {why}: any JSON object passes")
 
 
@@ -85,7 +85,7 @@ class Prepared(NamedTuple):
 
 def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared:
     """Validate the tool's schema and `narrow`, which is `{argument: schema}`, and merge them."""
-    with _naming(tool):
+    with _schema_errors(tool):
         return _prepare(tool.document, json.dumps(narrow), extra_keys)
 
 
@@ -111,16 +111,17 @@ def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool)
 
 
 @contextmanager
-def _naming(tool: Tool) -> Iterator[None]:
+def _schema_errors(tool: Tool) -> Iterator[None]:
+    """Raise a bad schema as a `MaskingError` that names the tool and its file."""
     try:
         yield
     except (BadSchema, RecursionError) as error:
-        where = subject(tool.name, tool.source)
+        where = label(tool.name, tool.source)
         why = error if isinstance(error, BadSchema) else too_deep()
         raise MaskingError(f"{where} has a schema that can't be used: {why}") from None
 
 
-def subject(name: str, source: str | None) -> str:
+def label(name: str, source: str | None) -> str:
     """How an error names a tool."""
     return f"{source}: tool {name!r}" if source else f"Tool {name!r}"
 
@@ -146,7 +147,7 @@ class Catalog:
         self._order = np.array([self.index[name] for name in self._sorted])
 
     def select(self, choice: Choice) -> NDArray[np.bool_]:
-        """One flag per tool, in catalog order."""
+        """Whether the choice allows each tool, in catalog order."""
         selected = np.full(len(self.names), choice.mode != "none" and not choice.patterns)
         self._flag(selected, choice.patterns, True)
         self._flag(selected, choice.deny, False)
@@ -190,7 +191,7 @@ class Catalog:
         return f"{where}{path[-1]!r} is not a key that the schema lists"
 
     def with_digits(self, name: str, arguments: dict[str, Any], written: Any) -> dict[str, Any]:
-        """Valid `arguments`, with a number that lost digits as text, where the tool takes that.
+        """Valid `arguments`, with each number too precise for a float as text, if the tool allows.
 
         `written` is the same object with each float as its JSON text.
         """

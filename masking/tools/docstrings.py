@@ -1,4 +1,4 @@
-"""A docstring, split into what it says of the tool and what it says of each argument."""
+"""Splitting a docstring into the tool's description and each argument's description."""
 
 import re
 
@@ -9,7 +9,7 @@ _ARGUMENTS = r"(?:(?:Keyword|Other) )?(?:Args|Arguments|Parameters|Params)|Kwarg
 _RESULTS = r"Returns?|Yields?|Raises?|Exceptions|Except"
 _TITLE = rf"^(?:(?P<arguments>{_ARGUMENTS})|{_RESULTS})"
 _INDENTED = r"(?:\n(?:[ \t].*|(?=\n)))*"
-# After an empty line, words at the margin that are no entry of NumPy's, such as `city : str`.
+# Prose that ends a NumPy section: unindented, after an empty line, and unlike `city : str`.
 _PROSE = r"\n\n(?![\w*, ]+ :)\S+ .*(?!.*\n[ \t]+\S)"
 _FIELD = r"(?:(?P<arguments>param(?:eter)?|arg(?:ument)?|key(?:word)?|attribute|[ic]?var)|"
 _FIELD += r"r?type|vartype|returns?|yields?|raises?|except(?:ion)?)\b[^:\n]*:.*"

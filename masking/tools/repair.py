@@ -1,4 +1,4 @@
-"""Mending what real servers and SDKs send in place of JSON Schema, where its meaning is plain."""
+"""Repairing common mistakes in the schemas that servers and SDKs send, if the intent is clear."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _SNAKE_CASE = {re.sub("[A-Z]", r"_\g<0>", name).lower(): name for name in KEYWOR
 _BOUND = re.compile("(min|max)(imum|Items|Length|Properties)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?")
 _REFERENCE = re.compile(r'"\$ref": "([^"]*)"')
-# What generators write about a schema. Any of these words can be an argument's name too.
+# Keys that schema generators add as annotations. Each could also be the name of an argument.
 _ANNOTATIONS = frozenset(
     {
         *("default", "example", "examples", "contentSchema", "definitions", "defs", "returns"),
@@ -40,7 +40,7 @@ def repair(schema: Any) -> Any:
     """Correct a tool's schema in place, and return it."""
     if isinstance(schema, dict):
         steps = {step for ref in _REFERENCE.findall(json.dumps(schema)) for step in ref.split("/")}
-        _gather_properties(schema)
+        _wrap_properties(schema)
         pending = [schema]
         while pending:
             _repair_one(each := pending.pop(), steps)
@@ -56,22 +56,25 @@ def names_its_keys(schema: Mapping[str, Any]) -> bool:
     )
 
 
-def unread_keys(schema: Mapping[str, Any]) -> list[str]:
-    """In a schema that names no arguments, the keys that may have been meant to."""
-    if "properties" in schema or names_its_keys(schema) or _loose_arguments(schema):
+def unknown_keys(schema: Mapping[str, Any]) -> list[str]:
+    """If a schema names no arguments, its keys that are no keywords and may be a mistake."""
+    if "properties" in schema or names_its_keys(schema) or _bare_properties(schema):
         return []
     texts = ("title", "description", "id", "name", "contentEncoding", "contentMediaType")
     known = (*KEYWORDS, *_SNAKE_CASE, *_ANNOTATIONS, *texts)
     return [
         key
         for key, value in schema.items()
-        if isinstance(value, str | list | Mapping) and value and key not in known and _is_free(key)
+        if isinstance(value, str | list | Mapping)
+        and value
+        and key not in known
+        and _could_be_name(key)
     ]
 
 
-def _gather_properties(schema: dict[str, Any]) -> None:
+def _wrap_properties(schema: dict[str, Any]) -> None:
     """Read `{"city": {"type": "string"}}` as the properties that it was meant to be."""
-    if loose := _loose_arguments(schema):
+    if loose := _bare_properties(schema):
         values = {key: schema.pop(key) for key in loose}
         schema["type"] = "object"
         schema["properties"] = {
@@ -79,12 +82,14 @@ def _gather_properties(schema: dict[str, Any]) -> None:
         }
 
 
-def _loose_arguments(schema: Mapping[str, Any]) -> list[str]:
-    """The keys of a schema that is only a map of properties. A valid schema has none."""
+def _bare_properties(schema: Mapping[str, Any]) -> list[str]:
+    """The argument names, if `schema` is a bare map of properties in place of a schema."""
     if names_its_keys(schema):
         return []
-    loose = [key for key, value in schema.items() if _is_free(key) and _is_argument(key, value)]
-    # An argument may be named `items` or `format`. Only the latter can't be read as the keyword.
+    loose = [
+        key for key, value in schema.items() if _could_be_name(key) and _is_argument(key, value)
+    ]
+    # `items` with a schema may be the keyword. `format` with a schema can only be an argument.
     sure = [key for key in loose if not (key in KEYWORDS and KEYWORDS[key].test(schema[key]))]
     if isinstance(schema.get("type"), str):
         sure = [key for key in sure if key not in _ANNOTATIONS]
@@ -93,7 +98,7 @@ def _loose_arguments(schema: Mapping[str, Any]) -> list[str]:
     return loose
 
 
-def _is_free(key: object) -> bool:
+def _could_be_name(key: object) -> bool:
     return isinstance(key, str) and not key.startswith(("$", "x-"))
 
 
@@ -108,7 +113,7 @@ def _is_argument(key: str, value: Any) -> bool:
 
 
 def _repair_one(schema: dict[str, Any], steps: set[str]) -> None:
-    """`steps` are the keys that some `$ref` leads through, which must keep their names."""
+    """Repair one subschema. `steps` are the keys in `$ref` paths, which must keep their names."""
     # A dumped SDK object has a null for each field that isn't set, `default` among them.
     if any(schema[key] is None and key != "const" for key in KEYWORDS.keys() & schema.keys()):
         for key in [key for key, value in schema.items() if value is None]:
@@ -126,7 +131,7 @@ def _repair_one(schema: dict[str, Any], steps: set[str]) -> None:
         else:
             schema["type"] = names if isinstance(written, list) else names[0]
     for key in [key for key in schema if "_" in key and key in _SNAKE_CASE and key not in steps]:
-        # Under this spelling any value is valid, as an annotation. It mustn't become an error.
+        # `min_items` is an annotation, so any value is valid. Don't rename it into an error.
         name = _SNAKE_CASE[key]
         if name not in schema and KEYWORDS[name].test(_as_number(schema[key])):
             schema[name] = schema.pop(key)
@@ -154,7 +159,7 @@ def _as_number(value: Any) -> Any:
 
 
 def _lift_required(schema: dict[str, Any]) -> None:
-    """Draft 3, and many people since, say `"required": true` on the property itself."""
+    """Move a property's own `"required": true`, as in draft 3, into its object's list."""
     properties = schema.get("properties")
     for key, inner in properties.items() if isinstance(properties, dict) else ():
         if isinstance(inner, dict) and isinstance(inner.get("required"), bool):

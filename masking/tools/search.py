@@ -21,12 +21,12 @@ _STOPWORDS = frozenset(STOPWORDS_EN)
 
 
 class Index:
-    """The words of each tool's name, description and arguments."""
+    """A BM25 index of each tool's name, description and arguments."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._names = [tool.name for tool in tools]
         self._bm25 = bm25s.BM25()
-        # The library needs a word in each document. No text has a space as one.
+        # bm25s fails on an empty document, so it gets a word that no query can contain.
         documents = [_words(" ".join(_texts(tool))) or [" "] for tool in tools]
         self._bm25.index(documents, show_progress=False)
 
@@ -56,5 +56,5 @@ def _words(text: str) -> list[str]:
     words = _WORD.findall(text)
     parts = [part for word in words if _CAMEL_CASE.search(word) for part in _CAMEL_CASE.split(word)]
     folded = [word for word in map(str.casefold, words + parts) if word not in _STOPWORDS]
-    stems: list[str] = Stemmer("english").stemWords(folded)  # One can't be shared by threads.
+    stems: list[str] = Stemmer("english").stemWords(folded)  # A stemmer isn't thread-safe.
     return stems

@@ -32,13 +32,13 @@ UNREADABLE = (PydanticUserError, NameError, TypeError, ValueError)
 _Kind = inspect.Parameter
 _HEX = "[0-9a-f]"
 _DECIMAL = r"^-?\d+(\.\d+)?([eE][+-]?\d{1,3})?$"
-# A key is always text, and these are the texts from which pydantic makes each type.
+# JSON keys are strings. These patterns match the ones that pydantic converts to each type.
 _KEYS = {"int": r"^-?\d+$", "float": _DECIMAL, "decimal": _DECIMAL, "bool": "^(true|false)$"}
 _NAIVE_DATETIME = rf"^{DATE}T([01]\d|2[0-3]):[0-5]\d:[0-5]\d$"
 
 
 class Signature:
-    """What a call's arguments can fill in a callable: no `*args`, and nothing that is bound."""
+    """The parameters of a callable that a tool call can fill: those that no `partial` binds."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.layers = list(_layers(function))
@@ -56,7 +56,7 @@ class Signature:
         self.parameters = [p for p in whole.values() if p.name not in keywords]
 
     def typed(self, *, lenient: bool = False) -> Any:
-        """What pydantic reads: a class itself, or a function that returns its keyword arguments.
+        """A type for `TypeAdapter`: the class itself, or a stub function with these parameters.
 
         With `lenient`, a parameter whose type can't be read takes any value.
         """
@@ -75,7 +75,7 @@ class Signature:
             if lenient and not self._is_readable(parameter):
                 parameter = parameter.replace(annotation=Any)
             parameters.append(parameter)
-        return self._stand_in(parameters)
+        return self._stub(parameters)
 
     @property
     def is_record(self) -> bool:
@@ -85,24 +85,26 @@ class Signature:
 
     def _is_readable(self, parameter: inspect.Parameter) -> bool:
         with suppress(*UNREADABLE):
-            return bool(TypeAdapter(self._stand_in([parameter])))
+            return bool(TypeAdapter(self._stub([parameter])))
         return False
 
-    def _stand_in(self, parameters: list[inspect.Parameter]) -> Any:
-        def stand_in(**arguments: Any) -> dict[str, Any]:
+    def _stub(self, parameters: list[inspect.Parameter]) -> Any:
+        """A function with these parameters, which returns its arguments as a dict."""
+
+        def stub(**arguments: Any) -> dict[str, Any]:
             return arguments
 
         # Only these hints are resolved, so a return type may be anything, or not imported at all.
-        stand_in.__annotations__ = {
+        stub.__annotations__ = {
             p.name: Any if p.annotation is p.empty else p.annotation for p in parameters
         }
         module = vars(inspect.getmodule(self.inner) or inspect)
         scope = getattr(inspect.unwrap(self.inner), "__globals__", module)
-        hints = get_type_hints(stand_in, scope, include_extras=True)
-        stand_in.__annotations__ = {name: self._unbound(hint) for name, hint in hints.items()}
-        stand_in.__name__ = stand_in.__qualname__ = name_of(self.inner)  # For pydantic's errors.
-        stand_in.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return stand_in
+        hints = get_type_hints(stub, scope, include_extras=True)
+        stub.__annotations__ = {name: self._unbound(hint) for name, hint in hints.items()}
+        stub.__name__ = stub.__qualname__ = name_of(self.inner)  # For pydantic's errors.
+        stub.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return stub
 
     def _unbound(self, hint: Any) -> Any:
         """`Unpack[SomeTypedDict]` without the keys that are bound."""
@@ -118,7 +120,7 @@ class Signature:
 
 
 def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """A callable, and what is inside it down to the function of its innermost partial."""
+    """A callable, each `partial` that it wraps, and the function of the innermost one."""
     yield function
     inside = inspect.unwrap(function, stop=lambda layer: isinstance(layer, partial))
     if isinstance(inside, partial):
@@ -171,11 +173,11 @@ def describe(source: Callable[..., Any], name: str = "") -> dict[str, Any]:
 
 
 def _docstring(signature: Signature) -> str:
-    """That of the outermost layer that has its own. A partial inherits its class's."""
+    """The outermost docstring, skipping the one that a `partial` inherits from its class."""
     for layer in signature.layers[:-1]:
         if (text := layer.__doc__) and text != partial.__doc__:
             return inspect.cleandoc(text)
-    if inspect.isclass(signature.inner):  # Without one, these get a summary of their signature.
+    if inspect.isclass(signature.inner):  # A named tuple's default docstring is its signature.
         text = inspect.cleandoc(signature.inner.__doc__ or "")
         return "" if text.startswith(f"{signature.inner.__name__}(") else text
     return inspect.getdoc(signature.inner) or ""

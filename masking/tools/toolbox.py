@@ -1,4 +1,4 @@
-"""Finding the Python callable for a call, and handing it the arguments in its own types."""
+"""Finding the Python function for a call, and converting the arguments to its parameters' types."""
 
 import inspect
 import json
@@ -12,8 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from masking.errors import MaskingError, did_you_mean
 from masking.tools.catalog import Tool
+from masking.tools.definitions import object_fields
 from masking.tools.signatures import UNREADABLE, Signature, name_of
-from masking.tools.sources import object_fields
 from masking.turn import ToolCall
 
 _Callable: TypeAlias = Callable[..., Any]
@@ -84,7 +84,7 @@ async def _collect(items: AsyncIterator[object]) -> list[object]:
 
 
 def _runner(tool: Any) -> _Runner:
-    """JSON has no dates, enums or models, so a function that asks for them gets them made."""
+    """Wrap a tool so that its JSON arguments become the dates, enums and models that it takes."""
     if not callable(tool):  # LangChain's tools convert their arguments themselves.
         only_async = getattr(tool, "coroutine", None) and not getattr(tool, "func", None)
         invoke: _Runner = tool.ainvoke if only_async else tool.invoke
@@ -109,7 +109,7 @@ def _runner(tool: Any) -> _Runner:
 
 
 def _convert(adapter: TypeAdapter[Any], arguments: dict[str, Any]) -> Any:
-    """As Python values first, where `str | Path` stays a str. A strict type takes only JSON."""
+    """Validate in Python mode, which keeps a `str | Path` a str. Strict types need JSON mode."""
     try:
         return adapter.validate_python(arguments)
     except ValidationError:

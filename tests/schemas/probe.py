@@ -3,18 +3,27 @@
 import json
 import random
 import re
+from functools import cached_property
 
 import numpy as np
 
+from masking import Choice, ToolMask, load_tools
 from masking.constraint.automaton import make_engine
 from masking.constraint.segments import Delimiters
 from masking.formats.call_format import HERMES_TAGS
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Catalog
-from masking.tools.definitions import as_tools
 from tests import support
+from tests.drive import turn_ids
 
 SURROUND = Delimiters(" ", "}\n</tool_call>", ('\n<tool_call>\n{"name":',))
+
+
+def rejection(mask, name, arguments, choice="auto"):
+    """Why a mask on the `bytes` tokenizer rejects this call, or None if it hands the call out."""
+    body = json.dumps({"name": name, "arguments": arguments})
+    prompt, ids = turn_ids(mask, support.tokenizer("bytes"), f"<tool_call>\n{body}\n</tool_call>")
+    turn = mask.parse(prompt + ids, choice)
+    return None if turn.calls else turn.rejected[0].message
 
 
 class Probe:
@@ -27,14 +36,19 @@ class Probe:
         extra_keys=False,
         narrow=None,
     ):
-        (self.tool,), self.narrow = as_tools({"name": "t", "parameters": schema}), narrow or {}
+        (self.tool,), self.narrow = load_tools({"name": "t", "parameters": schema}), narrow or {}
         self.vocabulary = Vocabulary.of(support.tokenizer(kind), HERMES_TAGS)
-        self.catalog = Catalog([self.tool], extra_keys=extra_keys)
+        self.extra_keys = extra_keys
         engine = make_engine(
             engine, self.vocabulary, SURROUND, key_order=key_order, extra_keys=extra_keys
         )
         self.gaps = engine.gaps(self.tool)
         self.grammar = engine.compile(self.tool, self.narrow)
+
+    @cached_property
+    def mask(self):
+        tokenizer = support.tokenizer("bytes")
+        return ToolMask(tokenizer, self.tool, extra_keys=self.extra_keys, engine=None)
 
     def ids(self, text):
         return self.vocabulary.encode((SURROUND.before + text + SURROUND.after).encode())
@@ -51,7 +65,7 @@ class Probe:
         return self.passes_text(json.dumps(arguments, ensure_ascii=False))
 
     def problem(self, arguments):
-        return self.catalog.problem("t", arguments, self.narrow)
+        return rejection(self.mask, "t", arguments, Choice.auto(narrow={"t": self.narrow}))
 
     def allowed(self, matcher):
         bits = np.unpackbits(np.frombuffer(matcher.bitmask(), np.uint8), bitorder="little")

@@ -6,8 +6,7 @@ import socket
 
 import pytest
 
-from masking import Choice, MaskingError, ToolMask
-from masking.tools.catalog import Catalog, Tool
+from masking import Choice, MaskingError, ToolMask, load_tools
 from tests import support
 from tests.drive import passes, random_walk, turn_ids
 from tests.schemas.probe import Argument, Probe
@@ -54,15 +53,17 @@ def mask_of(*tools, **options):
         ({"allOf": [{"$ref": "#/properties/v"}]}, "", "$ref loop"),
     ],
 )
-def test_the_error_names_the_file_the_tool_and_the_path(schema, pointer, cause, monkeypatch):
+def test_the_error_names_the_file_the_tool_and_the_path(
+    schema, pointer, cause, monkeypatch, tmp_path
+):
     monkeypatch.setattr(socket, "socket", None)
-    document = json.dumps({"properties": {"v": schema}})
-    mask = mask_of(Tool("bad", "bad", "", document, "a.json"), tool("good"))
+    (path := tmp_path / "a.json").write_text(json.dumps(tool("bad", {"v": schema})))
+    mask = mask_of(*load_tools(path), tool("good"))
     assert passes(mask, support.tokenizer("bytes"), "required", call("good", {}))
     with pytest.raises(MaskingError) as raised:
         mask.check()
     message = str(raised.value)
-    assert message.startswith("a.json: tool 'bad'") and "\n" not in message
+    assert message.startswith(f"{path}: tool 'bad'") and "\n" not in message
     assert f"at /properties/v{pointer}" in message and cause in message
 
 
@@ -122,16 +123,17 @@ def test_a_grammar_that_would_overflow_the_engines_stack_is_not_given_to_it():
     assert probe.takes([1]) and not probe.accepts(["a"])
 
 
-def test_catalog_limits():
-    tools = [Tool(f"t{i}", f"t{i}", "", "{}", f"{i}.json") for i in range(10_001)]
-    assert len(Catalog(tools[1:]).names) == 10_000
+def test_catalog_limits(tmp_path):
+    (path := tmp_path / "0.json").write_text(json.dumps([{"name": f"t{i}"} for i in range(10_001)]))
+    tools = load_tools(path)
+    assert "10000 tools" in repr(mask_of(*tools[1:]))
     for bad, cause in [
         (tools, "10,000"),
         ([], "empty"),
         (tools[:2] * 2, r"duplicate.*'t0'.*0\.json"),
     ]:
         with pytest.raises(MaskingError, match=cause):
-            Catalog(bad)
+            mask_of(*bad)
 
 
 def test_validation_does_not_hang():

@@ -1,5 +1,6 @@
 """Validation: each draft by its own rules, and in time that grows with the value."""
 
+import cProfile
 import random
 
 import pytest
@@ -69,23 +70,20 @@ def test_items_are_compared_as_json_compares_them(items, unique):
     assert Argument({"uniqueItems": True}).accepts(items) == unique
 
 
-class Counted(str):
-    """A string that counts how often it is compared."""
-
-    comparisons = 0
-    __hash__ = str.__hash__
-
-    def __eq__(self, other):
-        Counted.comparisons += 1
-        return str.__eq__(self, other)
-
-
 @pytest.mark.parametrize(
     "schema",
-    [{"uniqueItems": True}, {"items": {"properties": {"a": {"enum": [*map(str, range(300))]}}}}],
+    [
+        lambda n: {"uniqueItems": True},
+        lambda n: {"items": {"properties": {"a": {"enum": [*map(str, range(n))]}}}},
+    ],
     ids=["uniqueItems", "enum"],
 )
 def test_a_long_array_is_not_compared_in_pairs(schema):
-    probe, Counted.comparisons = Argument(schema), 0
-    assert probe.accepts([{"a": Counted(n)} for n in range(300)])
-    assert Counted.comparisons < 5 * 300
+    def function_calls(n):
+        probe = Argument(schema(n))
+        assert probe.accepts([])
+        with cProfile.Profile() as profile:
+            assert probe.accepts([{"a": str(i)} for i in range(n)])
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert function_calls(800) < 5 * function_calls(200)

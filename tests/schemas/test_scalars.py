@@ -12,8 +12,6 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
-from masking.schema.formats import _SOURCES
-from masking.schema.patterns import pattern
 from tests import strategies, support
 from tests.drive import random_walk
 from tests.schemas.probe import Argument
@@ -144,9 +142,10 @@ def test_another_dialect_is_relaxed_and_validated():
     assert probe.takes("YES") and probe.accepts("YES") and not probe.accepts("no")
 
 
-def test_long_repeats_are_kept_unless_they_swell():
-    assert pattern(r"^([a-z]{1,63}\.){1,20}$").exact and pattern("[a-z]{1,255}").exact
-    assert not pattern("^(a{1,99}){1,99}$").exact
+def test_long_repeats_are_kept_unless_they_blow_up():
+    sources = r"^([a-z]{1,63}\.){1,20}$", "[a-z]{1,255}", "^(a{1,99}){1,99}$"
+    gaps = [Argument({"type": "string", "pattern": source}).gaps for source in sources]
+    assert [[gap.keyword for gap in each] for each in gaps] == [[], [], ["pattern"]]
 
 
 FORMATS = {
@@ -173,7 +172,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("name", _SOURCES)
+@pytest.mark.parametrize("name", FORMATS)
 def test_formats(name):
     schema = {"type": "string", "format": name}
     (good, bad), probe = FORMATS[name], Argument(schema)

@@ -1,4 +1,5 @@
 import copy
+import json
 import warnings
 from contextlib import suppress
 from functools import reduce
@@ -9,15 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp import types
 
-from masking.errors import MaskingError
-from masking.schema.document import serialised
-from masking.tools.catalog import Tool, prepare
-from masking.tools.definitions import as_tools
-from masking.tools.sources import ARGUMENTS, LISTS, WRAPPERS
+from masking import MaskingError, ToolMask, load_tools
+from tests import support
 
 SCHEMA = {"type": "object", "properties": {"url": {"type": "string"}}, "required": ["url"]}
-OPEN = Tool("open", "open", "Opens.", serialised(SCHEMA))
 NAMED = {"name": "open", "description": "Opens."}
+(OPEN,) = load_tools({**NAMED, "parameters": SCHEMA})
 MCP = {**NAMED, "inputSchema": SCHEMA, "outputSchema": {"type": "object", "properties": {}}}
 SDK = types.Tool.model_validate(MCP)
 DEFINITIONS = {
@@ -45,7 +43,7 @@ DEFINITIONS = {
     "an empty schema first": {**NAMED, "parameters": {}, "inputSchema": SCHEMA},
     "the same schema twice": {**NAMED, "parameters": SCHEMA, "inputSchema": SCHEMA},
     "a wrapped schema": {**NAMED, "parameters": {"jsonSchema": SCHEMA}},
-    "Bedrock's schema as text": {**NAMED, "inputSchema": {"json": serialised(SCHEMA)}},
+    "Bedrock's schema as text": {**NAMED, "inputSchema": {"json": json.dumps(SCHEMA)}},
     "desc": {"name": "open", "desc": "Opens.", "parameters": SCHEMA},
     "description outside": {
         "description": "Opens.",
@@ -78,18 +76,20 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.mark.parametrize("definition", DEFINITIONS.values(), ids=DEFINITIONS)
 def test_every_shape_gives_the_same_tool(definition):
-    assert as_tools([definition]) == as_tools(definition) == [OPEN]
+    assert load_tools([definition]) == load_tools(definition) == [OPEN]
+    assert (OPEN.name, OPEN.description, OPEN.parameters) == ("open", "Opens.", SCHEMA)
 
 
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 def test_tools_are_taken_out_of_what_holds_them(holder):
-    assert as_tools(holder) == [OPEN]
+    assert load_tools(holder) == [OPEN]
 
 
 @pytest.mark.parametrize("rest", [{}, {"parameters": None, "description": None}])
 def test_a_bare_name_is_a_tool_without_arguments(rest):
     empty = {"type": "object", "properties": {}}
-    assert as_tools([{"name": "ping", **rest}]) == [Tool("ping", "ping", "", serialised(empty))]
+    (tool,) = load_tools([{"name": "ping", **rest}])
+    assert (tool.name, tool.description, tool.parameters) == ("ping", "", empty)
 
 
 def test_listed_arguments_are_required_unless_they_say_otherwise():
@@ -100,7 +100,7 @@ def test_listed_arguments_are_required_unless_they_say_otherwise():
         {"name": "d", "default": 1},
         {"name": "e", "required": False},
     ]
-    (tool,) = as_tools({"name": "t", "arguments": arguments})
+    (tool,) = load_tools({"name": "t", "arguments": arguments})
     assert tool.parameters["required"] == ["a"]
     assert tool.parameters["properties"] == {
         "a": {"type": "array", "items": {"type": "string"}, "description": "Some."},
@@ -112,14 +112,14 @@ def test_listed_arguments_are_required_unless_they_say_otherwise():
 
 
 def test_a_map_gives_names_to_functions():
-    (tool,) = as_tools({"double": lambda x: 2 * x})
+    (tool,) = load_tools({"double": lambda x: 2 * x})
     assert (tool.name, tool.parameters["required"]) == ("double", ["x"])
 
 
 @pytest.mark.parametrize("field", [{"params": ["url"]}, {"argsSchema": "{}"}, {"inputs": ["url"]}])
 def test_a_field_that_may_hold_the_arguments_is_named(field):
     with pytest.warns(UserWarning, match=f"no arguments, and {next(iter(field))!r} is ignored"):
-        assert as_tools({**NAMED, **field})[0].parameters["properties"] == {}
+        assert load_tools({**NAMED, **field})[0].parameters["properties"] == {}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_field_that_may_hold_the_arguments_is_named(field):
 )
 def test_what_is_not_read_gets_a_warning_and_the_tool_still_loads(given, cause):
     with pytest.warns(UserWarning, match=cause):
-        (tool,) = as_tools([given])
+        (tool,) = load_tools([given])
     assert tool.name == "open" and "oauth" not in tool.document
 
 
@@ -151,31 +151,31 @@ def test_what_is_not_read_gets_a_warning_and_the_tool_still_loads(given, cause):
 )
 def test_a_list_that_has_more_pages_gets_a_warning(page):
     with pytest.warns(UserWarning, match="cursor '2'"):
-        assert as_tools([page]) == [OPEN]
+        assert load_tools([page]) == [OPEN]
 
 
 def test_later_edits_do_not_reach_a_tool():
     definition = copy.deepcopy(MCP)
-    tools = as_tools([definition])
-    again = as_tools(tools)
+    tools = load_tools([definition])
+    again = load_tools(tools)
     definition["inputSchema"]["required"].clear()
     assert tools == [OPEN]
     tools[0].parameters["required"].clear()
     assert again[0].parameters == SCHEMA
-    assert as_tools(tools)[0].parameters["required"] == []
+    assert load_tools(tools)[0].parameters["required"] == []
 
 
 @pytest.mark.parametrize(
     "name", ["天气", "météo.get", "API-get-user", "fs/read", "a: b", "x[0]", "🙂"]
 )
 def test_unusual_names_are_taken(name):
-    assert as_tools({"name": name})[0].name == name
+    assert load_tools({"name": name})[0].name == name
 
 
 @pytest.mark.parametrize("name", ['a"b', "a\\b", "a\n", "a\0", "<tool_call>", "\ud800", " a", "a "])
 def test_a_name_that_cannot_be_written_as_it_is_is_refused(name):
     with pytest.raises(MaskingError, match=r"Tool 2 has .* in its name") as raised:
-        as_tools([MCP, {"name": name}])
+        load_tools([MCP, {"name": name}])
     assert str(raised.value).isprintable()
 
 
@@ -208,11 +208,17 @@ def cyclic():
 )
 def test_a_bad_definition_is_refused(tools, cause):
     with pytest.raises(MaskingError, match=cause):
-        as_tools(tools)
+        ToolMask(support.tokenizer("bytes"), tools)
 
 
 WORDS = st.sampled_from(
-    [*ARGUMENTS, *LISTS, *WRAPPERS, "name", "type", "properties", "required", "enum", "INTEGER"]
+    [
+        *("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "args_schema"),
+        *("parameters_json_schema", "tool_call_schema", "params_json_schema", "arguments"),
+        *("inputs", "result", "tools", "functions", "toolConfig", "functionDeclarations"),
+        *("function_declarations", "function", "toolSpec"),
+        *("name", "type", "properties", "required", "enum", "INTEGER"),
+    ]
 )
 DATA = st.recursive(
     st.none() | st.booleans() | st.integers(0, 1) | WORDS,
@@ -226,5 +232,4 @@ DATA = st.recursive(
 def test_any_data_is_read_or_refused_with_our_error(data, key):
     for tools in (data, {"name": "t", key: data}, {"name": "t", "parameters": {key: data}}):
         with suppress(MaskingError), warnings.catch_warnings(action="ignore"):
-            for tool in as_tools(tools):
-                prepare(tool, {}, extra_keys=False)
+            ToolMask(support.tokenizer("bytes"), tools, engine=None).check()

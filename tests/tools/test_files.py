@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from masking.errors import MaskingError
-from masking.tools.files import load_tools
+from masking import MaskingError, load_tools
 from tests.support import DATA, TOOLS, needs_data
 
 CAFE = [*TOOLS, {"name": "café", "description": "Un café ☕"}]
@@ -59,21 +58,23 @@ def test_a_bad_prefix_is_refused(prefix, cause):
         (b"", "line 1, column 1"),
         (b"[]", "holds no tools"),
         (b'{"tools": null}', "not a list of tools"),
-        (b'{"mcpServers": {}}', "settings, which list servers"),
-        (b'{"openapi": "3.1.0", "paths": {}}', "an OpenAPI document"),
-        (b'{"name": "app", "version": "1.0", "dependencies": {}}', "a package's manifest"),
-        (b'[{"role": "user", "content": "Hi"}]', "a chat message"),
-        (b'{"type": "object", "properties": {}}', "a JSON Schema"),
+        (b'{"mcpServers": {}}', "tool 1 has no 'name'.*mcpServers"),
+        (b'{"openapi": "3.1.0", "paths": {}}', "tool 1 has no 'name'.*openapi"),
+        (b'{"name": "app", "version": "1.0", "dependencies": {}}', "a manifest, not tools"),
+        (b'{"name": "a", "description": "A.", "version": "1", "packages": []}', "a manifest"),
+        (b'{"name": "a", "version": "1", "remotes": [{"url": "u"}]}', "a manifest"),
+        (b'[{"role": "user", "content": "Hi"}]', "tool 1 has no 'name'.*role"),
+        (b'{"type": "object", "properties": {}}', "tool 1 has no 'name'"),
         (b'{"id": 1}', "tool 1 has no 'name'"),
         (b'{"name": "a"}\n{"name": "b"\n', "line 3, column 1, in or after tool 'b'"),
-        (b"# Tools\ntools:\n  - name: a\n", "YAML"),
-        (b"[[tools]]\nname = 'a'\n", "TOML"),
-        (b"import json\n", "source code"),
-        (b"[{'name': 'a'}]", "a printed Python value"),
-        (b'[\n// Mine\n{"name": "a"}]', "line 2.*comments"),
-        (b"<!DOCTYPE html>", "HTML"),
-        (b'event: message\ndata: {"tools": []}', "a stream of events"),
-        (gzip.compress(b"[]", mtime=0), "compressed"),
+        (b"# Tools\ntools:\n  - name: a\n", "not valid JSON at line 1, column 1.*near '# Tools"),
+        (b"[[tools]]\nname = 'a'\n", "not valid JSON at line 1"),
+        (b"import json\n", "not valid JSON at line 1"),
+        (b"[{'name': 'a'}]", "line 1, column 3.*double quotes"),
+        (b'[\n// Mine\n{"name": "a"}]', "line 2, column 1.*// Mine"),
+        (b"<!DOCTYPE html>", "not valid JSON.*DOCTYPE.*Save the tools as JSON"),
+        (b'event: message\ndata: {"tools": []}', "not valid JSON.*event: message"),
+        (gzip.compress(b"[]", mtime=0), "not UTF-8 text"),
         (b'[{"name": "a"}, {"name": "b", "parameters": []}]', r"tool 'b' has \[\] at /parameters"),
         ('[{"name": "café"}]'.encode("cp1252"), "Save it as UTF-8"),
         (b"[" * 100_000, "nests too deeply"),

@@ -11,7 +11,7 @@ from tests.drive import passes
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 
 
-def mended(schema):
+def repaired(schema):
     return load_tools({"name": "t", "parameters": schema})[0].parameters
 
 
@@ -35,8 +35,8 @@ def mended(schema):
         ),
     ],
 )
-def test_a_slip_is_read_as_it_was_meant(given, meant):
-    assert mended({"properties": {"v": given}}) == {"properties": {"v": meant}}
+def test_a_common_mistake_is_read_as_it_was_meant(given, meant):
+    assert repaired({"properties": {"v": given}}) == {"properties": {"v": meant}}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_slip_is_read_as_it_was_meant(given, meant):
     ],
 )
 def test_a_valid_schema_is_left_as_it_is(schema):
-    assert json.dumps(mended(schema)) == json.dumps(schema)
+    assert json.dumps(repaired(schema)) == json.dumps(schema)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_bare_map_of_properties_is_enforced(schema):
     ],
 )
 def test_a_bare_map_keeps_every_argument_whatever_its_name(arguments):
-    assert mended(arguments) == {"type": "object", "properties": arguments}
+    assert repaired(arguments) == {"type": "object", "properties": arguments}
 
 
 @support.needs_data
@@ -88,4 +88,4 @@ def test_the_schemas_of_the_test_suite_are_left_as_they_are():
     files = (support.DATA / "json-schema-test-suite").glob("*.json")
     schemas = [group["schema"] for path in files for group in json.loads(path.read_bytes())]
     assert len(schemas) > 300
-    assert [s for s in schemas if isinstance(s, dict) and mended(s) != s] == []
+    assert [s for s in schemas if isinstance(s, dict) and repaired(s) != s] == []

@@ -9,9 +9,9 @@ import pytest
 from pydantic import BaseModel, Field, RootModel
 from typing_extensions import Doc
 
-from masking.errors import MaskingError
-from masking.tools.catalog import Catalog
-from masking.tools.definitions import as_tools
+from masking import MaskingError, ToolMask, load_tools
+from tests import support
+from tests.schemas.probe import rejection
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -80,12 +80,12 @@ class Move:
 
 
 def accepts(definition, arguments):
-    (tool,) = as_tools([definition])
-    return Catalog([tool]).problem(tool.name, arguments, {}) is None
+    (tool,) = load_tools([definition])
+    return rejection(ToolMask(support.tokenizer("bytes"), tool), tool.name, arguments) is None
 
 
 def test_a_function_is_read_from_its_hints_and_docstring():
-    (tool,) = as_tools(weather)
+    (tool,) = load_tools(weather)
     assert (tool.name, tool.description) == (
         "weather",
         "Get the forecast.\n\nIt is cached for an hour.",
@@ -100,24 +100,24 @@ def test_a_function_is_read_from_its_hints_and_docstring():
 
 @pytest.mark.parametrize("function", [numpy_style, sphinx_style])
 def test_other_docstring_styles_are_read(function):
-    (tool,) = as_tools([function])
+    (tool,) = load_tools([function])
     assert tool.description == "Get the forecast."
     assert tool.parameters["properties"]["city"]["description"] == "Where."
 
 
 def test_a_method_takes_what_its_caller_can_name():
-    (tool,) = as_tools([Browser().open])
+    (tool,) = load_tools([Browser().open])
     assert (tool.name, tool.description) == ("open", "")
     assert list(tool.parameters["properties"]) == ["url", "schema", "_private"]
 
 
 def test_what_a_partial_binds_is_hidden_from_the_model():
-    (tool,) = as_tools([functools.partial(weather, "Oslo", days=2)])
+    (tool,) = load_tools([functools.partial(weather, "Oslo", days=2)])
     assert (tool.name, list(tool.parameters["properties"])) == ("weather", ["unit", "title"])
 
 
 def test_a_decorated_function_keeps_its_signature():
-    assert as_tools([functools.lru_cache(weather)]) == as_tools([weather])
+    assert load_tools([functools.lru_cache(weather)]) == load_tools([weather])
 
 
 def test_keyword_arguments_open_the_object():
@@ -135,7 +135,7 @@ def test_a_function_without_parameters_takes_no_arguments():
 
 
 def test_a_recursive_model_has_its_properties_at_the_top():
-    (tool,) = as_tools([Node])
+    (tool,) = load_tools([Node])
     properties = tool.parameters["properties"]
     assert (tool.name, tool.description) == ("Node", "Add a node.")
     assert [field["description"] for field in properties.values()] == ["Its text.", "Those below."]
@@ -144,7 +144,7 @@ def test_a_recursive_model_has_its_properties_at_the_top():
 
 
 def test_a_dataclass_is_a_tool():
-    (tool,) = as_tools([Move])
+    (tool,) = load_tools([Move])
     assert (tool.name, tool.description, tool.parameters["required"]) == ("Move", "", ["x"])
 
 
@@ -167,7 +167,7 @@ def positional(x: int, /): ...
 )
 def test_what_has_no_schema_is_refused(definition, cause):
     with pytest.raises(MaskingError, match=cause) as raised:
-        as_tools([definition])
+        load_tools([definition])
     assert "\n" not in str(raised.value)
 
 
@@ -185,7 +185,7 @@ def test_what_follows_the_arguments_stays_in_the_description(style):
 
     warning = "Warning\n-------\nAsk first." if style == "NumPy" else "Warning:\n    Ask first."
     purge.__doc__ = DOCSTRINGS[style].format(warning)
-    (tool,) = as_tools(purge)
+    (tool,) = load_tools(purge)
     assert tool.description == f"Purge.\n\n{warning}"
     assert tool.parameters["properties"]["path"]["description"] == "Which\none."
 
@@ -209,7 +209,7 @@ def test_no_words_for_the_model_are_lost(docstring, description, argument):
     def sky(city: Annotated[str, Field(description="A name.")]): ...
 
     sky.__doc__ = docstring
-    (tool,) = as_tools(sky)
+    (tool,) = load_tools(sky)
     assert tool.description == description
     assert tool.parameters["properties"]["city"]["description"] == argument
 
@@ -237,7 +237,7 @@ def test_every_way_to_describe_an_argument_is_read():
             bags: How many.
         """
 
-    (tool,) = as_tools(functools.partial(book, token="t"))
+    (tool,) = load_tools(functools.partial(book, token="t"))
     texts = {key: field.get("description") for key, field in tool.parameters["properties"].items()}
     assert texts == {"from": "Who.", "seat": "A seat.", "meal": "A meal.", "leg": None}
     assert tool.parameters["$defs"]["Leg"]["properties"]["to"]["description"] == "Where to."
@@ -247,7 +247,7 @@ def test_every_way_to_describe_an_argument_is_read():
 def test_a_partials_own_docstring_counts():
     local = functools.partial(weather, "Oslo")
     local.__doc__ = "Get Oslo's forecast."
-    assert as_tools(local)[0].description == "Get Oslo's forecast."
+    assert load_tools(local)[0].description == "Get Oslo's forecast."
 
 
 def add(*numbers: int): ...
@@ -266,4 +266,4 @@ def convert(unit: Literal[Unit.C]): ...
 )
 def test_a_signature_that_no_call_can_fill_gets_a_warning(definition, cause):
     with pytest.warns(UserWarning, match=cause):
-        as_tools([definition])
+        load_tools([definition])
