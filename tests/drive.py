@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from masking.constraint.tokens import TokenTables
+from masking.constraint.tokens import token_tables
 from tests.support import ASK, tiny_model
 
 
@@ -75,12 +75,12 @@ def _closers(constraint, state, allowed, rng):
     """Tokens that bring the end nearer. Without a lean toward them, no string would ever close."""
     pieces, tables = (
         constraint.compiled.vocabulary.pieces,
-        TokenTables.of(constraint.compiled.vocabulary),
+        token_tables(constraint.compiled.vocabulary),
     )
     in_string = getattr(getattr(state.node, "cursor", None), "quoted", False)
     brackets = allowed.among(tables.usable) if len(allowed) < 2000 and not in_string else []
     brackets = [t for t in brackets if re.fullmatch(rb"[]}][^,]*", pieces[t])]
-    kinds = [brackets, allowed.among(tables.quoting)]
+    kinds = [brackets, allowed.among(tables.containing(b'"'))]
     ends = [token for token in constraint.compiled.ends if token in allowed]
     return ends or kinds.pop(rng.random() < 0.3) or kinds.pop()
 

@@ -1,4 +1,4 @@
-"""Which tokens may come next."""
+"""The constraint: which tokens may come next under a choice, and the parser for a turn."""
 
 from masking.constraint.automaton import (
     OVER,

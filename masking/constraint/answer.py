@@ -9,6 +9,7 @@ from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.segments import Delimiters
 from masking.constraint.transcriber import load
 from masking.errors import MaskingError
+from masking.formats.call_format import PLAIN_JSON
 from masking.schema.document import BadSchema, Schema, read, serialised
 from masking.schema.export import plain_schema
 from masking.schema.normal import any_object, normalise
@@ -24,7 +25,7 @@ class Answer:
 
     Attributes:
         root: the normal form of the object around the answer.
-        node: that of the answer itself.
+        node: the normal form of the answer itself.
     """
 
     def __init__(self, choice: Choice, *, extra_keys: bool) -> None:
@@ -41,7 +42,7 @@ class Answer:
 
     def grammar(self, engine: GrammarEngine, after: str) -> Grammar:
         """The grammar of the answer and the text `after` it. If too large, it takes any JSON."""
-        plain = replace(engine, delimiters=Delimiters("", after), format=None)
+        plain = replace(engine, delimiters=Delimiters("", after), format=PLAIN_JSON)
         if grammar := plain.grammar(self.node):
             return Grammar(self.root, grammar.matcher)
         grammar = plain.grammar(_inside(any_object()))

@@ -16,7 +16,7 @@ import numpy as np
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import Grammar, Matcher
 from masking.constraint.segments import Segments
-from masking.constraint.tokens import TokenSet, TokenTables
+from masking.constraint.tokens import TokenSet, token_tables
 from masking.constraint.transcriber import Phase, SyntaxState, Transcriber
 from masking.schema import regular
 from masking.schema.regular import Regular
@@ -39,8 +39,8 @@ class ArgumentNode:
     syntax: SyntaxState
     plain: bytes = b""
     """Inside a string that may hold anything, flags the tokens that lead back here."""
-    twin: ArgumentNode | None = None
-    """Another length of this string, with the same mask: no token reaches a bound from either."""
+    same_mask: ArgumentNode | None = None
+    """An earlier node with the same mask. Both are in one string, far from its length bounds."""
     edges: dict[int, ArgumentNode | bytes] = field(default_factory=dict)
     allowed: TokenSet | None = None
     allowed_in_last_call: TokenSet | None = None
@@ -53,7 +53,7 @@ class ArgumentGraph:
 
     Args:
         anchors: tokens that no string may hold, since they start a turn's header.
-        begun: JSON that counts as written already.
+        begun: JSON to start the cursor after, which the model doesn't write.
         ends: tokens to allow where the grammar's text may end.
     """
 
@@ -69,19 +69,19 @@ class ArgumentGraph:
         self._grammar, self.transcriber, self._vocabulary = grammar, transcriber, vocabulary
         self._anchors, self._ends = anchors, TokenSet.of(ends, vocabulary.size)
         self.root, self._pieces = grammar.root, vocabulary.pieces
-        tables = self._tables = TokenTables.of(vocabulary)
+        tables = self._tables = token_tables(vocabulary)
         self._quoting = np.logical_or.reduce([*map(tables.containing, transcriber.marks)])
         syntax, written = transcriber.read(SyntaxState(), begun)
         self._start = ArgumentNode(self, None, -1, 0, Cursor().read(written, grammar), syntax)
         self._nodes: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}
-        self._twins: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}
+        self._by_mask: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}
         self._matchers: list[tuple[Matcher, ArgumentNode]] = []  # The last used comes last.
         self._lock = Lock()
 
     def start(self, spill: bytes = b"") -> ArgumentNode:
         """The first state, or the one after bytes that came in the name's last token."""
         if len(self._nodes) > _MAX_STATES:
-            self._nodes, self._twins, self._start.edges = {}, {}, {}
+            self._nodes, self._by_mask, self._start.edges = {}, {}, {}
         node = self._start
         for byte in spill:
             then = self._follow(node, self._vocabulary.byte_tokens[byte])
@@ -90,13 +90,13 @@ class ArgumentGraph:
 
     def allowed(self, node: ArgumentNode) -> TokenSet:
         """The tokens that may come next. There are none if the engine has given up."""
-        if node.allowed is None and node.twin:
-            node.allowed = self.allowed(node.twin)
+        if node.allowed is None and node.same_mask:
+            node.allowed = self.allowed(node.same_mask)
         if node.allowed is None:
             bitmask = self._bitmask(node) or b"\0"
             allowed = self._tables.token_set(bitmask)
             banned = [t for t in self._may_repeat(node, allowed) if self._repeats(node, t)]
-            banned = [*{*banned, *self._forgeries(node, allowed)}]
+            banned = [*{*banned, *self._forged_markers(node, allowed)}]
             # A repeat that nothing can avoid is left to validation, which beats a dead end.
             allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
             if len(self._ends) and int.from_bytes(bitmask, "little") >> allowed.size & 1:
@@ -105,15 +105,15 @@ class ArgumentGraph:
         return node.allowed
 
     def allowed_in_last_call(self, node: ArgumentNode, segments: Segments) -> TokenSet:
-        """The same, less the tokens that run past the end of the call into another."""
+        """`allowed`, less the tokens that would end this call and also begin another."""
         if node.allowed_in_last_call is None:
             allowed, (_, after, beyond, _) = self.allowed(node), segments.delimiters
             overrunning = []
             if beyond and segments.again:
                 # From inside a string, a token has to hold all that closes a call.
                 closing = (after or "}").encode()[0 if node.syntax.closer else -1 :]
-                seam = closing + beyond[-1].encode()[:1]
-                for token in allowed.among(self._tables.containing(seam)):
+                junction = closing + beyond[-1].encode()[:1]
+                for token in allowed.among(self._tables.containing(junction)):
                     syntax, _ = self.transcriber.read(node.syntax, self._pieces[token])
                     fitting = segments.after_calls.encode().startswith(syntax.held)
                     overrunning += [token] if syntax.phase is Phase.DONE and not fitting else []
@@ -130,7 +130,7 @@ class ArgumentGraph:
         return edge
 
     def counterpart(self, narrowed: ArgumentNode) -> ArgumentNode:
-        """The state here for one in the graph of the same tool under `narrow`."""
+        """The node that the same text reaches here as in the tool's graph under `narrow`."""
         trail = []
         while narrowed.unnarrowed is None and narrowed.parent:
             trail.append(narrowed)
@@ -157,18 +157,18 @@ class ArgumentGraph:
             if room == inf and settled and not syntax.held:
                 child.plain = self._tables.plain_before(syntax.closer[:1])
             if roomy:
-                first = self._twins.setdefault((cursor._replace(past=0), syntax, last), child)
-                child.twin = None if first is child else first
+                first = self._by_mask.setdefault((cursor.without_length(), syntax, last), child)
+                child.same_mask = None if first is child else first
             self._nodes[cursor, syntax, last] = child
         return child
 
     def _read(self, node: ArgumentNode, token: int) -> tuple[Cursor, SyntaxState]:
         syntax, written = self.transcriber.read(node.syntax, self._pieces[token])
-        if syntax.phase is Phase.GAP:  # Only a comma tells a cursor that a number is over.
-            return node.cursor.read(written + b",", self._grammar)._replace(text=b""), syntax
+        if syntax.phase is Phase.GAP:
+            return node.cursor.read_to_end_of_value(written, self._grammar), syntax
         return node.cursor.read(written, self._grammar), syntax
 
-    def _forgeries(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
+    def _forged_markers(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
         """The tokens in a string that would start a header, or spell out a tag that closes it."""
         closer, held = node.syntax.closer, node.syntax.held
         if not closer:
@@ -186,24 +186,24 @@ class ArgumentGraph:
         No grammar can tell, so such tokens are taken out of the engine's mask.
         """
         cursor, _ = self._read(node, token)
-        rivals = cursor.rivals
-        doomed = rivals and cursor.quoted and cursor.begun[0] in _spent(*rivals)
+        unique = cursor.unique
+        doomed = unique and cursor.quoted and cursor.begun[0] in _used_up(*unique)
         return bool(cursor.repeats or doomed)
 
     def _may_repeat(self, node: ArgumentNode, allowed: TokenSet) -> list[int]:
         """The few tokens that are worth testing for a repeat."""
         cursor, pieces, marks = node.cursor, self._pieces, self.transcriber.marks
-        if not (rivals := cursor.rivals):
+        if not (unique := cursor.unique):
             return []
         quoting = allowed.among(self._quoting)
         if not cursor.quoted:
             return quoting
         begun, unfinished = cursor.begun
-        if not any(text.startswith(begun) for text in rivals[1]):
+        if not any(text.startswith(begun) for text in unique[1]):
             # This string is new, but a token may reach into the next one.
             return [token for token in quoting if sum(map(pieces[token].count, marks)) > 1]
         ways = tuple(
-            text[len(begun) :].encode() for text in _spent(*rivals) if text.startswith(begun)
+            text[len(begun) :].encode() for text in _used_up(*unique) if text.startswith(begun)
         )
         if not ways:
             return quoting
@@ -262,9 +262,9 @@ def _route(here: ArgumentNode, there: ArgumentNode, limit: int) -> tuple[int, li
 
 
 @lru_cache(maxsize=256)
-def _spent(language: Regular, written: frozenset[str]) -> frozenset[str]:
-    """The beginnings with which the language has no string left, such as `US` in `[A-Z]{2}`."""
-    spent: set[str] = set()
+def _used_up(language: Regular, written: frozenset[str]) -> frozenset[str]:
+    """The prefixes whose every completion in the language is among `written` already."""
+    used_up: set[str] = set()
     for text in written:
         for length, state in reversed(list(enumerate(regular.trail(language, text)))):
             start = text[:length]
@@ -272,7 +272,7 @@ def _spent(language: Regular, written: frozenset[str]) -> frozenset[str]:
             following = (chr(c) for ranges in live for a, b in ranges for c in range(a, b + 1))
             if state.nullable and start not in written:
                 break
-            if not all(start + character in spent for character in following):
+            if not all(start + character in used_up for character in following):
                 break
-            spent.add(start)
-    return frozenset(spent)
+            used_up.add(start)
+    return frozenset(used_up)

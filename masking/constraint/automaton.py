@@ -24,12 +24,12 @@ from masking.constraint.header import Header
 from masking.constraint.parser import Parser
 from masking.constraint.scanner import Scanner
 from masking.constraint.segments import Delimiters, Segments
-from masking.constraint.tags import Tags
-from masking.constraint.tokens import Ids, TokenSet, TokenTables
+from masking.constraint.tags.turn import Tags
+from masking.constraint.tokens import Ids, TokenSet, token_tables
 from masking.constraint.transcriber import SyntaxState, Transcriber
 from masking.constraint.trie import NameNode, NameTokens, NameTrie
 from masking.errors import MaskingError
-from masking.formats.call_format import NUMBER, CallFormat, Notation, TurnStart
+from masking.formats.call_format import NUMBER, PLAIN_JSON, CallFormat, Notation, TurnStart
 from masking.formats.template import render_prefill
 from masking.formats.writer import before_slot
 from masking.schema.shapes import Node
@@ -106,7 +106,7 @@ class CompiledCatalog:
         self.catalog, self.vocabulary, self.format = catalog, vocabulary, form
         self.end, self.ends = ends[0], frozenset(ends)
         self.only_ends = TokenSet.of(ends, vocabulary.size)
-        usable = TokenTables.of(vocabulary).usable
+        usable = token_tables(vocabulary).usable
         self.width = max(len(usable) - int(usable[::-1].argmax()), max(ends) + 1)
         self.header = Header(form, vocabulary, self.ends)
         self.segments = segments = Segments(form, vocabulary)
@@ -117,12 +117,7 @@ class CompiledCatalog:
         )
         self.first_trie = self.trie(segments.first[0].lead, segments.first[0].after)
         self.engine = make_engine(
-            engine,
-            vocabulary,
-            segments.delimiters,
-            key_order=key_order,
-            extra_keys=catalog.extra_keys,
-            form=form,
+            engine, vocabulary, segments.delimiters, key_order, catalog.extra_keys, form
         )
         self.bind = lru_cache(_MAX_CHOICES)(partial(Constraint, self))
         self.envelope = lru_cache(None)(
@@ -148,17 +143,10 @@ class CompiledCatalog:
         self.arguments(0, "{}")
 
     def arguments(self, tool: int, narrow: str) -> ArgumentGraph:
-        """A tool's arguments. Tools with one schema share one grammar, unless it has the name."""
+        """A tool's graph. Equal schemas share one, unless the format repeats the tool's name."""
         graphs = self._graph if narrow == "{}" else self._narrowed_graph
         given = self.catalog.tools[tool]
         return graphs(_Schema(given), narrow, given.name if self._repeats_name else "")
-
-    def answer(self, answer: Answer) -> ArgumentGraph:
-        grammar = answer.grammar(self.engine, self.format.after_answer)
-        plain = CallFormat(self.format.after_user, self.format.after_results, "", "")
-        transcriber = Transcriber(plain, Delimiters("", ""), grammar.root, eager=True)
-        anchors = self.header.anchors
-        return ArgumentGraph(grammar, self.vocabulary, transcriber, anchors, BEGUN, self.ends)
 
     def _compile(self, schema: _Schema, narrow: str, name: str) -> ArgumentGraph:
         grammar = self.engine.compile(schema.tool, json.loads(narrow))
@@ -200,13 +188,10 @@ class Constraint:
             tool = compiled.catalog.index_of(name)
             compiled.catalog.check_narrow(name, schemas)
             self._narrow[tool] = json.dumps(schemas)
-        self._answer = None
+        self._answer, extra_keys = None, compiled.catalog.extra_keys
         answer = "text" if choice.mode in ("auto", "none") else None
         if choice.answer is not None:
-            self._answer, answer = (
-                Answer(choice, extra_keys=self.compiled.catalog.extra_keys),
-                "value",
-            )
+            self._answer, answer = Answer(choice, extra_keys=extra_keys), "value"
         calls, think = choice.mode != "none", bool(choice.think)
         self._envelope = compiled.envelope(answer=answer, calls=calls, think=think)
         self.start = self._enter(self._envelope.start, 0)
@@ -243,7 +228,7 @@ class Constraint:
         if state.tool not in self._narrow or not isinstance(state.node, ArgumentNode):
             return None
         own = self.compiled.arguments(state.tool, "{}")
-        return self.allowed(state._replace(node=own.counterpart(state.node)))
+        return self.allowed(State(own.counterpart(state.node), state.calls, 0, state.tool))
 
     def step(self, state: State, token: int) -> State:
         """The state after `token`. That is `OVER` if it ends the turn or isn't allowed."""
@@ -263,7 +248,7 @@ class Constraint:
             return self._after_name(child, calls) if ends else State(child, calls)
         if isinstance(node, tuple):
             states = [self.step(each, token) for each in node]
-            if any(each.tool >= 0 for each in states):  # What has come this far is no answer.
+            if any(each.tool >= 0 for each in states):  # It is a call, so drop the answer.
                 states = [s for s in states if s.tool >= 0 or not isinstance(s.node, ArgumentNode)]
             return _any_of(states)
         then = node and node.step(token)
@@ -273,7 +258,7 @@ class Constraint:
         return state if then is node else self._enter(then, calls)
 
     def start_after(self, spill: bytes) -> State:
-        """The start of a turn whose first bytes came in the header's last token."""
+        """The start state, if the header's last token also holds the turn's first bytes."""
         start = self._envelope.start
         return self._enter(start and start.read(spill), 0) if spill else self.start
 
@@ -288,13 +273,13 @@ class Constraint:
 
     @cached_property
     def think_prefill(self) -> tuple[int, ...]:
-        """The start of `prefill` that opens a thought, or that stands for none."""
+        """The first ids of `prefill`: an opened think block, or the template's empty one."""
         start = self._turn_start
         return self._encode(start.open_think if self.choice.think else start.empty_think)
 
     @cached_property
     def prefill(self) -> tuple[int, ...]:
-        """The ids that follow the header. They end on a boundary of the tokens to come."""
+        """The ids that every turn under this choice starts with. They end on a token boundary."""
         mode, think = self.choice.mode, bool(self.choice.think)
         route = self.compiled.segments.first[0]
         fixed, opener = before_slot(route.fixed), self.compiled.format.opener
@@ -326,25 +311,25 @@ class Constraint:
             return next(filter(None, map(self.position, state.node)), None)
         if not isinstance(state.node, ArgumentNode):
             return None
-        node = state.node
+        node, graph = state.node, state.node.graph
         tool = self.compiled.catalog.tools[state.tool] if state.tool >= 0 else None
-        return ArgumentPosition(
-            tool, node.graph.root, node.cursor, node.syntax, node.graph.transcriber
-        )
+        return ArgumentPosition(tool, graph.root, node.cursor, node.syntax, graph.transcriber)
 
     @cached_property
     def _scanner(self) -> Scanner:
-        compiled = self.compiled
-        return (
-            Scanner(self.compiled.format, compiled.segments, self.names)
-            if self._answer
-            else compiled.scanner
-        )
+        """Beside an answer in a schema, only the allowed names can start a call."""
+        form, segments = self.compiled.format, self.compiled.segments
+        return Scanner(form, segments, self.names) if self._answer else self.compiled.scanner
 
     @cached_property
     def _answer_graph(self) -> ArgumentGraph:
         assert self._answer
-        return self.compiled.answer(self._answer)
+        compiled, anchors = self.compiled, self.compiled.header.anchors
+        grammar = self._answer.grammar(compiled.engine, compiled.format.after_answer)
+        transcriber = Transcriber(PLAIN_JSON, Delimiters("", ""), grammar.root, eager=True)
+        return ArgumentGraph(
+            grammar, compiled.vocabulary, transcriber, anchors, BEGUN, compiled.ends
+        )
 
     def _encode(self, text: str) -> tuple[int, ...]:
         vocabulary = self.compiled.vocabulary
@@ -357,17 +342,16 @@ class Constraint:
         return State((State(node, calls), start)) if trie.is_open_ended(node.number) else start
 
     def _enter(self, node: EnvelopeNode | None, calls: int) -> State:
-        """The state for a node of the envelope, which hands names and answers over."""
+        """The state at an envelope node. A name goes on in its trie, an answer in its grammar."""
         if node is None:
             return OVER
         if isinstance(node, BeforeName):
             return State(self.compiled.trie(node.lead, node.after).root, calls)
         if node is self._envelope.value:
             return State(self._answer_graph.start())
-        members = node.members
-        return (
-            _any_of(self._enter(p, calls) for p in members) if members[1:] else State(node, calls)
-        )
+        if node.members[1:]:
+            return _any_of(self._enter(member, calls) for member in node.members)
+        return State(node, calls)
 
 
 def _any_of(states: Iterable[State]) -> State:
@@ -393,12 +377,11 @@ def make_engine(
     name: str | None,
     vocabulary: Vocabulary,
     delimiters: Delimiters,
-    *,
     key_order: str,
     extra_keys: bool,
-    form: CallFormat | None = None,
+    form: CallFormat = PLAIN_JSON,
 ) -> GrammarEngine:
-    """The engine called `name`. It sets the vocabulary up when it first compiles a tool."""
+    """The grammar engine called `name`. It indexes the vocabulary when it first compiles a tool."""
     if key_order not in ("any", "schema"):
         raise MaskingError(f"{key_order!r} is no key_order. Use 'any' or 'schema'.")
     if name in ("llguidance", None):
@@ -407,7 +390,7 @@ def make_engine(
         raise MaskingError(
             f"{name!r} is no engine. Use 'llguidance', 'outlines', or None to mask only the names."
         )
-    if form and (form.parameters or form.notation != Notation()):
+    if form.parameters or form.notation != Notation():
         raise MaskingError(
             "engine='outlines' matches only JSON with a space after each comma and colon, and "
             f"this model writes a call like {form.sample!r:.120}. Use engine='llguidance'."

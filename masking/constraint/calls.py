@@ -33,7 +33,7 @@ _MAX_DEPTH = 100  # Copying, saving and rendering a call all recurse into its ar
 
 
 class CallKeys(NamedTuple):
-    """Those of a call that is one JSON object."""
+    """The keys of a call that is one JSON object."""
 
     name: str
     arguments: str
@@ -41,7 +41,7 @@ class CallKeys(NamedTuple):
 
 
 class AllowedTools:
-    """The tools that a choice allows.
+    """The tools that a choice allows, and the validation of a call against them.
 
     Attributes:
         flags: one for each tool of the catalog.
@@ -58,7 +58,7 @@ class AllowedTools:
         return name in self.catalog.index and bool(self.flags[self.catalog.index[name]])
 
     def root(self, name: str) -> Node:
-        """The normal form of a tool's arguments as narrowed, or of any if there is none."""
+        """The normal form of a tool's schema as narrowed. Any object, if that can't be had."""
         catalog = self.catalog
         try:
             tool, narrow = catalog.tools[catalog.index[name]], self.choice.narrow.get(name, {})
@@ -72,7 +72,7 @@ class AllowedTools:
         """Check a closed call, as JSON, against the whole schema.
 
         Args:
-            written: its id, its text, and its name as far as that could be read.
+            written: the call's id, text and name, as a rejection whose reason is yet to be set.
             made: how many calls were accepted before it.
         """
         name, catalog, choice = written.name, self.catalog, self.choice
@@ -118,7 +118,7 @@ class AllowedTools:
 
 
 class CallParser(ABC):
-    """An open call: it is announced once its name is known, and then its arguments stream.
+    """Parses one call. It emits `CallStart` once the name is known, then streams the arguments.
 
     Attributes:
         rest: once the call is over, the bytes that follow it.
@@ -136,15 +136,15 @@ class CallParser(ABC):
 
     @abstractmethod
     def add(self, data: bytes) -> list[Event]:
-        """Read on."""
+        """Read more of the call's bytes."""
 
     def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
-        """The result, given that `made` calls were accepted before, and the last events."""
+        """The accepted or rejected call, and its last events. `made` calls were accepted before."""
         result: ToolCall | RejectedCall
         if not self._closed:
             result = self._reject("cut_off", "The call was cut off before its closing tag.")
         elif self.veto:
-            result = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self._text)
+            result = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self.text)
         else:
             result = self._validate(made)
         events: list[Event] = [CallStart(self.id, result.name)] if self._name is None else []
@@ -157,11 +157,11 @@ class CallParser(ABC):
     def _validate(self, made: int) -> ToolCall | RejectedCall: ...
 
     @property
-    def _text(self) -> str:
+    def text(self) -> str:
         return self._written.decode(errors="replace").strip()
 
     def _reject(self, reason: Reason, message: str) -> RejectedCall:
-        return RejectedCall(self.id, self._name, reason, message, self._text)
+        return RejectedCall(self.id, self._name, reason, message, self.text)
 
     def _stream(self, data: bytes) -> list[Event]:
         text = self._decoder.decode(data)
@@ -170,7 +170,7 @@ class CallParser(ABC):
 
 
 def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
-    """What makes a reader for each call in a format."""
+    """The factory for a format's call parsers."""
     before, brace, inside = form.before_name.partition("{")
     sample = SLOT.sub("0", brace + inside) + NAME + SLOT.sub("0", form.after_name)
     sample += "{}" + SLOT.sub("0", form.after_arguments)
@@ -234,7 +234,7 @@ class _ObjectCallParser(CallParser):
         return events + self._stream(arguments)
 
     def _take(self, text: bytes, marker: bytes) -> bytes:
-        """Move past a marker. Returns what belongs to the arguments of it and the text before."""
+        """Move past `text` and a marker. Returns the part of them that belongs to the arguments."""
         streamed = text + marker if self._streaming else b""
         if self._quoted or marker == b'"':
             self._quoted = not self._quoted or marker not in (b'"', b"\n")
@@ -250,7 +250,7 @@ class _ObjectCallParser(CallParser):
 
     def _arguments_follow(self) -> bool:
         key = re.escape(json.dumps(self._keys.arguments))
-        return bool(re.fullmatch(rf"{self._up_to_name}\s*,\s*{key}\s*:", self._text))
+        return bool(re.fullmatch(rf"{self._up_to_name}\s*,\s*{key}\s*:", self.text))
 
     def _written_name(self) -> str | None:
         found = re.match(self._up_to_name, self._written[:4096].decode(errors="replace"))
@@ -277,7 +277,7 @@ class _NamedCallParser(CallParser):
         self._heads = compiled(*(self._head(before, after) for before, after, _ in self._openings))
         self._at, self._json, self._arguments = SyntaxState(), bytearray(), bytearray()
         self._transcriber: Transcriber | None = None
-        self._readings: list[Transcriber] = []
+        self._per_branch: list[Transcriber] = []
 
     def add(self, data: bytes) -> list[Event]:
         self._written += data
@@ -297,9 +297,9 @@ class _NamedCallParser(CallParser):
             self._at, written = self._transcriber.read(self._at, data)
             self._json += written
             self._arguments += data
-            events += [] if self._readings else self._stream(written)
+            events += [] if self._per_branch else self._stream(written)
         else:
-            self._at = self._at._replace(held=self._at.held + data)
+            self._at = SyntaxState(self._at.phase, self._at.held + data)
         self._look_for_end()
         return events
 
@@ -330,7 +330,9 @@ class _NamedCallParser(CallParser):
         if is_untyped(form) and len(root.shapes) > 1:
             # One argument may decide another's type, so each branch gets to read them all.
             branches = (Node([shape]) for shape in root.shapes)
-            self._readings = [Transcriber(form, delimiters, each, eager=False) for each in branches]
+            self._per_branch = [
+                Transcriber(form, delimiters, each, eager=False) for each in branches
+            ]
 
     def _look_for_end(self) -> None:
         """A call that has left its format is over at the next closer or opener."""
@@ -348,15 +350,15 @@ class _NamedCallParser(CallParser):
         del self._written[len(self._written) - len(held) :]
 
     @property
-    def _text(self) -> str:
-        return super()._text.removeprefix(self._form.opener).removesuffix(self._form.closer).strip()
+    def text(self) -> str:
+        return super().text.removeprefix(self._form.opener).removesuffix(self._form.closer).strip()
 
     def _validate(self, made: int) -> ToolCall | RejectedCall:
         start = self._reject("unparsable", f"A call must be written like {self._form.sample!r}.")
         if self._at.phase is not Phase.DONE:
             return start
         head = b'{"name": %b, "arguments": ' % json.dumps(self._name).encode()
-        others = [each.read(SyntaxState(), bytes(self._arguments))[1] for each in self._readings]
+        others = [each.read(SyntaxState(), bytes(self._arguments))[1] for each in self._per_branch]
         results = [
             self._tools.validate(head + written + b"}", CallKeys("name", "arguments"), start, made)
             for written in (bytes(self._json), *others)

@@ -1,4 +1,4 @@
-"""A position in a call's JSON, with everything forgotten that can't matter any more.
+"""A position in a call's JSON that keeps only what affects the tokens that may follow.
 
 Engines don't say when two texts have brought them to the same state, so on their own they
 compute every mask afresh. But after `{"url": "a"` and after `{"url": "b"` the same tokens may
@@ -38,7 +38,7 @@ class _Level(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """It only ever reads text that the engine has allowed, so it checks nothing."""
+    """A position in JSON. It only reads text that the engine has allowed, so it checks nothing."""
 
     levels: tuple[_Level, ...] = ()
     quoted: bool = False
@@ -57,8 +57,8 @@ class Cursor(NamedTuple):
         return tuple(level.at for level in self.levels if level.at is not None)
 
     @property
-    def rivals(self) -> tuple[Regular, frozenset[str]] | None:
-        """What the string that is open or comes next may be, and those that it must not repeat."""
+    def unique(self) -> tuple[Regular, frozenset[str]] | None:
+        """If the open or next string must be unique: its language, and the strings used so far."""
         if not self.levels:
             return None
         at, distinct, keys, _ = self.levels[-1]
@@ -66,7 +66,7 @@ class Cursor(NamedTuple):
 
     @property
     def begun(self) -> tuple[str, bytes]:
-        """The whole characters of a string that has `rivals`, and the bytes of one more."""
+        """The whole characters so far of a string that must be `unique`, and any bytes left."""
         end = whole.end() if (whole := _WHOLE_CHARACTERS.match(self.text)) else 0
         return _decoded(self.text[:end]), self.text[end:]
 
@@ -75,41 +75,52 @@ class Cursor(NamedTuple):
         return not self.quoted and b"#" in self.text
 
     def room(self, grammar: Grammar) -> float:
-        """How many more characters of any kind the open string takes, if it may end here too."""
-        lengths = grammar.lengths(self.path) if self._in_value_string else None
+        """How many more characters the open string takes. 0 unless it is free to end or go on."""
+        lengths = grammar.at(self.path).lengths if self.in_value_string else None
         if lengths and isinstance(self.past, int) and self.past >= lengths.low:
             return lengths.high - self.past
         return 0
+
+    def without_length(self) -> Cursor:
+        return self._replace(past=0)
+
+    def read_to_end_of_value(self, data: bytes, grammar: Grammar) -> Cursor:
+        """`read`, where `data` completes a value. Only a comma shows that a number is over."""
+        levels, quoted, _, past, repeats = self.read(data + b",", grammar)
+        return Cursor(levels, quoted, b"", past, repeats)
 
     def read(self, data: bytes, grammar: Grammar) -> Cursor:
         cursor, start = self._replace(repeats=False) if self.repeats else self, 0
         for end, byte in enumerate(data):
             if byte in b'",{}[]':
-                cursor = cursor._punctuate(cursor.text + data[start:end], byte, grammar)
+                cursor = cursor.after_punctuation(cursor.text + data[start:end], byte, grammar)
                 start = end + 1
         text, past = cursor.text + data[start:], cursor.past
-        if cursor._in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
-            past, text = _extend(past, whole[0], grammar.lengths(cursor.path)), text[whole.end() :]
+        if cursor.in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
+            past, text = (
+                _extend(past, whole[0], grammar.at(cursor.path).lengths),
+                text[whole.end() :],
+            )
         number = None if cursor.quoted else _MANTISSA.fullmatch(text)
-        if number and grammar.any_digits(cursor.path):
+        if number and grammar.at(cursor.path).any_digits:
             text = number[1] + number[2].translate(_HIDE_DIGITS)
         return Cursor(cursor.levels, cursor.quoted, text, past, cursor.repeats)
 
     @property
-    def _in_value_string(self) -> bool:
-        """Whether a string is open that is never compared with others, so isn't kept whole."""
+    def in_value_string(self) -> bool:
+        """Whether the open string need not be unique, so that its text can be dropped."""
         if not self.quoted:
             return False
         at, distinct, _, _ = self.levels[-1]
         return isinstance(at, str) or (at is not None and not distinct)
 
-    def _punctuate(self, text: bytes, byte: int, grammar: Grammar) -> Cursor:
+    def after_punctuation(self, text: bytes, byte: int, grammar: Grammar) -> Cursor:
         levels, quoted, _, past, repeats = self
         if quoted:
             escaped = (len(text) - len(text.rstrip(b"\\"))) % 2
             if byte != _QUOTE or escaped:
                 return Cursor(levels, True, text + bytes([byte]), past, repeats)
-            if not self._in_value_string:
+            if not self.in_value_string:
                 key, (at, distinct, keys, memory) = _decoded(text), levels[-1]
                 top = _Level(key if at is None else at, distinct, keys | {key}, memory)
                 levels, repeats = (*levels[:-1], top), repeats or key in keys
@@ -137,7 +148,7 @@ class Cursor(NamedTuple):
 def _settle(levels: tuple[_Level, ...], value: bytes, grammar: Grammar) -> tuple[_Level, ...]:
     """Move past a finished value, and remember it only if the future depends on it."""
     at, distinct, keys, memory = levels[-1]
-    if not grammar.independent(Cursor(levels).path):
+    if not grammar.at(Cursor(levels).path).independent:
         memory = _digest(memory, repr(at).encode() + value)
     return (*levels[:-1], _Level(at + 1 if isinstance(at, int) else None, distinct, keys, memory))
 

@@ -1,17 +1,15 @@
-"""What an engine gives the mask: for each tool, a grammar of its arguments."""
+"""The interface to a grammar engine, which compiles a tool's schema and matches tokens to it."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from threading import Lock
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from masking.constraint.segments import Delimiters
 from masking.constraint.transcriber import Kinds
-from masking.formats.call_format import CallFormat
+from masking.formats.call_format import PLAIN_JSON, CallFormat
 from masking.schema.normal import any_object
 from masking.schema.regular import ANYTHING, Regular, either, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Path, Relaxed, Shape, String
@@ -21,7 +19,6 @@ from masking.tools.catalog import Gap, Tool, gaps_of, prepare, unenforced
 BITS = 64
 """How many declared keys an engine keeps from repeating. llguidance has one bit for each."""
 _MAX_WORDS = 1000
-_T = TypeVar("_T")
 
 
 class Lengths(NamedTuple):
@@ -48,19 +45,24 @@ class Matcher(Protocol):
         """
 
 
-class _Place(NamedTuple):
+class PathFacts(NamedTuple):
+    """What holds for the value at one path. It lets the mask treat different texts as one state.
+
+    None and False are always safe.
+    """
+
     nodes: frozenset[Node]
-    """Those of all the branches that have a value at some path."""
+    """The value's schema, with a node for each branch of a union."""
     lengths: Lengths | None
+    """The string lengths that all branches allow. None if one also restricts the content."""
     independent: bool
+    """Whether the same texts may follow the value, whichever value it is."""
     any_digits: bool
+    """Whether it is `independent`, and no bound, step or enum limits a number here."""
 
 
 class Grammar:
-    """The arguments of one tool: a `matcher()` at their start, and what holds at each path.
-
-    `lengths`, `independent` and `any_digits` let the mask treat different texts as one state.
-    None and False are always safe.
+    """The arguments of one tool: a `matcher()` at their start, and the facts `at(path)`.
 
     Args:
         untyped: whether an argument that is read as a string may be a value of another type.
@@ -68,32 +70,20 @@ class Grammar:
 
     def __init__(self, root: Node, matcher: Callable[[], Matcher], untyped: bool = False) -> None:
         self.root, self.matcher = root, matcher
-        self._at = lru_cache(4096)(lambda path: _place(root, path, untyped))
+        self.at = lru_cache(4096)(lambda path: _facts_at(root, path, untyped))
         self._distinct = cache(_distinct)
 
-    def lengths(self, path: Path) -> Lengths | None:
-        """The lengths that every branch takes at `path`, unless one asks more of a string."""
-        return self._at(path).lengths
-
-    def independent(self, path: Path) -> bool:
-        """Whether the same texts may follow the value at `path`, whichever value it is."""
-        return self._at(path).independent
-
-    def any_digits(self, path: Path) -> bool:
-        """Whether `path` is `independent`, and no bound, step or enum limits a number there."""
-        return self._at(path).any_digits
-
     def distinct(self, path: Path, array: bool) -> Regular | None:
-        """The keys of the object at `path`, or the strings in the array, if none may repeat.
+        """The language of the object's keys or the array's strings at `path`, if none may repeat.
 
-        It may hold more strings than can be written. None leaves repeats to the engine.
+        It may be wider than the schema. None means that the engine handles repeats itself.
         """
-        return self._distinct(self._at(path).nodes, array)
+        return self._distinct(self.at(path).nodes, array)
 
 
 @dataclass(frozen=True)
 class GrammarEngine(ABC):
-    """Turns a tool's schema into a grammar. If it is too large, that takes any JSON object."""
+    """Compiles a tool's schema into a grammar. One that is too large allows any JSON object."""
 
     name: ClassVar[str]
     vocabulary: Vocabulary
@@ -102,8 +92,8 @@ class GrammarEngine(ABC):
     extra_keys: bool
     names_only: bool = False
     """Whether to take any JSON object for every tool. An invalid schema is still an error."""
-    format: CallFormat | None = None
-    """Says how the arguments are spelled. None stands for JSON."""
+    format: CallFormat = PLAIN_JSON
+    """Says how the arguments are spelled."""
 
     def compile(self, tool: Tool, narrow: Mapping[str, Any]) -> Grammar:
         """The grammar for `tool`, where each argument in `narrow` also meets that schema."""
@@ -114,7 +104,7 @@ class GrammarEngine(ABC):
         return grammar
 
     def gaps(self, tool: Tool) -> list[Gap]:
-        """What `compile` leaves to be validated afterwards."""
+        """The keywords that the compiled grammar doesn't enforce."""
         normal = prepare(tool, {}, self.extra_keys).normal
         if self.names_only:
             return [unenforced(tool, "the engine is None")]
@@ -129,24 +119,10 @@ class GrammarEngine(ABC):
 
     @abstractmethod
     def relaxed(self, root: Node) -> list[Relaxed] | None:
-        """What that grammar leaves out, or None. It is found without setting the vocabulary up."""
+        """The keywords that `grammar` leaves out, or None if too large. It indexes no tokens."""
 
 
-def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabulary], _T]:
-    """Keep what `build` returns for as long as its vocabulary lives."""
-    built: WeakKeyDictionary[Vocabulary, _T] = WeakKeyDictionary()
-    lock = Lock()
-
-    def cached(vocabulary: Vocabulary) -> _T:
-        with lock:
-            if vocabulary not in built:
-                built[vocabulary] = build(vocabulary)
-            return built[vocabulary]
-
-    return cached
-
-
-def _place(root: Node, path: Path, untyped: bool) -> _Place:
+def _facts_at(root: Node, path: Path, untyped: bool) -> PathFacts:
     nodes, independent = {root}, True
     for step in path:
         shapes = [shape for node in nodes for shape in node.shapes]
@@ -169,7 +145,7 @@ def _place(root: Node, path: Path, untyped: bool) -> _Place:
     if untyped and len(path) == 1 and Kinds.of(nodes).others:
         lengths = lengths if independent and Kinds.of(nodes).any_string else None
     any_digits = independent and not any(map(_limits_digits, shapes))
-    return _Place(frozenset(nodes), lengths, independent, any_digits)
+    return PathFacts(frozenset(nodes), lengths, independent, any_digits)
 
 
 def _words(shapes: list[Shape]) -> list[str]:

@@ -1,4 +1,4 @@
-"""All of a turn that is neither a name nor arguments: text, thinking, and the tags between."""
+"""The mask for all of a turn but names and arguments: text, thinking, and the tags between."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from masking.constraint.scanner import Region, Scan, Scanner
 from masking.constraint.segments import Route, Segments
-from masking.constraint.tokens import TokenSet, TokenTables
+from masking.constraint.tokens import TokenSet, token_tables
 from masking.formats.call_format import SLOT, SLOT_VALUES, CallFormat, SlotValue
 from masking.tokenizer.vocabulary import Vocabulary
 
 
 class EnvelopeNode:
-    """A node in the envelope. A subclass says where bytes lead; tokens follow from that."""
+    """A state outside names and arguments. This base class is the end of the turn."""
 
     def __init__(self, envelope: Envelope) -> None:
         self._envelope = envelope
@@ -26,11 +26,11 @@ class EnvelopeNode:
         return (self,)
 
     def read(self, data: bytes) -> EnvelopeNode | None:
-        """Where `data` leads from here, or None if it can't stand here."""
+        """The node after `data`, or None if `data` isn't allowed here."""
         return None if data else self
 
     def step(self, token: int) -> EnvelopeNode | None:
-        """Where a token leads, or None if it isn't allowed or ends the turn."""
+        """The node after a token, or None if it isn't allowed or ends the turn."""
         return None
 
     @cached_property
@@ -57,7 +57,7 @@ class Either(EnvelopeNode):
 
 
 class BeforeName(EnvelopeNode):
-    """Where a name comes between `lead` and `after`. It takes no token itself: a trie does."""
+    """Before a name between `lead` and `after`. The constraint goes on in that name trie."""
 
     def __init__(self, envelope: Envelope, lead: str, after: str) -> None:
         super().__init__(envelope)
@@ -151,7 +151,7 @@ class Prose(EnvelopeNode):
         self.names = [p for p in ahead.members if isinstance(p, BeforeName)] if ahead else []
 
     def cut_short(self) -> EnvelopeNode | None:
-        """Where only the rest of the closing think tag may follow."""
+        """The node that forces the rest of the closing think tag, once the budget is spent."""
         begun = self._at.held if self._scanner.think_close.startswith(self._at.held) else b""
         return self._envelope.marked(Region.THINK, begun)
 
@@ -195,14 +195,14 @@ class Prose(EnvelopeNode):
 
 
 class Envelope:
-    """The nodes of one kind of turn. They are made on demand, and no tool enters them.
+    """The nodes for one kind of turn. They are made on demand, and don't depend on the tools.
 
     Args:
         answer: "text", "value" for JSON in a schema, or None if the turn must make calls.
 
     Attributes:
         start: right after the assistant header.
-        value: where an answer in a schema begins. It takes nothing itself: a grammar does.
+        value: before an answer in a schema. The constraint goes on in that answer's grammar.
         last: after the last call that may be made.
         between: after any other call.
         plain: flags the tokens that can't begin a marker, and so leave text as it was.
@@ -221,7 +221,7 @@ class Envelope:
         think: bool,
     ) -> None:
         self.vocabulary, self.scanner, self.ends = vocabulary, scanner, ends
-        self.tables, self.tags = TokenTables.of(vocabulary), frozenset(vocabulary.tags.values())
+        self.tables, self.tags = token_tables(vocabulary), frozenset(vocabulary.tags.values())
         self._segments = segments
         self._nodes: dict[object, EnvelopeNode] = {}
         self._end, self.value = EnvelopeNode(self), EnvelopeNode(self)
@@ -258,12 +258,12 @@ class Envelope:
         return flags.tobytes()
 
     def marked(self, region: Region, data: bytes) -> EnvelopeNode | None:
-        """Where bytes that start with a marker lead, if this kind of turn allows them."""
+        """The node after bytes that start with a marker. None if this kind of turn bans them."""
         start = self._marked.get(region)
         return start and start.read(data)
 
     def literal(self, options: Iterable[Option]) -> EnvelopeNode | None:
-        """The node before some texts, each with the node that it leads to."""
+        """The node at which one of some fixed texts must follow, each with its next node."""
         ways = [self._up_to_slot(text, then) for text, then in dict.fromkeys(options) if then]
         texts = tuple(way for way in ways if way[0])
         nodes = [then for text, then in ways if not text]
@@ -287,12 +287,12 @@ class Envelope:
         return self.either([more if slot.most else None, None if slot.least else then])
 
     def prose(self, at: Scan) -> EnvelopeNode | None:
-        at = self.scanner.simplest(at)
+        at = self.scanner.canonical(at)
         prose = self._node(at, lambda: Prose(self, at))
         return self.either([prose, *prose.names]) if isinstance(prose, Prose) else None
 
     def _ways(self, routes: Iterable[Route | None]) -> list[Option]:
-        """The ways into calls. Line breaks before an opener may be left out."""
+        """The fixed texts that start a call. Line breaks before an opener may be left out."""
         return [
             (text.encode(), self.name(route.lead, route.after))
             for route in routes
@@ -327,7 +327,7 @@ class Envelope:
         )
 
     def _thoughts(self, form: CallFormat, after: EnvelopeNode | None, think: bool) -> list[Option]:
-        """The ways to open a thought, and to say that there is none."""
+        """The fixed texts that open a think block, or write an empty one."""
         options: list[Option] = []
         for _, empty, opened in (form.after_user, form.after_results):
             if empty and not (think and empty.lstrip().startswith(form.think_open.lstrip())):

@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 class Header:
-    """The assistant header: a markup token, which text can't forge, and then given bytes.
+    """Finds the assistant header. It starts with a markup token, so text can't forge it.
 
     Attributes:
         anchors: the tokens that a header starts with.
@@ -79,11 +79,11 @@ class Header:
         return None
 
     def _goes_on(self, message: Ids) -> bool:
-        """Whether the header after an assistant's message is within the same turn."""
+        """Whether the header after this message only starts another message of the same turn."""
         return self._vocabulary.control.isdisjoint(message.tolist())
 
     def _after_results(self, ids: Ids, turn: int) -> Span | None:
-        """The header of plain text that follows the end of the turn at `turn`, if one does.
+        """Find a later header that is plain text, as a few templates have after a result.
 
         A result or the turn itself may hold the same text, but only the header stands before a tag.
         """

@@ -1,4 +1,4 @@
-"""Reads a turn as its tokens arrive. `parse` is this, fed all at once."""
+"""Parses a turn into events as its tokens arrive. `ToolMask.parse` feeds it all at once."""
 
 import codecs
 from collections.abc import Callable, Container, Iterable
@@ -47,7 +47,7 @@ class Parser:
         self._rejected: list[RejectedCall] = []
 
     def feed(self, ids: Iterable[int]) -> list[Event]:
-        """Read on. Whatever follows the end of the turn is padding."""
+        """Read more ids. Those after the end of the turn are ignored as padding."""
         spoken = []
         for token in ids:
             if self._ended:
@@ -59,15 +59,15 @@ class Parser:
         data, self._unread = self._unread + self._vocabulary.decode(spoken), b""
         events = []
         while data:
-            more, data = self._read_call_on(self._call, data) if self._call else self._scan(data)
+            more, data = self._continue_call(self._call, data) if self._call else self._scan(data)
             events += more
         self._veto = None
         return events
 
     def veto(self, wanted: str | None, message: str) -> None:
-        """Have a call end as a substitution for the tool that the model `wanted`.
+        """Reject a call as a substitution for the tool that the model `wanted`.
 
-        That is the open call, or else one that the next `feed` opens.
+        It applies to the open call, or else to one that the next `feed` opens.
         """
         if self._call:
             self._call.veto = wanted, message
@@ -75,7 +75,7 @@ class Parser:
             self._veto = wanted, message
 
     def close(self, *, stopped: bool = False, masked_mass: float | None = None) -> list[Event]:
-        """The last events. `stopped` says that it wasn't the token limit that ended the turn."""
+        """End the turn. The last event is the `Turn`. `stopped`: it wasn't cut off by a limit."""
         events = self.feed(())
         region, held = self._at
         ended = self._ended or stopped
@@ -130,7 +130,7 @@ class Parser:
         self._call.veto, self._veto = self._veto, None
         return self._meet_tag()
 
-    def _read_call_on(self, call: CallParser, data: bytes) -> tuple[list[Event], bytes]:
+    def _continue_call(self, call: CallParser, data: bytes) -> tuple[list[Event], bytes]:
         events = call.add(data)
         if call.rest is None:
             return events, b""
@@ -147,7 +147,7 @@ class Parser:
 
 
 class _Prose:
-    """Text or reasoning, less the whitespace next to tags, which belongs to the format."""
+    """Collects text or reasoning, without the whitespace that the format has beside its tags."""
 
     def __init__(self, delta: type[TextDelta | ReasoningDelta]) -> None:
         self._delta = delta

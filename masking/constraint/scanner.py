@@ -1,4 +1,4 @@
-"""Where thinking, text and calls begin in the bytes of a turn.
+"""Finds a format's markers in a turn's bytes: where thinking, text and calls begin.
 
 The mask, the parser and the stream all ask this one automaton, so they can't disagree. It takes
 any bytes at all, in chunks of any size.
@@ -20,7 +20,7 @@ from masking.formats.call_format import ID, ID_LENGTH, NUMBER, SLOT, CallFormat
 from masking.formats.writer import before_slot
 
 BARE_NAME = re.compile(rb"""[^\s()\[\]{}<>"',]+""")
-"""A name that, with the text around it, is all that tells a call from an answer."""
+"""A tool's name in a format without an opener, where `[name(` is what starts a call."""
 _UNIT = re.compile(rf"{SLOT.pattern}|\w+|\S")
 
 
@@ -42,7 +42,7 @@ class Scan(NamedTuple):
     """The last bytes read, if they may yet turn out to be a marker."""
 
 
-class Stretch(NamedTuple):
+class Scanned(NamedTuple):
     """Content of one region, the marker that ended it if any, and what is left to read."""
 
     region: Region
@@ -56,13 +56,13 @@ class Scanner:
     """Finds the markers of one format.
 
     Args:
-        names: if the answer is a JSON value, the tools that may be called in its place. Only a
-            call to one of those is then known by how it starts.
+        names: if the answer is a JSON value, the tools that may be called in its place. Text that
+            starts like a call to any other tool is then part of the answer.
 
     Attributes:
         markers: for each region, its markers and where they lead.
         answer: the region after a thought.
-        name_end: what ends a `BARE_NAME`, in a format that has nothing else to know a call by.
+        name_end: the text that ends a `BARE_NAME`, in a format that has no opener.
     """
 
     def __init__(
@@ -113,28 +113,28 @@ class Scanner:
         self._between = _between(form, after_text.removeprefix(self.after_answer), answer)
         self._between_patterns = compiled(*self._between)
 
-    def scan(self, at: Scan, data: bytes) -> Stretch:
+    def scan(self, at: Scan, data: bytes) -> Scanned:
         """Read `data` up to and including the next marker."""
         region, data = at.region, at.held + data
         if region is Region.START or region is Region.ANSWER:
-            if stretch := self._scan_start(region, data):
-                return stretch
+            if scanned := self._scan_start(region, data):
+                return scanned
             region = self._text
         elif region is Region.BETWEEN:
             if (found := first_match(self._between_patterns, data)) is None:
-                return Stretch(region, b"", b"", b"", Scan(region, data))
+                return Scanned(region, b"", b"", b"", Scan(region, data))
             if found.which >= 0:
                 then = [*self._between.values()][found.which]
-                return Stretch(region, b"", b"", data[found.length :], Scan(then))
+                return Scanned(region, b"", b"", data[found.length :], Scan(then))
             region = Region.TEXT
         if region is Region.VALUE:
             end = self.after_answer
             held = next((end[:n] for n in range(len(end), 0, -1) if data.endswith(end[:n])), b"")
-            return Stretch(region, data.removesuffix(held), b"", b"", Scan(region, held))
+            return Scanned(region, data.removesuffix(held), b"", b"", Scan(region, held))
         content, marker, rest = search(self._finders[region], data)
         if not marker:
-            return Stretch(region, content, b"", b"", Scan(region, rest))
-        return Stretch(region, content, marker, rest, Scan(self.markers[region][marker]))
+            return Scanned(region, content, b"", b"", Scan(region, rest))
+        return Scanned(region, content, marker, rest, Scan(self.markers[region][marker]))
 
     def check_names(self, names: Sequence[str]) -> None:
         """Refuse a tool whose call would be read as an answer or a thought."""
@@ -148,8 +148,8 @@ class Scanner:
                         f"{text.strip()!r} doesn't start a call. Rename the tool."
                     )
 
-    def simplest(self, at: Scan) -> Scan:
-        """A position with the same future. Which `BARE_NAME` is held makes no difference."""
+    def canonical(self, at: Scan) -> Scan:
+        """The canonical form of a position: all that hold part of a `BARE_NAME` are alike."""
         region, held = at
         if self.name_end and region in (Region.START, Region.ANSWER):
             name = held.startswith(self._before_name) and held.removeprefix(self._before_name)
@@ -158,14 +158,14 @@ class Scanner:
                 return Scan(region, self._before_name + b"_")
         return at
 
-    def _scan_start(self, region: Region, data: bytes) -> Stretch | None:
+    def _scan_start(self, region: Region, data: bytes) -> Scanned | None:
         """Read a marker that can only stand first, or None if there is none."""
         word = data.lstrip()
         blank = data[: len(data) - len(word)]
-        waiting = Stretch(region, blank, b"", b"", Scan(region, word))
+        waiting = Scanned(region, blank, b"", b"", Scan(region, word))
         for marker, then in self.markers[region].items():
             if word.startswith(marker):
-                return Stretch(region, blank, marker, word[len(marker) :], Scan(then))
+                return Scanned(region, blank, marker, word[len(marker) :], Scan(then))
             if marker.startswith(word):
                 return waiting
         if self.name_end and word.startswith(self._before_name):
@@ -173,7 +173,7 @@ class Scanner:
             rest = word[name.end() if name else len(self._before_name) :]
             if name and rest.startswith(self.name_end):
                 end = name.end() + len(self.name_end)
-                return Stretch(region, blank, word[:end], word[end:], Scan(Region.CALL))
+                return Scanned(region, blank, word[:end], word[end:], Scan(Region.CALL))
             if not rest or (name and self.name_end.startswith(rest)):
                 return waiting
         return waiting if not word or self._before_name.startswith(word) else None
@@ -212,7 +212,7 @@ def loosely(literal: str) -> bytes:
 
 
 def up_to_word(literal: str) -> bytes:
-    """`loosely`, for a literal after which no more whitespace belongs to what follows."""
+    """Like `loosely`, but a literal that ends in whitespace takes all whitespace after it."""
     bare = literal.rstrip()
     return loosely(literal) if bare == literal else loosely(bare) + rb"\s*(?=\S)"
 

@@ -8,13 +8,12 @@ A tokenizer merges a name with the punctuation beside it, so the trie takes that
 """
 
 import re
-from itertools import takewhile
 from typing import NamedTuple
 
 from masking.errors import MaskingError
 from masking.formats.call_format import NAME, SLOT, CallFormat
 from masking.formats.writer import before_slot
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, common_start
 
 
 class Delimiters(NamedTuple):
@@ -30,7 +29,7 @@ class Delimiters(NamedTuple):
     empty: str = ""
 
     def named(self, name: str) -> "Delimiters":
-        """The same in a call to one tool."""
+        """With a tool's name filled into the `NAME` slots."""
         before, after, empty = (
             t.replace(NAME, name) for t in (self.before, self.after, self.empty)
         )
@@ -38,7 +37,7 @@ class Delimiters(NamedTuple):
 
 
 class Route(NamedTuple):
-    """One way to a call's arguments."""
+    """One way to start a call: the text `fixed`, then `lead`, the name and `after`."""
 
     fixed: str
     lead: str
@@ -48,7 +47,7 @@ class Route(NamedTuple):
 
 
 class Segments:
-    """The routes of one format, as one tokenizer spells them.
+    """The fixed texts of one format's calls, as one tokenizer spells them.
 
     Attributes:
         first: the routes into a turn's first call, the template's own before any other.
@@ -93,7 +92,7 @@ class Segments:
         )
 
     def spelled_after(self, before: str, text: str, sequel: str = "") -> str:
-        """`text` as the model sees it between two others."""
+        """`text` as the tokenizer spells it between `before` and `sequel`."""
         whole = self._spell(before + text + sequel)
         return whole.removeprefix(self._spell(before)).removesuffix(sequel)
 
@@ -111,12 +110,11 @@ class Segments:
         return Route(*self._cut(text), after, opener)
 
     def _common_start(self, one: str, other: str) -> str:
-        units = ([found[0] for found in self._unit.finditer(text)] for text in (one, other))
-        pairs = zip(*units, strict=False)
-        return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        a, b = ([found[0] for found in self._unit.finditer(text)] for text in (one, other))
+        return "".join(common_start(a, b))
 
     def _cut(self, text: str) -> tuple[str, str]:
-        """Cut off the punctuation after the last word, tag or blank, from its last space on."""
+        """Cut off the punctuation after the last word, tag or slot, from its last space on."""
         start = max((found.end() for found in self._whole.finditer(text)), default=0)
         last = re.search(r" [^ \w]*\Z", text[start:]) or re.search(r"[\W_]*\Z", text[start:])
         assert last

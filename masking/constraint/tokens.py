@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from string import ascii_letters
-from typing import TypeAlias
+from threading import Lock
+from typing import TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import numpy as np
@@ -17,7 +18,7 @@ from masking.tokenizer.vocabulary import Vocabulary
 
 Ids: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
-_SHARED: WeakKeyDictionary[Vocabulary, TokenTables] = WeakKeyDictionary()
+_T = TypeVar("_T")
 _STRING_TEXT = re.compile(r'[^"\\\x00-\x1f\udc80-\udcff]+')
 
 
@@ -93,14 +94,13 @@ class TokenSet:
 
 
 class TokenTables:
-    """Which tokens can matter where, found once so that no step has to loop over them all.
+    """Searches over all tokens of a vocabulary, precomputed so that no step loops over them.
 
     Attributes:
         longest: the most bytes in one token.
         usable: flags all but the control tokens.
-        quoting: flags the tokens that hold a quote.
-        plain_before: for the first byte of a string's closer, flags the tokens that leave the
-            string as it was: whole characters that need no escape.
+        plain_before: for the first byte of a string's closer, flags the tokens that can't end
+            the string or start an escape in it.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -116,18 +116,11 @@ class TokenTables:
         self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
         self._joined = self._pairs_in_tokens(vocabulary)
         self._word_end = self._word_ends(vocabulary)
-        self.quoting = self.containing(b'"')
         texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
         plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
         plain[list(vocabulary.tags.values())] = False
         self._plain = self.usable & plain
         self.plain_before = cache(lambda mark: (self._plain & ~self.containing(mark)).tobytes())
-
-    @classmethod
-    def of(cls, vocabulary: Vocabulary) -> TokenTables:
-        if vocabulary not in _SHARED:
-            _SHARED[vocabulary] = cls(vocabulary)
-        return _SHARED[vocabulary]
 
     def _containing(self, text: bytes, *, at_start: bool = False) -> Flags:
         """Flag the usable tokens that hold `text`."""
@@ -144,7 +137,7 @@ class TokenTables:
         return flags & self.usable
 
     def completing(self, marker: bytes, before: bytes) -> Flags:
-        """Flag the usable tokens with which `marker` comes to its end, after the text `before`."""
+        """Flag the usable tokens that complete `marker` when they follow the text `before`."""
         flags = self.containing(marker)
         for length in range(1, len(marker)):
             if before.endswith(marker[:length]):
@@ -164,7 +157,7 @@ class TokenTables:
         return bool(self._joined[left << 8 | right])
 
     def is_one_run(self, text: bytes) -> bool:
-        """Whether no token is sure to end inside `text`, so that what follows can change them all.
+        """Whether `text` has no certain token boundary, so that what follows can change its split.
 
         `occurr` is split `occ|urr` before `ence`, but `oc|curr` before `ing`.
         """
@@ -221,3 +214,20 @@ class TokenTables:
         at = inside.nonzero()[0]
         pairs[text[at].astype(np.intp) << 8 | text[at + 1]] = True
         return pairs.tobytes()
+
+
+def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabulary], _T]:
+    """Cache what `build` returns, for as long as its vocabulary lives."""
+    built: WeakKeyDictionary[Vocabulary, _T] = WeakKeyDictionary()
+    lock = Lock()
+
+    def cached(vocabulary: Vocabulary) -> _T:
+        with lock:
+            if vocabulary not in built:
+                built[vocabulary] = build(vocabulary)
+            return built[vocabulary]
+
+    return cached
+
+
+token_tables = once_per_vocabulary(TokenTables)

@@ -16,14 +16,7 @@ from enum import Enum, auto
 from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from masking.constraint.scanner import (
-    compiled,
-    finder,
-    first_match,
-    loosely,
-    search,
-    up_to_word,
-)
+from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter
@@ -55,11 +48,11 @@ class Phase(Enum):
 
 
 class SyntaxState(NamedTuple):
-    """A position in the arguments."""
+    """A position in the arguments as the format writes them. A `Cursor` is one in their JSON."""
 
     phase: Phase = Phase.HEAD
     held: bytes = b""
-    """What can't be rewritten yet. Once `DONE` or `BROKEN`, all that is left over."""
+    """Bytes that can't be rewritten until more arrive. Once `DONE` or `BROKEN`, the remainder."""
     key: bytes = b""
     after: bytes = b""
     """The literal that ends the open parameter."""
@@ -71,16 +64,20 @@ class SyntaxState(NamedTuple):
         """What ends the open string, if there is one."""
         return self.after if self.phase is Phase.RAW else self.quote
 
+    def entering(self, phase: Phase) -> SyntaxState:
+        """Another phase of the same parameter, inside the same brackets."""
+        return SyntaxState(phase, after=self.after, brackets=self.brackets)
+
 
 _Step: TypeAlias = tuple[SyntaxState, bytes, int] | None
-"""The next syntax, the JSON written and the number of bytes read, or None to wait for more."""
+"""The next state, the JSON written and the number of bytes read, or None to wait for more."""
 
 
 class Transcriber:
-    """Reads `delimiters.before`, arguments under `root`, and `delimiters.after`.
+    """Reads one call's arguments and their `delimiters`, given the schema's `root`.
 
     Args:
-        eager: take an untyped value that may be a string for one, without waiting for its end.
+        eager: treat an untyped value that may be a string as one, without waiting for its end.
             That is all that the mask needs to know.
 
     Attributes:
@@ -111,7 +108,7 @@ class Transcriber:
         self._value_markers = lru_cache(None)(self._find_value_markers)
 
     def read(self, at: SyntaxState, data: bytes) -> tuple[SyntaxState, bytes]:
-        """The syntax after `data`, and the JSON that it adds."""
+        """The state after `data`, and the JSON that it adds."""
         data, written = at.held + data, b""
         while data and (reader := self._READERS.get(at.phase)) and (step := reader(self, at, data)):
             at, more, length = step
@@ -190,7 +187,7 @@ class Transcriber:
         return SyntaxState(phase, after=after), b'"' * (phase is Phase.RAW), found.length
 
     def _read_untyped(self, at: SyntaxState, data: bytes) -> _Step:
-        """Text is a value of another type if it spells one that the schema has. Else a string."""
+        """Read text as a string, unless it spells a value of another type that the schema has."""
         assert self._parameters
         key = at.key.decode(errors="replace")
         kinds, (text, end, _) = self._kinds(key), search(finder(at.after), data)
@@ -268,23 +265,22 @@ class Transcriber:
         markers = _string_markers(at.quote) if self._quotes[at.quote] else finder(at.quote)
         text, marker, _ = search(markers, data)
         if marker == at.quote:
-            then = SyntaxState(Phase.VALUE, after=at.after, brackets=at.brackets)
-            return then, _escaped(text) + b'"', len(text + marker)
+            return at.entering(Phase.VALUE), _escaped(text) + b'"', len(text + marker)
         if text or marker:
             return at, _escaped(text) + (marker and _as_json_escape(marker)), len(text + marker)
         return None
 
     def _read_member(self, at: SyntaxState, data: bytes) -> _Step:
         if data.startswith(b"}"):
-            return at._replace(phase=Phase.VALUE), b"", 0
-        return at._replace(phase=Phase.BARE_KEY), b'"', 0
+            return at.entering(Phase.VALUE), b"", 0
+        return at.entering(Phase.BARE_KEY), b'"', 0
 
     def _read_bare_key(self, at: SyntaxState, data: bytes) -> _Step:
         # A space after the colon is forced, which would be too late to ban a repeated key.
         text, colon, _ = search(finder(self._colon.rstrip()), data)
         if colon:
             written = _escaped(text) + b'":' + b" " * (colon == self._colon)
-            return at._replace(phase=Phase.VALUE), written, len(text + colon)
+            return at.entering(Phase.VALUE), written, len(text + colon)
         return (at, _escaped(text), len(text)) if text else None
 
     _READERS: ClassVar[dict[Phase, Callable[[Transcriber, SyntaxState, bytes], _Step]]] = {
@@ -322,13 +318,13 @@ def _as_json_escape(escape: bytes) -> bytes:
 
 
 class Kinds(NamedTuple):
-    """What may stand in one place."""
+    """The JSON types that a schema allows for one value."""
 
     strings: bool
     any_string: bool
     others: bool
     brackets: bytes
-    """Those that open its arrays and objects."""
+    """The opening brackets of the arrays and objects that it allows."""
 
     @classmethod
     def of(cls, nodes: Iterable[Node]) -> Kinds:
@@ -350,12 +346,12 @@ def is_untyped(form: CallFormat) -> bool:
 
 
 def nodes_at(root: Node, key: str) -> list[Node]:
-    """Those of which an argument must fit one."""
+    """The schemas of one argument, one for each branch of the root."""
     return [node for s in root.shapes if isinstance(s, Object) for node in s.values(key)]
 
 
 def fits(nodes: Iterable[Node], value: Any) -> bool:
-    """Whether one of `nodes` has the value."""
+    """Whether one of `nodes` allows the value, with `uniqueItems` and `contains` checked too."""
     return any(node.free or any(_has(shape, value) for shape in node.shapes) for node in nodes)
 
 

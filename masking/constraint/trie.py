@@ -12,7 +12,7 @@ import numpy as np
 
 from masking.constraint.calls import AllowedTools
 from masking.constraint.segments import Segments
-from masking.constraint.tokens import Flags, Ids, TokenSet, TokenTables
+from masking.constraint.tokens import Flags, Ids, TokenSet, token_tables
 from masking.formats.writer import before_slot, delimiter
 from masking.tokenizer.vocabulary import Vocabulary, shared_length
 
@@ -25,7 +25,7 @@ class NameTrie:
 
     A choice is one flag per tool, and a token is allowed when a tool below it is flagged. So a new
     choice compiles nothing. At first only the names' first words are tokenised, which many share.
-    The rest of a name is, once a call gets past its first word.
+    A whole name is tokenised when a call gets past its first word.
 
     Args:
         sequel: what follows `after`. If that is empty, a name's last token may run on into this,
@@ -43,7 +43,7 @@ class NameTrie:
         # No token straddles a space, so from there on all paths are the same.
         cut = after.find(" ", 1) % (len(after) + 1)
         self._close, self._middle = after[:cut], vocabulary.encode(after[cut:].encode())
-        self._paths = TokenTables.of(vocabulary).first_words(lead, names)
+        self._paths = token_tables(vocabulary).first_words(lead, names)
         self._unfinished = set(range(len(names)))
         self.tools = list(range(len(names)))
         self.spills: dict[int, bytes] = {}
@@ -62,17 +62,17 @@ class NameTrie:
         return self._paths[number]
 
     def name_path(self, number: int) -> list[int]:
-        """The start of a path, through the token that shows where its name ends, if one does."""
+        """A path, cut after the token that shows where its name ends."""
         path = self.path(number)[: -len(self._middle) or None]
         self._trim(path, len(self._close.encode()) - 1)
         return path
 
     def is_open_ended(self, number: int) -> bool:
-        """Whether a path stops with its name, which could thus go on."""
+        """Whether a path has no closing text, so that a longer name could continue it."""
         return not self._close and number not in self.spills
 
-    def leads_on(self, number: int) -> bool:
-        """Whether a path is the start of another."""
+    def is_prefix(self, number: int) -> bool:
+        """Whether a path is a prefix of another."""
         node = self.root
         for token in self.path(number):
             node = node.children[token]
@@ -111,7 +111,7 @@ class NameTrie:
 
 
 class NameNode:
-    """Some paths, which share their first `depth` tokens."""
+    """A node of the trie: the paths, by their numbers, that share their first `depth` tokens."""
 
     def __init__(self, trie: NameTrie, numbers: Sequence[int], depth: int) -> None:
         self.trie, self._numbers, self._depth = trie, numbers, depth
@@ -124,7 +124,7 @@ class NameNode:
 
     @cached_property
     def number(self) -> int:
-        """One of its paths: that which ends here, if any does."""
+        """The number of the path that ends here, or else of any path through this node."""
         return self._groups.get(_END, self._numbers)[0]
 
     @cached_property
@@ -160,8 +160,8 @@ class NameNode:
 
     @cached_property
     def _tools_below(self) -> tuple[Ids, Ids]:
-        """Those of one child after the other, and where each child's start."""
-        groups = [child._numbers for child in self.children.values()]
+        """The tools below all children in one array, and the index where each child's begin."""
+        groups = [self._groups[token] for token in self.children]
         tools = [self.trie.tools[number] for group in groups for number in group]
         return np.array(tools), np.cumsum([0, *map(len, groups[:-1])])
 
@@ -194,7 +194,7 @@ class NameTokens:
         """A name's ids in a turn's first call, with enough around it to tell it from others."""
         trie, tool = self._trie, self._tools.catalog.index[name]
         path = trie.name_path(tool)
-        if trie.is_open_ended(tool) and trie.leads_on(tool):
+        if trie.is_open_ended(tool) and trie.is_prefix(tool):
             before, _, _, empty = self._segments.delimiters.named(name)
             shapes = self._tools.root(name).shapes
             key = next((key for s in shapes for key in getattr(s, "writable", ())), None)

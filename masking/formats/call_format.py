@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from string import ascii_letters, digits
 from typing import Literal, NamedTuple
 
-# A literal of a call can hold these blanks, as in `[CALL_ID]«id»[ARGS]`.
+# A literal of a call can hold these slots, as in `[CALL_ID]«id»[ARGS]`.
 NAME = "«name»"
 """The tool's name once more."""
 ID = "«id»"
@@ -162,3 +162,7 @@ class CallFormat:
 
     def __str__(self) -> str:
         return f"Template: {self.origin}\nA call:\n{self.sample}"
+
+
+PLAIN_JSON = CallFormat(TurnStart(""), TurnStart(""), "", "")
+"""For matching JSON outside any template's calls, such as an answer in a schema."""

@@ -1,4 +1,4 @@
-"""Made-up messages for a template to render, and tools for comparing what it writes."""
+"""Probes a chat template: renders made-up messages, and compares the outputs."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +9,7 @@ from masking.errors import MaskingError
 from masking.formats.template import Message, Template, TemplateFailure
 from masking.formats.writer import Call
 from masking.tokenizer.encoder import any_of
+from masking.tokenizer.vocabulary import common_start
 
 QUESTION, FOLLOWUP, REPLY = "probe_question", "probe_followup", "probe_answer"
 THOUGHT, OUTPUT = "probe_thought", "probe_result"
@@ -52,7 +53,7 @@ TOOL = tool_for(CALL)
 
 
 class Probe:
-    """A template with its tokenizer's markup.
+    """Renders made-up conversations with one template.
 
     Texts are compared in *units*, so that `<think>` and `</think>` have nothing in common. A unit
     is a marker with the word that follows it, a word, or any other character. A *marker* is an
@@ -77,21 +78,20 @@ class Probe:
     def after_question(
         self, *messages: Message, tools: Sequence[Any] = (TOOL,), **variables: Any
     ) -> str:
-        """What follows the user's words, when `messages` follow them."""
+        """Render the user's question and `messages`, and return the text after the question."""
         text = self.template.render([USER, *messages], list(tools), **variables)
         return text.partition(QUESTION)[2]
 
     def attempt(self, *messages: Message, **variables: Any) -> str:
-        """`after_question`, or nothing if the template objects."""
-        try:
-            return self.after_question(*messages, **variables)
-        except TemplateFailure:
-            return ""
+        """`after_question`, or "" if the template raises an error."""
+        return self.prompt([USER, *messages], variables).partition(QUESTION)[2]
 
-    def prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """A whole prompt, or nothing if the template objects."""
+    def prompt(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, tools: bool = True
+    ) -> str:
+        """A whole prompt, or "" if the template raises an error."""
         try:
-            return self.template.render(messages, [TOOL], **variables)
+            return self.template.render(messages, [TOOL] if tools else None, **variables)
         except TemplateFailure:
             return ""
 
@@ -99,17 +99,12 @@ class Probe:
         return [found[0] for found in self._unit.finditer(text)]
 
     def common_start(self, a: str, b: str) -> str:
-        return "".join(_shared(self.units(a), self.units(b)))
+        return "".join(common_start(self.units(a), self.units(b)))
 
     def common_end(self, a: str, b: str) -> str:
-        return "".join(reversed(_shared(self.units(a)[::-1], self.units(b)[::-1])))
+        return "".join(reversed(common_start(self.units(a)[::-1], self.units(b)[::-1])))
 
 
 def between(text: str, start: str, stop: str) -> str:
     """What stands between the first `start` and the next `stop`."""
     return text.partition(start)[2].partition(stop)[0]
-
-
-def _shared(a: list[str], b: list[str]) -> list[str]:
-    differing = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return a[: next(differing, min(len(a), len(b)))]

@@ -1,4 +1,4 @@
-"""Cuts the literals of a call out of what a template writes, and checks the reading."""
+"""Reads a call's literals from what a template writes, and checks them on harder calls."""
 
 import json
 import re
@@ -28,7 +28,7 @@ from masking.formats.read_turn import without_thought
 from masking.formats.writer import Call, write_calls, write_value
 
 _KEY, _VALUE = "key_a", "value_a"
-_TWO_KEYS = CALL._replace(arguments={_KEY: _VALUE, "key_b": "value_b"})
+_TWO_KEYS = Call(CALL.name, {_KEY: _VALUE, "key_b": "value_b"}, CALL.id)
 _SECOND = Call("other_tool", _TWO_KEYS.arguments, "probeIdBb")
 _NUMBER = 7351
 _AS_JSON = re.compile(rf'\{{"{_KEY}"(: ?)"{_VALUE}"(, ?)"key_b"\1"value_b"\}}')
@@ -55,16 +55,16 @@ _HARDER_TURNS = (
 
 
 class CallReader:
-    """Reads the calls of a template whose turns are known."""
+    """Adds the literals of calls to a format that `read_turn` has begun."""
 
     def __init__(self, probe: Probe, format: CallFormat) -> None:
         self._probe, self._format = probe, format
 
     def read(self) -> CallFormat:
         """The format with the literals that the template's calls have."""
-        both = self._blanked(_TWO_KEYS, _SECOND) if self._several_calls() else ""
+        both = self._with_slots(_TWO_KEYS, _SECOND) if self._several_calls() else ""
         self._format = replace(self._format, end_of_calls=self._end_of_calls(both))
-        one = self._blanked(_TWO_KEYS)
+        one = self._with_slots(_TWO_KEYS)
         both, one = self._numbered(both.rpartition(self._format.end_of_calls)[0], one)
         before, _, rest = one.rpartition(self._format.end_of_calls)[0].partition(NAME)
         if _KEY in before or not rest:
@@ -114,7 +114,7 @@ class CallReader:
         turn = text.partition(self._format.after_user.header)[2].partition(OUTPUT)[0]
         return without_thought(self._format, turn)
 
-    def _blanked(self, *calls: Call) -> str:
+    def _with_slots(self, *calls: Call) -> str:
         text = self._turn(*calls)
         for call in calls:
             text = text.replace(call.name, NAME).replace(call.id, ID)
@@ -125,8 +125,8 @@ class CallReader:
         return text.partition(OUTPUT)[0].count(_VALUE) == 2
 
     def _end_of_calls(self, both: str) -> str:
-        """A token that ends answers too, or else the first that isn't part of every call."""
-        closing = self._blanked(_TWO_KEYS).rpartition("value_b")[2]
+        """The token after the last call: one that ends answers too, or the first not in a call."""
+        closing = self._with_slots(_TWO_KEYS).rpartition("value_b")[2]
         for end in (self._format.end_of_calls, self._format.end):
             if end in closing:
                 return end
@@ -136,7 +136,7 @@ class CallReader:
         raise Unreadable(f"no special token ends a turn with calls: {closing!r:.120}")
 
     def _numbered(self, both: str, one: str) -> tuple[str, str]:
-        """Two calls and one, with a blank for any number that goes up from call to call."""
+        """Put a `NUMBER` slot in both texts for any number that goes up from call to call."""
         digits = re.compile(rf"{self._probe.token.pattern}|(?<![\w.])(?P<number>\d+)(?!\w)")
         numbers = {int(found["number"]) for found in digits.finditer(both) if found["number"]}
         if not both and self._probe.template.workarounds.ids == "counted":
@@ -148,7 +148,7 @@ class CallReader:
         return both, one
 
     def _read_around(self, before: str, after: str, middle: str | None) -> None:
-        """Tell each call's own text from the turn's, by what stands between two calls."""
+        """Split the text around a call into what each call has and what the turn has once."""
         own_end = after if middle is None else self._probe.common_start(after, middle)
         own_end = own_end.rstrip()
         gap = None if middle is None else middle.removeprefix(own_end)
@@ -222,7 +222,7 @@ class CallReader:
 
     def _own_text(self, arguments: dict[str, Any]) -> str:
         """What follows the name in a turn of one call."""
-        text = self._blanked(CALL._replace(arguments=arguments))
+        text = self._with_slots(Call(CALL.name, arguments, CALL.id))
         text = text.rpartition(self._format.end_of_calls)[0].partition(NAME)[2]
         if NUMBER in self._format.after_name + self._format.after_arguments:
             number = rf"(?<![\w.]){self._format.first_number}(?!\w)"

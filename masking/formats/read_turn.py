@@ -41,27 +41,27 @@ _THINK_TOKENS = (
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
-class Switch(NamedTuple):
+class ThinkSwitch(NamedTuple):
     """The variables that turn thinking on and off. Both are empty if there is no switch."""
 
     on: Mapping[str, Any]
     off: Mapping[str, Any]
 
 
-def read_switch(probe: Probe) -> Switch:
-    """The first known variable that changes the prompt, and that isn't merely printed."""
+def read_think_switch(probe: Probe) -> ThinkSwitch:
+    """Find the variable that turns thinking on: one that changes the prompt, not just prints."""
     for name, on, off in _SWITCHES:
         with_on, with_off = (probe.prompt([USER], {name: value}) for value in (on, off))
         if not with_on or not with_off or with_on == with_off:
             continue
         made_up = isinstance(off, str) and probe.prompt([USER], {name: "probe_level"})
         if not made_up or made_up.replace("probe_level", str(off)) != with_off:
-            return Switch({name: on}, {name: off})
-    return Switch({}, {})
+            return ThinkSwitch({name: on}, {name: off})
+    return ThinkSwitch({}, {})
 
 
-def read_turn(probe: Probe, switch: Switch) -> tuple[CallFormat, str]:
-    """A format with Hermes calls in the template's turns, and the token that ends a past answer."""
+def read_turn(probe: Probe, switch: ThinkSwitch) -> tuple[CallFormat, str]:
+    """A format whose calls are still the default ones, and the token that ends a past answer."""
     on, off = _prompt_ends(probe, switch)
     header = _header(probe, _before_thinking(probe, on, off))
     start = TurnStart(header, off.partition(header)[2], on.partition(header)[2])
@@ -72,7 +72,7 @@ def read_turn(probe: Probe, switch: Switch) -> tuple[CallFormat, str]:
     after_answer, end, past_end = _ends(probe, header, closing, bool(before_answer.strip()))
     if lead != before_answer and not start.empty_think and _calls_have_thought(probe, format):
         # The prompt leaves it to the model to write the empty thought that every turn has.
-        start = start._replace(empty_think=lead.removesuffix(before_answer))
+        start = TurnStart(header, lead.removesuffix(before_answer), start.open_think)
     start = _closed(start, format, close_thought)
     return replace(
         format,
@@ -85,7 +85,7 @@ def read_turn(probe: Probe, switch: Switch) -> tuple[CallFormat, str]:
     ), past_end
 
 
-def read_after_results(probe: Probe, switch: Switch, format: CallFormat) -> TurnStart:
+def read_after_results(probe: Probe, switch: ThinkSwitch, format: CallFormat) -> TurnStart:
     """How a prompt ends whose last message is a result."""
     on, off = (probe.after_question(*exchange(CALL), **v).rpartition(OUTPUT)[2] for v in switch)
     if format.after_user.header in off:
@@ -108,7 +108,7 @@ def without_thought(format: CallFormat, turn: str) -> str:
     return re.sub(rf"\A\s*(?:{opened})?\s*{closed}", "", turn)
 
 
-def _prompt_ends(probe: Probe, switch: Switch) -> tuple[str, str]:
+def _prompt_ends(probe: Probe, switch: ThinkSwitch) -> tuple[str, str]:
     """What follows the user's words with thinking on and off, from the first token on."""
     ends = [probe.after_question(**variables) for variables in switch]
     if ends[0] == ends[1]:  # A few templates take their switch as a word in the system prompt.
@@ -146,7 +146,7 @@ def _header(probe: Probe, stem: str) -> str:
 
 
 def _with_thinking(
-    probe: Probe, switch: Switch, format: CallFormat, lead: str
+    probe: Probe, switch: ThinkSwitch, format: CallFormat, lead: str
 ) -> tuple[CallFormat, str]:
     """`format` with its think markers, and the text that leads from a thought to the answer."""
     header, off, on = format.after_user

@@ -1,15 +1,17 @@
-"""Decides whose template writes a model's prompts, and reads the call format that goes with it."""
+"""Analyses a chat template: whether it can be used, its call format, and its workarounds."""
 
 import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import astuple, replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from masking.errors import MaskingError
 from masking.formats.call_format import (
     HERMES_TAGS,
+    NUMBER,
     CallFormat,
     KeyOrder,
     Notation,
@@ -27,6 +29,7 @@ from masking.formats.probe import (
     QUESTION,
     REPLY,
     SYSTEM,
+    THOUGHT,
     TOOL,
     USER,
     Probe,
@@ -35,13 +38,7 @@ from masking.formats.probe import (
     exchange,
 )
 from masking.formats.read_calls import CallReader
-from masking.formats.read_turn import Switch, read_after_results, read_switch, read_turn
-from masking.formats.read_workarounds import (
-    find_basic_workarounds,
-    find_call_workarounds,
-    find_message_workarounds,
-    writes_calls,
-)
+from masking.formats.read_turn import ThinkSwitch, read_after_results, read_think_switch, read_turn
 from masking.formats.template import HERMES, Template, TemplateFailure, hermes_source
 from masking.formats.writer import Call, write_calls
 
@@ -69,25 +66,27 @@ _LISTS_BY_TOKEN = (
     ("<|tool_call_start|>", "<|tool_call_end|>", _PYTHON_LIST),
     ("<|tool_call|>", "<|/tool_call|>", _JSON_LIST),
 )
+# What a template may insist on before it writes a call at all.
+_DEMANDS = ("named_results", "arguments_as_text", "no_empty_text")
 _OR_IMPOSE = f" With template={HERMES!r}, the model is asked for Hermes calls instead."
 _END_OF_MESSAGE = ("<|eom_id|>", "<|eom|>")
 
 
 class Analysis(NamedTuple):
-    """The template to use, with thinking off, and what was read from it."""
+    """The template to render with, set to thinking off, and what was read from it."""
 
     template: Template
     format: CallFormat
     past_end: str
     """The token that ends an answer in the history."""
-    switch: Switch
+    switch: ThinkSwitch
 
 
 def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) -> Analysis:
     """Read a model's template.
 
     Args:
-        own: it has an empty source if the model has none.
+        own: the model's template. Its source is empty if the model has none.
         tokens: the tokenizer's added tokens that are markup.
         whose: says where `own` came from, such as "the model's own".
         impose: use our Hermes template, whatever `own` does with tools.
@@ -97,14 +96,14 @@ def read(own: Template, tokens: Collection[str], *, whose: str, impose: bool) ->
         return _read_ours(Probe(own, tokens), why)
     probe = Probe(own, tokens)
     own.render([USER], [TOOL])  # Report a broken one as such.
-    find_basic_workarounds(probe)
+    _find_basic_workarounds(probe)
     lists_tools = probe.template.workarounds.tools == "listed"
-    if probe.template.workarounds.tools == "in_system_text" and not writes_calls(probe):
+    if probe.template.workarounds.tools == "in_system_text" and not _writes_calls(probe):
         return _read_ours(Probe(own, tokens), f"{whose} has no tools")
     try:
         return _read_own(probe, whose)
     except (Unreadable, TemplateFailure) as error:
-        if lists_tools and (writes_calls(probe) or not _asks_for_hermes(probe)):
+        if lists_tools and (_writes_calls(probe) or not _asks_for_hermes(probe)):
             raise _refusal(error, _OR_IMPOSE) from None
         analysis = _read_ours(Probe(own, tokens), f"{whose} can't be completed")
         warnings.warn(f"Our Hermes template is used in place of {whose}: {error}", stacklevel=2)
@@ -125,11 +124,11 @@ def _asks_for_hermes(probe: Probe) -> bool:
 
 
 def _read_own(probe: Probe, whose: str) -> Analysis:
-    switch = read_switch(probe)
+    switch = read_think_switch(probe)
     probe.template = replace(probe.template, variables={**probe.template.variables, **switch.off})
     format, past_end = read_turn(probe, switch)
     lacks = []
-    if writes_calls(probe):
+    if _writes_calls(probe):
         format = _read_calls(probe, format)
     else:
         format = _calls_by_rule(probe, format)
@@ -144,8 +143,8 @@ def _read_own(probe: Probe, whose: str) -> Analysis:
         probe.work_around(calls_to_show=write_calls(format, [_SAMPLE]).strip())
         lacks.append("the list of tools")
     format = replace(format, after_results=read_after_results(probe, switch, format))
-    find_call_workarounds(probe, format)
-    find_message_workarounds(probe)
+    _find_call_workarounds(probe, format)
+    _find_message_workarounds(probe)
     origin = f"{whose}, with {' and '.join(lacks)} filled in" if lacks else whose
     return Analysis(probe.template, _completed(probe, format, origin), past_end, switch)
 
@@ -156,7 +155,7 @@ def _read_calls(probe: Probe, format: CallFormat) -> CallFormat:
         read = reader.read()
         reader.check(read)
     except (Unreadable, TemplateFailure) as error:
-        # The Hermes format is well enough known that a template's slips don't make it doubtful.
+        # The Hermes format is well enough known that a template's mistakes can be overlooked.
         hermes = _HERMES_CALL.search(probe.attempt(*exchange(CALL)))
         if hermes is None:
             raise
@@ -173,7 +172,7 @@ def _read_calls(probe: Probe, format: CallFormat) -> CallFormat:
 
 
 def _calls_by_rule(probe: Probe, format: CallFormat) -> CallFormat:
-    """The format of a template that writes no calls: by its prompt, or else by the tokens."""
+    """Infer the format of a template that writes no calls, from its prompt or its tokens."""
     if _asks_for_hermes(probe):
         return format
     for opener, closer, literals in _LISTS_BY_TOKEN:
@@ -190,13 +189,10 @@ def _calls_by_rule(probe: Probe, format: CallFormat) -> CallFormat:
 
 
 def _completed(probe: Probe, format: CallFormat, origin: str) -> CallFormat:
-    """`format` with what its template can't show, its tags, and its description."""
+    """Add the fields that aren't read from a call: other openings, tags, ends and a sample."""
     format = replace(format, other_openings=tuple(_other_openings(probe, format)))
-    after_user, after_results = (
-        start._replace(header="") for start in (format.after_user, format.after_results)
-    )
-    in_turn = replace(format, after_user=after_user, after_results=after_results, tags=())
-    literals = _strings(astuple(in_turn))
+    after_user, after_results, *fields = astuple(replace(format, tags=()))
+    literals = _strings([after_user[1:], after_results[1:], fields])  # A header is not in the turn.
     tags = {found[0] for literal in literals for found in probe.token.finditer(literal)}
     if format.opener == "<tool_call>":
         tags.update(HERMES_TAGS)
@@ -214,7 +210,7 @@ def _completed(probe: Probe, format: CallFormat, origin: str) -> CallFormat:
 
 def _key_order(probe: Probe) -> KeyOrder:
     keys = dict.fromkeys(["probe_key_b", "probe_key_a", "probe_key_C"], _VALUE)
-    text = probe.attempt(*exchange(CALL._replace(arguments=keys)))
+    text = probe.attempt(*exchange(Call(CALL.name, keys, CALL.id)))
     orders: dict[str, KeyOrder] = {"Cab": "sorted", "abC": "sorted, ignoring case"}
     return orders.get("".join(re.findall(r"probe_key_(\w)", text)), "given")
 
@@ -243,14 +239,14 @@ def _other_openings(probe: Probe, format: CallFormat) -> Iterator[Opening]:
 
 
 def _read_ours(own: Probe, why: str) -> Analysis:
-    """Our template, in the model's own role markers or else in ChatML's."""
+    """Analyse our Hermes template, with the model's own role markers or else ChatML's."""
     ours = Probe(Template(hermes_source(), own.template.variables), own.tokens)
     try:
-        turn, end = read_turn(own, read_switch(own))
+        turn, end = read_turn(own, read_think_switch(own))
         ours.template = Template(hermes_source(), {"frame": _role_markers(own, turn, end)})
     except (Unreadable, TemplateFailure) as error:
         try:
-            turn, end = read_turn(ours, Switch({}, {}))
+            turn, end = read_turn(ours, ThinkSwitch({}, {}))
         except Unreadable:
             # What is wrong with the model's own template, and not with ChatML in its place.
             if own.template.source:
@@ -262,7 +258,7 @@ def _read_ours(own: Probe, why: str) -> Analysis:
             ) from None
     start = turn.after_user if turn.think_open == "<think>" else TurnStart(turn.after_user.header)
     format = _completed(ours, CallFormat(start, start, end, end), f"ours, since {why}")
-    return Analysis(ours.template, format, end, Switch({}, {}))
+    return Analysis(ours.template, format, end, ThinkSwitch({}, {}))
 
 
 def _role_markers(own: Probe, turn: CallFormat, end: str) -> dict[str, str]:
@@ -290,3 +286,73 @@ def _role_markers(own: Probe, turn: CallFormat, end: str) -> dict[str, str]:
         "end_user": end_user,
         "end_assistant": after_answer.removesuffix(user),
     }
+
+
+def _writes_calls(probe: Probe) -> bool:
+    """Whether a past call's arguments appear, and not as the `repr` of a dict."""
+    text = probe.attempt(*exchange(CALL))
+    return CALL.arguments["probe_key"] in text and str(CALL.arguments) not in text
+
+
+def _find_basic_workarounds(probe: Probe) -> None:
+    """Find the workarounds with which the template writes the tools, a call and its result."""
+    if CALL.name not in probe.prompt([USER], {}):
+        probe.work_around(tools="in_system_key")
+        if CALL.name not in probe.prompt([USER], {}):
+            probe.work_around(tools="in_system_text")
+    fewest_first = (some for n in range(len(_DEMANDS) + 1) for some in combinations(_DEMANDS, n))
+    for demands in fewest_first:
+        probe.work_around(**{demand: demand in demands for demand in _DEMANDS})
+        if _writes_calls(probe):
+            break
+    else:
+        probe.work_around(**dict.fromkeys(_DEMANDS, False))
+        return
+    text = probe.attempt(*exchange(CALL))
+    if "no_empty_text" not in demands:  # Inkling writes a whole message for an empty text.
+        probe.work_around(no_empty_text=True)
+        shorter = _writes_calls(probe) and len(probe.attempt(*exchange(CALL))) < len(text)
+        probe.work_around(no_empty_text=shorter)
+    start = text.partition(CALL.arguments["probe_key"])[0]
+    if CALL.id in start and CALL.name not in start:  # The id stands in the name's place.
+        probe.work_around(ids="counted")
+    elif f"functions.{CALL.name}:0" in start:  # The template makes up the id that results quote.
+        probe.work_around(ids="counted_per_turn")
+    elif CALL.id in start or not probe.attempt(*exchange(Call(*CALL[:2], "of_another_length"))):
+        probe.work_around(ids="short")
+
+
+def _find_call_workarounds(probe: Probe, format: CallFormat) -> None:
+    """Find the workarounds for several calls, text beside calls, and a result without a call."""
+    if (
+        NUMBER in format.before_name + format.after_name
+        and probe.template.workarounds.ids == "given"
+    ):
+        probe.work_around(
+            ids="counted"
+        )  # It finds a result's number by its id, which must be unique.
+    one_call = format.between_calls is None
+    spoken = probe.attempt(*exchange(CALL, content=REPLY))
+    probe.work_around(one_call=one_call, text_apart=REPLY in spoken.partition(OUTPUT)[2])
+    turn, result = exchange(CALL)
+    alone, paired = (probe.attempt(first, result).partition(OUTPUT)[1:] for first in (ANSWER, turn))
+    quotes_ids = probe.template.workarounds.ids != "given"
+    probe.work_around(
+        results_need_calls=alone != paired
+        or quotes_ids
+        or one_call
+        or format.end_of_calls != format.end
+    )
+
+
+def _find_message_workarounds(probe: Probe) -> None:
+    """Find the workarounds that keep the template from dropping or refusing a message."""
+    turn, result = exchange(CALL)
+    full, empty = (probe.attempt(turn, {**result, "content": text}) for text in (OUTPUT, ""))
+    probe.work_around(no_empty_results=probe.token.findall(empty) != probe.token.findall(full))
+    if not probe.attempt(*exchange(CALL, content=REPLY, reasoning_content=THOUGHT)):
+        probe.work_around(thought_in_text=REPLY in probe.attempt(*exchange(CALL, content=REPLY)))
+    if late := probe.prompt([USER, ANSWER, SYSTEM, NEXT_USER], {}):
+        probe.work_around(late_system_as_user=SYSTEM["content"] not in late)
+    if SYSTEM["content"] not in (text := probe.prompt([SYSTEM, USER, turn, result], {})) and text:
+        probe.work_around(system_needs_user=SYSTEM["content"] in probe.prompt([SYSTEM, USER], {}))

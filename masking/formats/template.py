@@ -32,26 +32,26 @@ HERMES = "hermes"
 # A template that prints the date would give another prompt, and miss the cache, every midnight.
 _TODAY = datetime(2025, 1, 1)
 UNKNOWN_TOOL = "unknown"
-_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
 class Workarounds:
-    """What one template lacks or insists on."""
+    """How to rewrite a conversation so that one template drops none of it and raises no error."""
 
     tools: Literal["listed", "in_system_text", "in_system_key"] = "listed"
-    """Where the tools go. In the second place, the list is ours."""
+    """Where the tools go. With "in_system_text", we write the list ourselves."""
     calls_to_show: str = ""
-    """A sample call for our list."""
+    """The sample call that our own list of tools shows."""
     calls: CallFormat | None = None
-    """The format in which to write past calls into their message's text."""
+    """If the template writes no calls, the format in which to put them into the text."""
     results_as_user: bool = False
     ids: Literal["given", "short", "counted", "counted_per_turn"] = "given"
     """Short ids are letters and digits. Counted ones are `functions.NAME:N`."""
     named_results: bool = False
     """Whether a result must hold its tool's name."""
     results_need_calls: bool = False
-    """Whether the answer to a rejected call, which its turn leaves out, needs a call made up."""
+    """Whether a result without a call, as after a rejected one, needs a call made up for it."""
     one_call: bool = False
     """Whether each call needs a turn of its own."""
     text_apart: bool = False
@@ -73,7 +73,7 @@ class Workarounds:
     def apply(
         self, messages: Sequence[Message], tools: Sequence[Any] | None
     ) -> tuple[list[Message], Sequence[Any] | None]:
-        """New messages, and the tools that are still the template's to list."""
+        """The rewritten messages, and the tools to pass on: None if they are in a message now."""
         filled = list(self._messages(messages))
         if self.late_system_as_user:
             filled = _with_late_system_as_user(filled)
@@ -129,12 +129,10 @@ class Workarounds:
             calls = [_with_escaped_strings(call, self.strings) for call in calls]
         calling = {**message, "tool_calls": calls}
         if self.thought_in_text and message["content"] and message.get("reasoning_content"):
-            calling = {key: value for key, value in calling.items() if key not in _THOUGHT_KEYS}
+            calling = {key: value for key, value in calling.items() if key not in REASONING_KEYS}
             calling["content"] = f"{message['reasoning_content']}\n\n{message['content']}"
         if self.calls:
-            written = write_calls(
-                self.calls, [Call(**c["function"]) for c in calling["tool_calls"]]
-            )
+            written = write_calls(self.calls, [Call(**call["function"]) for call in calls])
             gap = (self.calls.after_text or "") if message["content"] else ""
             calling["content"] += gap + written
             del calling["tool_calls"]
@@ -153,7 +151,7 @@ class Workarounds:
 
 
 def _with_late_system_as_user(messages: list[Message]) -> list[Message]:
-    """Each joins a user's message beside it, since a template may insist that roles alternate."""
+    """Merge later system messages into the user's, as a template may need roles to alternate."""
     result = messages[:1]
     for before, message in pairwise(messages):
         late = message["role"] == "system"
@@ -167,7 +165,7 @@ def _with_late_system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
-    """Unless a user's message comes last, the latest one starts with the system text."""
+    """Move the system text into the latest user message, unless that message comes last."""
     system, *rest = messages
     users = [at for at, message in enumerate(rest) if message["role"] == "user"]
     if not users or rest[-1]["role"] == "user":
@@ -220,21 +218,16 @@ def _paired(
     """Calls with their results, by id or else in order, and the results that answer no call."""
     places = {str(call["id"]): at for at, call in enumerate(calls) if call.get("id")}
     answers: dict[int, Message] = {}
-    others, orphans = [], []
+    others = []
     for result in results:
         at = places.pop(str(result.get("tool_call_id")), None)
         if at is None:
             others.append(result)
         else:
             answers[at] = result
-    unanswered = (at for at in range(len(calls)) if at not in answers)
-    for result in others:
-        at = next(unanswered, None)
-        if at is None:
-            orphans.append(result)
-        else:
-            answers[at] = result
-    return [(call, answers.get(at)) for at, call in enumerate(calls)], orphans
+    unanswered = [at for at in range(len(calls)) if at not in answers]
+    answers |= zip(unanswered, others, strict=False)
+    return [(call, answers.get(at)) for at, call in enumerate(calls)], others[len(unanswered) :]
 
 
 def _tool_list(tools: Sequence[Any], sample: str) -> str:
@@ -277,7 +270,7 @@ class Template:
         }
         variables = {**defaults, **self.variables, **extra}
         filled, tools = self.workarounds.apply(messages, tools)
-        filled = [*map(_with_thought_by_all_names, filled)]
+        filled = [*map(_with_all_reasoning_keys, filled)]
         try:
             rendered = _compile_jinja_template(self.source).render(
                 variables, messages=filled, tools=tools
@@ -291,8 +284,8 @@ class Template:
         return restore_stand_ins(rendered)
 
 
-def _with_thought_by_all_names(message: Message) -> Message:
-    """Templates don't agree on the key of a past thought."""
+def _with_all_reasoning_keys(message: Message) -> Message:
+    """Give a past thought under every key that some template reads it from."""
     if (thought := message.get("reasoning_content")) is None:
         return message
     return {"thinking": thought, "reasoning": thought, **message}

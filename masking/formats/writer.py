@@ -1,8 +1,8 @@
-"""Writes calls in a format, and knows what a format can't write."""
+"""Writes calls in a format, and escapes the text that the format would misread."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from masking.formats.call_format import (
@@ -63,28 +63,21 @@ def value_literals(parameters: Parameters, value: Any) -> ValueLiterals:
     return wrapped if wrapped and NEEDS_WRAPPING.search(value) else parameters.string
 
 
-def ends_name(format: CallFormat, name: str) -> str | None:
-    """The part of a tool's name that would be read as its end, if there is one."""
-    found = name_end(format).search(name)
-    return found[0] if found else None
-
-
 def name_end(format: CallFormat) -> re.Pattern[str]:
-    """What `ends_name` searches for. Making it once saves time over a whole catalog."""
+    """Finds the text in a tool's name that would be read as the name's end."""
     before_key = format.parameters.before_key if format.parameters else ""
-    return _delimiters(format, format.after_name + before_key, format.no_arguments or "")
+    return _any_delimiter(format, format.after_name + before_key, format.no_arguments or "")
 
 
-def ends_key(format: CallFormat, key: str, *, nested: bool = False) -> str | None:
-    """The part of an argument's name that would be read as its end, if there is one."""
+def key_end(format: CallFormat, *, nested: bool = False) -> re.Pattern[str]:
+    """Finds the text in an argument's key that would be read as the key's end."""
     parameters, notation = format.parameters, format.notation
-    if parameters is None:
-        return None
+    if parameters is None or (nested and not notation.bare_keys):
+        return _any_delimiter(format)
     if nested:
-        ends = (notation.colon, notation.comma, "}")
-        return _delimiter_in(key, format, *ends) if notation.bare_keys else None
+        return _any_delimiter(format, notation.colon, notation.comma, "}")
     bare = () if parameters.before_key else (parameters.between, format.after_arguments)
-    return _delimiter_in(key, format, parameters.string.before, parameters.other.before, *bare)
+    return _any_delimiter(format, parameters.string.before, parameters.other.before, *bare)
 
 
 def before_slot(literal: str) -> str:
@@ -103,12 +96,7 @@ def delimiter(format: CallFormat, literal: str) -> str:
     return max(tags, key=len, default=first[0])
 
 
-def _delimiter_in(text: str, format: CallFormat, *literals: str) -> str | None:
-    found = _delimiters(format, *literals).search(text)
-    return found[0] if found else None
-
-
-def _delimiters(format: CallFormat, *literals: str) -> re.Pattern[str]:
+def _any_delimiter(format: CallFormat, *literals: str) -> re.Pattern[str]:
     each = (re.escape(delimiter(format, literal)) for literal in literals if literal)
     return re.compile("|".join(each).replace(NUMBER, r"\d") or "(?!)")
 
@@ -158,7 +146,8 @@ class PastCalls:
     """
 
     def __init__(self, format: CallFormat) -> None:
-        self._format = format
+        self._format, self._name_end = format, name_end(format)
+        self._key_end, self._nested_key_end = key_end(format), key_end(format, nested=True)
 
     def writable(self, message: dict[str, Any]) -> dict[str, Any]:
         """A normalised message, with each of its calls as the format can write it."""
@@ -168,21 +157,11 @@ class PastCalls:
         return {**message, "tool_calls": calls}
 
     def _function(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        name = self._without(name, lambda text: ends_name(self._format, text))
         if self._format.parameters:
-            arguments = {self._key(k, False): self._parameter(v) for k, v in arguments.items()}
-        return {"name": name, "arguments": arguments}
+            arguments = {_without(self._key_end, k): self._value(v) for k, v in arguments.items()}
+        return {"name": _without(self._name_end, name), "arguments": arguments}
 
-    def _key(self, key: str, nested: bool) -> str:
-        return self._without(key, lambda text: ends_key(self._format, text, nested=nested))
-
-    def _without(self, name: str, find_end: Callable[[str], str | None]) -> str:
-        """A name with an underscore in place of whatever would end it."""
-        while (end := find_end(name)) and end != "_":
-            name = name.replace(end, "_")
-        return name
-
-    def _parameter(self, value: Any) -> Any:
+    def _value(self, value: Any) -> Any:
         parameters = self._format.parameters
         assert parameters
         before, after = value_literals(parameters, value)
@@ -194,7 +173,7 @@ class PastCalls:
             return value.replace(after, f"\\x{ord(after):02x}")
         elif after:  # A mere quote closes a value only with what follows it.
             closers += [after + parameters.between, after + self._format.after_arguments]
-        value = self._broken(value, closers, before[-1:] if before[-1:].isspace() else "")
+        value = self._escaped(value, closers, before[-1:] if before[-1:].isspace() else "")
         if (before, after) == parameters.wrapped_string and not NEEDS_WRAPPING.search(
             value.replace("<", "")
         ):  # The template can't see a hidden bracket, so it wouldn't wrap this one.
@@ -202,17 +181,24 @@ class PastCalls:
             return before.removeprefix(string.before) + value + after.removesuffix(string.after)
         return value
 
-    def _broken(self, value: Any, closers: list[str], lead: str = "") -> Any:
+    def _escaped(self, value: Any, closers: list[str], lead: str = "") -> Any:
         """`value` with a backslash in each closer that it holds, as in `<\\/parameter>`."""
         if isinstance(value, Mapping):
+            pairs = ((_without(self._nested_key_end, key), item) for key, item in value.items())
             return {
-                self._broken(self._key(key, True), closers): self._broken(item, closers)
-                for key, item in value.items()
+                self._escaped(key, closers): self._escaped(item, closers) for key, item in pairs
             }
         if isinstance(value, list):
-            return [self._broken(item, closers) for item in value]
+            return [self._escaped(item, closers) for item in value]
         if isinstance(value, str) and any(closer in lead + value for closer in closers):
             assert self._format.parameters
             for text in map(str.strip, [*closers, self._format.parameters.before_key]):
                 value = value.replace(text, f"{text[0]}\\{text[1:]}") if text else value
         return value
+
+
+def _without(ending: re.Pattern[str], name: str) -> str:
+    """A name with an underscore in place of whatever would end it."""
+    while (found := ending.search(name)) and found[0] != "_":
+        name = name.replace(found[0], "_")
+    return name

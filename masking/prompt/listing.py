@@ -16,18 +16,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from masking.errors import MaskingError
 from masking.formats import probe
 from masking.formats.template import Template, TemplateFailure
+from masking.formats.writer import Call
 from masking.prompt.messages import Message
-from masking.tokenizer.encoder import BOOKMARKS, Escaper, reveal
+from masking.tokenizer.encoder import BOOKMARKS, Escaper, unescape
 
 if TYPE_CHECKING:
     from masking.tools.catalog import Tool
 
-Function: TypeAlias = dict[str, Any]
+_Definition: TypeAlias = dict[str, Any]
 """What stands under "function" in OpenAI's Chat shape of a tool."""
 
 _CHUNK = 32
 _FROM, _TO = BOOKMARKS
-_DUMMY: Function = probe.TOOL["function"]
+_DUMMY: _Definition = probe.TOOL["function"]
 _SCALARS = ("string", "number", "integer", "boolean")
 
 
@@ -39,7 +40,7 @@ class ToolListing:
         self._lists: dict[str, str] = {}
 
     def render(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
-        """What the template gives for hidden `messages` and every tool."""
+        """The template's output for escaped `messages` and every tool."""
         if not self._tools:
             with suppress(TemplateFailure):  # A template that is only for tools wants a list.
                 return self._template.render(messages, None, **extra)
@@ -61,31 +62,31 @@ class ToolListing:
     def _can_paste(self) -> bool:
         """Whether pasting gives the same text. It doesn't if the template numbers the tools."""
         a, b, c = ({**_DUMMY, "name": name, "description": name * 2} for name in "abc")
-        messages = [probe.USER, *probe.exchange(probe.CALL._replace(name="a"))]
+        messages = [probe.USER, *probe.exchange(Call("a", *probe.CALL[1:]))]
         try:
             before, _, after = self._cut(messages, [_DUMMY], c, {})
         except TemplateFailure:  # It looks a call's tool up.
             return False
         pasted = before + self._entries([a], {}) + self._entries([b], {}) + after
-        return reveal(pasted) == self._render(messages, [a, b, c], {})
+        return unescape(pasted) == self._render(messages, [a, b, c], {})
 
     @cached_property
-    def _last(self) -> Function:
+    def _last(self) -> _Definition:
         return self._fit(self._tools[-1], {})[0]
 
     @cached_property
-    def _all(self) -> list[Function]:
+    def _all(self) -> list[_Definition]:
         return [self._fit(tool, {})[0] for tool in self._tools]
 
     def _list(self, tools: Sequence[Tool], extra: Mapping[str, Any]) -> str:
         try:
-            return self._entries([self._hidden(tool) for tool in tools], extra)
+            return self._entries([self._escaped(tool) for tool in tools], extra)
         except TemplateFailure:
             return "".join(self._fit(tool, extra)[1] for tool in tools)
 
-    def _fit(self, tool: Tool, extra: Mapping[str, Any]) -> tuple[Function, str]:
-        """The plainest form of `tool` that the template can write, and its entry in the list."""
-        *forms, last_resort = _forms(self._hidden(tool))
+    def _fit(self, tool: Tool, extra: Mapping[str, Any]) -> tuple[_Definition, str]:
+        """The first of a tool's `_forms` that the template can write, and its entry in the list."""
+        *forms, last_resort = _forms(self._escaped(tool))
         for form in forms:
             with suppress(TemplateFailure):
                 return form, self._entries([form], extra)
@@ -94,21 +95,21 @@ class ToolListing:
         except TemplateFailure as error:
             raise MaskingError(f"Tool {tool.name!r} can't be listed. {error}") from None
 
-    def _hidden(self, tool: Tool) -> Function:
+    def _escaped(self, tool: Tool) -> _Definition:
         described = (
             {"description": self._escaper.text(tool.description)} if tool.description else {}
         )
         parameters = self._escaper.data(tool.parameters)
         return {"name": self._escaper.text(tool.name), **described, "parameters": parameters}
 
-    def _entries(self, functions: Sequence[Function], extra: Mapping[str, Any]) -> str:
+    def _entries(self, functions: Sequence[_Definition], extra: Mapping[str, Any]) -> str:
         return self._cut([probe.USER], functions, _DUMMY, extra)[1]
 
     def _cut(
         self,
         messages: Sequence[Message],
-        functions: Sequence[Function],
-        following: Function,
+        functions: Sequence[_Definition],
+        following: _Definition,
         extra: Mapping[str, Any],
     ) -> tuple[str, str, str]:
         """A prompt, cut at the name of the first function and at that of the one that follows."""
@@ -119,18 +120,21 @@ class ToolListing:
         return before, entries, after
 
     def _render(
-        self, messages: Sequence[Message], functions: Sequence[Function], extra: Mapping[str, Any]
+        self,
+        messages: Sequence[Message],
+        functions: Sequence[_Definition],
+        extra: Mapping[str, Any],
     ) -> str:
         tools = [{"type": "function", "function": function} for function in functions]
         return self._template.render(messages, tools, **extra)
 
 
-def _bookmark(function: Function, mark: str) -> Function:
+def _bookmark(function: _Definition, mark: str) -> _Definition:
     return {**function, "name": mark + function["name"]}
 
 
-def _forms(function: Function) -> Iterator[Function]:
-    """A tool as given, then in forms that say the same and ask less and less of a template."""
+def _forms(function: _Definition) -> Iterator[_Definition]:
+    """A tool as given, then in equivalent forms that are ever easier for a template to write."""
     yield function
     schema = function["parameters"]
     described = {"name": function["name"], "description": function.get("description", "")}
@@ -144,7 +148,7 @@ def _forms(function: Function) -> Iterator[Function]:
 
 
 def _simplified(schema: Any) -> dict[str, Any]:
-    """An argument's schema with a description, and with no type but a scalar one in sight."""
+    """An argument's schema with a description, and any type but a scalar moved into `allOf`."""
     if not isinstance(schema, dict):
         return {"allOf": [schema], "description": ""}
     rest = {key: value for key, value in schema.items() if key != "description"}

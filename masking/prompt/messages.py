@@ -1,4 +1,4 @@
-"""Histories in the shapes of the APIs in wide use, brought to the one that templates expect.
+"""Converts the message formats of the common APIs to the one that chat templates expect.
 
 That one is OpenAI's Chat shape, with `content` as a string and a call's `arguments` as a dict.
 What a message holds is used, or is listed here as harmless, or is refused or warned of by name.
@@ -13,6 +13,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from masking.errors import MaskingError
+from masking.formats.template import REASONING_KEYS
 from masking.formats.template import Message as Message
 from masking.prompt.results import TEXT_TYPES, render
 
@@ -22,11 +23,10 @@ _ROLES = {
     **dict.fromkeys(("assistant", "model", "ai", "AIMessageChunk"), "assistant"),
     **dict.fromkeys(("tool", "function"), "tool"),
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _ID_KEYS = ("tool_call_id", "toolCallId", "call_id", "tool_use_id", "toolUseId", "id")
 # Left in the message, for a template to read.
-_KEPT = {"role", "content", "tool_calls", "tool_call_id", "name", "is_error", *_REASONING_KEYS}
+_KEPT = {"role", "content", "tool_calls", "tool_call_id", "name", "is_error", *REASONING_KEYS}
 # An API's bookkeeping, which no model would have read.
 _HARMLESS = {
     *("type", "id", "status", "phase", "annotations", "cache_control", "metadata", "parsed"),
@@ -81,7 +81,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
         try:
             fields = _fields(given)
             new = _messages(fields, is_last=i == len(messages) - 1)
-        except _Unfit as error:
+        except _BadMessage as error:
             raise MaskingError(f"messages[{i}] {error}") from None
         except RecursionError:
             raise MaskingError(f"messages[{i}] is nested too deeply. Pass it as text.") from None
@@ -98,7 +98,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
 
 
 def _with_turns_joined(messages: list[Message]) -> list[Message]:
-    """Assistant messages in a row are one turn, from the first one that a result answers."""
+    """Merge consecutive assistant messages, from the first one whose call a result answers."""
     runs = [list(run) for _, run in groupby(messages, itemgetter("role"))]
     for said, results in pairwise(runs):
         if (said[0]["role"], results[0]["role"]) != ("assistant", "tool"):
@@ -117,7 +117,7 @@ def _with_turns_joined(messages: list[Message]) -> list[Message]:
 
 
 def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Paired]]]:
-    """Each message but the results, with those that follow it. None if a result comes first."""
+    """Each message that is no result, with the results after it. None leads any at the start."""
     starts = [i for i, message in enumerate(messages) if message["role"] != "tool"]
     if leading := messages[: starts[0] if starts else None]:
         yield None, _pair([], leading, set())
@@ -129,7 +129,7 @@ def with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, 
 
 
 def _pair(calls: list[Message], results: Sequence[Message], earlier: set[str]) -> list[Paired]:
-    """A result answers the call with its id. Without ids, its tool's first call, or the first."""
+    """Match results to calls: by id, or else by the tool's name, or else by position."""
     # Each way to match is a key, so that a turn of thousands of calls takes no quadratic time.
     waiting: dict[tuple[object, ...], deque[int]] = defaultdict(deque)
     for at, call in enumerate(calls):
@@ -161,26 +161,26 @@ def _pair(calls: list[Message], results: Sequence[Message], earlier: set[str]) -
     return pairs
 
 
-class _Unfit(MaskingError):
-    """What is wrong with one message, as the rest of a sentence that starts with its place."""
+class _BadMessage(MaskingError):
+    """An error in one message. Its text continues a sentence that starts with `messages[i]`."""
 
 
 def _fields(given: object) -> dict[str, Any]:
     """A dict or an SDK's object as a new dict, without its empty fields."""
     fields = given.model_dump() if hasattr(given, "model_dump") else given
     if not isinstance(fields, Mapping):
-        raise _Unfit(f"is {given!r:.60}. Pass a dict with a 'role' and 'content'.")
+        raise _BadMessage(f"is {given!r:.60}. Pass a dict with a 'role' and 'content'.")
     # Pydantic validates an `Iterable` field, as OpenAI's types have, into a one-time iterator.
     lists = {key: list(value) for key, value in fields.items() if isinstance(value, Iterator)}
     if isinstance(given, MutableMapping):
         given.update(lists)  # So that the history still holds them at the next step.
     elif used := [key for key, items in lists.items() if not items]:
-        raise _Unfit(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
+        raise _BadMessage(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
     return {key: value for key, value in {**fields, **lists}.items() if value is not None}
 
 
 def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
-    """One given message as ours. It is several if it holds results, as Anthropic's do."""
+    """Convert one message. It becomes several if it holds results, as Anthropic's do."""
     match fields:
         case {"type": "function_call"}:
             return [{"role": "assistant", "content": "", "tool_calls": [_call(fields)]}]
@@ -193,7 +193,9 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     role = _ROLES.get(named) if isinstance(named, str) else None
     if role is None:
         what = "role" if "role" in fields or named in (None, "message") else "type"
-        raise _Unfit(f"has the {what} {fields.get(what)!r}. Use system, user, assistant or tool.")
+        raise _BadMessage(
+            f"has the {what} {fields.get(what)!r}. Use system, user, assistant or tool."
+        )
     message = {**_from_langchain(fields), "role": role}
     if not is_last:  # A turn that others follow is over, however it began.
         message = {key: value for key, value in message.items() if key not in _PREFILL_KEYS}
@@ -205,13 +207,13 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     body = [message.pop(key) for key in ("content", "parts", "refusal") if key in message]
     calls = message.pop("tool_calls", None) or []
     if not isinstance(calls, list | tuple):
-        raise _Unfit(f"has tool_calls={calls!r:.60}. Pass a list of calls.")
+        raise _BadMessage(f"has tool_calls={calls!r:.60}. Pass a list of calls.")
     calls = [
         _call(call) for call in (*calls, message.pop("function_call", None)) if call is not None
     ]
     _check_keys(message, is_empty=not body and not calls)
     message["content"] = ""
-    if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
+    if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
         message["reasoning_content"] = _text(reasoning)
     parts = [_part(part) for given in body if given != "" for part in _listed(given)]
     results = [part for part in parts if part.get("role") == "tool"]
@@ -220,7 +222,9 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     said = [part for part in said if part.get("tool_calls", [None])[0] not in calls]
     _merge(message, *said, {"tool_calls": calls})
     if "tool_calls" in message and role != "assistant":
-        raise _Unfit(f"has a tool call under the role {named!r}. Give it the role 'assistant'.")
+        raise _BadMessage(
+            f"has a tool call under the role {named!r}. Give it the role 'assistant'."
+        )
     return (
         [*results, message]
         if message["content"] or "tool_calls" in message or not results
@@ -252,14 +256,16 @@ def _check_keys(message: Message, is_empty: bool = False) -> None:
             continue
         # An assistant's `audio` is the spoken form of its text.
         if key in _MEDIA_KEYS and (is_empty or key != "audio" or message["role"] != "assistant"):
-            raise _Unfit(f"has {key!r}, but only text can go in the prompt. Describe it in words.")
+            raise _BadMessage(
+                f"has {key!r}, but only text can go in the prompt. Describe it in words."
+            )
         if key in _PREFILL_KEYS:
-            raise _Unfit(
+            raise _BadMessage(
                 f"has {key}={value!r:.20}, but a turn can't be continued: each starts with its "
                 "choice's prefill. Remove the message, and ask for that start in a user's."
             )
         if is_empty and holds_text:
-            raise _Unfit(f"has {key!r} and no 'content'. Put its text under 'content'.")
+            raise _BadMessage(f"has {key!r} and no 'content'. Put its text under 'content'.")
         warnings.warn(
             f"A message has the key {key!r}, which the model sees only if the chat template "
             "writes it. Put what it should read under 'content'.",
@@ -319,7 +325,7 @@ def _part(given: object) -> Message:
             failed = isinstance(response, Mapping) and response.keys() == {"error"}
             return _result(response, _id(result), result.get("name"), failed)
     kind = part.get("type", next(iter(part), None)) if is_record else type(part).__name__
-    raise _Unfit(
+    raise _BadMessage(
         f"has content of type {kind!r}, but only text can go in the prompt. "
         "Remove it, or describe it in words."
     )
@@ -353,7 +359,7 @@ def _result(content: object, call_id: Any, name: Any = None, failed: bool = Fals
         try:
             text, reported, _ = render(content)
         except MaskingError as error:
-            raise _Unfit(f"has a result that can't be shown. {error}") from None
+            raise _BadMessage(f"has a result that can't be shown. {error}") from None
         text, failed = f"Error: {text}" if reported else text, failed or reported
     if failed and not text.lower().startswith("error"):
         text = f"Error: {text}"
@@ -374,11 +380,13 @@ def _call(given: object) -> Message:
             if (arguments := next(values, None)) is None and (
                 lost := sorted(str(key) for key in other if _may_be_arguments(function[key]))
             ):
-                raise _Unfit(f"calls {name!r} with {lost[0]!r}. Put the arguments in 'arguments'.")
+                raise _BadMessage(
+                    f"calls {name!r} with {lost[0]!r}. Put the arguments in 'arguments'."
+                )
             known = {"id": call_id} if (call_id := _id(call)) else {}
             function = {"name": name, "arguments": _arguments(arguments, name)}
             return {**known, "type": "function", "function": function}
-    raise _Unfit(
+    raise _BadMessage(
         f"has a tool call without a name: {given!r:.60}. "
         "Write {'type': 'function', 'function': {'name': ..., 'arguments': {...}}}."
     )
@@ -400,7 +408,7 @@ def _arguments(given: object, name: str) -> dict[str, Any]:
     except (TypeError, ValueError):
         arguments = None
     if not isinstance(arguments, dict):
-        raise _Unfit(
+        raise _BadMessage(
             f"calls {name!r} with the arguments {given!r:.60}. "
             "Pass a dict, or the JSON text of an object."
         )

@@ -1,4 +1,4 @@
-"""Whatever a tool returned, as text. Equal values give equal text, in every process."""
+"""Renders a tool's result as text. Equal values give equal text, in every process."""
 
 import dataclasses
 import json
@@ -215,7 +215,7 @@ def _without_media(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_media(block: dict[str, Any]) -> bool:
-    """A tool's own record may be of the type "video" too, as a hit of a search is."""
+    """Whether a block holds media, and isn't a tool's own record with a "type" like "video"."""
     match block:
         case (
             {"type": "image" | "audio", "data": str()}

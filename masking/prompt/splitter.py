@@ -1,4 +1,4 @@
-"""Where a template's output can be cut, so that a prompt can be written in pieces.
+"""Splits a template's output into pieces, so that a prompt can grow by appending.
 
 A piece stops where its last message does, as a sampled turn stops at its end token:
 
@@ -29,12 +29,13 @@ from masking.formats.probe import (
 )
 from masking.formats.reading import Analysis
 from masking.formats.template import UNKNOWN_TOOL, Message, TemplateFailure
+from masking.formats.writer import Call
 
 Render: TypeAlias = Callable[[Sequence[Message]], str]
 
 
 class PromptSplitter:
-    """Cuts the prompts of one template. All messages are hidden, and all results are text.
+    """Splits the prompts of one template. It takes escaped messages, and returns text.
 
     `after` is always the role of the message that came last, or "opening".
     """
@@ -75,7 +76,7 @@ class PromptSplitter:
         return text.rpartition(end)[0] + end
 
     def opening(self, render: Render, system: Sequence[Message]) -> str:
-        """All that comes before the first user's message, or its words if it holds the tools."""
+        """The text before the first user message, or before its content if it has the tools."""
         prompt = self.through_header(render([*system, USER]), "user")
         head, _, tail = prompt.rpartition(QUESTION)
         if self.first_user_header:
@@ -83,7 +84,7 @@ class PromptSplitter:
         if self._tools_follow:
             late = tail.removesuffix(self.header("user")).removeprefix(self._closing("user"))
             return head + late.lstrip() if not head else head.rstrip() + late
-        return head.removesuffix(self._gap("opening"))
+        return head.removesuffix(self._gaps["opening"])
 
     def continuation(
         self,
@@ -101,7 +102,8 @@ class PromptSplitter:
         lead = self._calls_for(results, past) if results else [ANSWER]
 
         def render(new: Sequence[Message]) -> str:
-            return self._probe.template.render([USER, *lead, *new], self._tools, **variables)
+            tools = [TOOL] if self.has_head else None  # They would stand among the new messages.
+            return self._probe.template.render([USER, *lead, *new], tools, **variables)
 
         text = self.through_last(render, messages).partition(QUESTION)[2]
         if results:
@@ -118,7 +120,7 @@ class PromptSplitter:
                 "This chat template puts the tools in the first user's message, so a "
                 "conversation has to start with one."
             )
-        return self._gap(after) + text.lstrip()
+        return self._gaps[after] + text.lstrip()
 
     def header(self, after: str) -> str:
         """What opens an assistant's turn. It is empty if the last message's own end does."""
@@ -146,7 +148,7 @@ class PromptSplitter:
 
     @cached_property
     def think_variables(self) -> Mapping[str, Any]:
-        """The switch, turned on, if it changes more than the think block at a prompt's end."""
+        """The variables that turn thinking on, if they change more than a prompt's think block."""
         switch = self._analysis.switch
         for messages in ([SYSTEM, USER], [USER, ANSWER, NEXT_USER], [USER, *exchange(CALL)]):
             start = self._format.after_results if messages[-1]["role"] == "tool" else None
@@ -160,17 +162,9 @@ class PromptSplitter:
     def _tools_follow(self) -> bool:
         return CALL.name in self._probe.after_question()
 
-    @property
-    def _tools(self) -> list[Any] | None:
-        """The tools to render a continuation with: none, if they would stand in it."""
-        return [TOOL] if self.has_head else None
-
     def _after(self, word: str, *messages: Message) -> str:
-        """What follows a probe's `word`. Nothing, if the template objects to the messages."""
-        try:
-            return self._probe.template.render([USER, *messages], self._tools).rpartition(word)[2]
-        except TemplateFailure:
-            return ""
+        """The text after a probe's `word`, or "" if the template refuses the messages."""
+        return self._probe.prompt([USER, *messages], {}, tools=self.has_head).rpartition(word)[2]
 
     @cached_property
     def _endings(self) -> dict[str, str]:
@@ -183,16 +177,16 @@ class PromptSplitter:
     @cached_property
     def _headers(self) -> dict[str, str]:
         header = self._format.after_user.header
-        headers = {role: self._gap(role) + header for role in ("assistant", "opening", "system")}
+        headers = {role: self._gaps[role] + header for role in ("assistant", "opening", "system")}
         # Mistral's `[/INST]` is no header of its own: it ends the user's message in any case.
         unprompted = self._probe.attempt(add_generation_prompt=False).strip()
         for role, ending in self._endings.items():
             apart = unprompted != header and ending.endswith(header)
-            headers[role] = self._gap(role) + header if apart else ""
+            headers[role] = self._gaps[role] + header if apart else ""
         return headers
 
     def _closing(self, role: str) -> str:
-        """What follows a message's words in its piece."""
+        """The text between a message's content and the end of its piece."""
         if role == "assistant":
             end = self._analysis.past_end
             return self._answer_to_user.partition(end)[0] + end
@@ -214,7 +208,7 @@ class PromptSplitter:
             return self._answer_to_user.removeprefix(self._closing(after))
         if after == "opening" and not self.first_user_header:
             return ""
-        return self._leads.get(after, self._gap(after) + self._user_header)
+        return self._leads.get(after, self._gaps[after] + self._user_header)
 
     @cached_property
     def _leads(self) -> dict[str, str]:
@@ -229,12 +223,9 @@ class PromptSplitter:
             if text and text.startswith(self._closing(role))
         }
 
-    def _gap(self, after: str) -> str:
-        """The whitespace after the token that ends a piece. After text, it stays in the piece."""
-        return self._gaps[after]
-
     @cached_property
     def _gaps(self) -> dict[str, str]:
+        """By role, the whitespace that follows the token at which a piece ends."""
         header = self._format.after_user.header
         texts = {role: ending.removesuffix(header) for role, ending in self._endings.items()}
         texts["assistant"] = self._answer_to_user.removesuffix(self._user_header)
@@ -265,9 +256,9 @@ class PromptSplitter:
         for result in results:
             id = result.get("tool_call_id", "")
             name = names.get(id) if id else next(in_order, None)
-            calls.append(CALL._replace(name=name or result.get("name", UNKNOWN_TOOL), id=id))
+            calls.append(Call(name or result.get("name", UNKNOWN_TOOL), CALL.arguments, id))
         count = 0
         if self._analysis.template.workarounds.ids == "counted":
             count = answered + sum(message["role"] == "tool" for message in past)
-        earlier = [CALL._replace(arguments={}, id=str(n)) for n in range(count)]
+        earlier = [Call(CALL.name, {}, str(n)) for n in range(count)]
         return [*(exchange(*earlier) if earlier else ()), exchange(*calls)[0]]

@@ -30,14 +30,14 @@ class Entry:
     file: str | None = None
     """The workspace file that holds all of it."""
     original: str | None = None
-    """The result, where variation has put words around it."""
+    """The bare result, if `variation` has added words around it."""
 
 
 class CallAndResult(NamedTuple):
     call: ToolCall | None
     """None for a rejected call, whose result says why it was."""
     result: Entry | None = None
-    """None while it is owed."""
+    """None until the result has come."""
 
 
 class Exchange(NamedTuple):
@@ -82,7 +82,7 @@ class Transcript:
     """Under focus, the names of the tools that the opening lists. None means the whole catalog."""
     parts: tuple[Part, ...] = ()
     open_calls: tuple[CallAndResult, ...] = ()
-    """The last turn's calls, while a result is owed. Results wait here, to join in this order."""
+    """The last turn's calls, until all have results. These are then appended in call order."""
     # Running totals, so that a step's work doesn't grow with the history.
     length: int = 0
     turns: int = 0
@@ -125,7 +125,7 @@ class Transcript:
         return self.ids() + self.chat.header(self.last.role)
 
     def latest_request(self) -> range:
-        """Where the user's latest message stands in `ids()`. A recital or an error is none."""
+        """The range in `ids()` of the latest message that the user, and not we, wrote."""
         end = self.length
         for part in reversed(self.parts):
             start = end - len(part.ids)
@@ -147,7 +147,7 @@ class Transcript:
         return range(0)
 
     def listing(self, listed: frozenset[str] | None, chat: Chat | None = None) -> Transcript:
-        """With an opening that lists these tools, of this chat's catalog or of another's."""
+        """A copy whose opening lists these tools, from `chat`'s catalog if that is given."""
         if listed == self.listed and chat is None:
             return self
         new = replace(self, chat=chat or self.chat, listed=listed)
@@ -156,7 +156,7 @@ class Transcript:
         new = replace(
             new, parts=(opening, *history), length=self.length - self.head + len(opening.ids)
         )
-        if history and new._is_bare != self._is_bare:
+        if history and _lists_nothing(new) != _lists_nothing(self):
             first = history[0]
             if first.given or first.role != "assistant":
                 first = replace(first, ids=new.encode_history(first.entries))
@@ -164,10 +164,10 @@ class Transcript:
         return new
 
     def append(self, entries: Sequence[Entry], state: str = "") -> Transcript:
-        """With these messages, which are a user's, or all the results of the last turn."""
+        """A copy with these messages appended: a user's, or all results of the last turn."""
         ids = (
             self.encode_history(entries)
-            if self.last.role == "opening" and self._is_bare
+            if self.last.role == "opening" and _lists_nothing(self)
             else self.encode(entries, self.last.role, self.parts)
         )
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
@@ -175,12 +175,12 @@ class Transcript:
     def append_turn(
         self, message: Message, ids: Sequence[int], calls: Iterable[CallAndResult], state: str = ""
     ) -> Transcript:
-        """With a turn that a model wrote after `prompt()`. `ids` go through the turn's end."""
+        """A copy with the turn that a model wrote after `prompt()`. `ids` include its end token."""
         whole = (*self.chat.header(self.last.role), *ids)
         return _extended(self, (Part("assistant", (Entry(message),), whole, state),), calls)
 
     def append_history(self, history: Sequence[Exchange], state: str = "") -> Transcript:
-        """The opening, and then a history as the template renders it."""
+        """A copy with a given history after the opening, rendered as a whole."""
         *earlier, (message, calls) = history
         owed = not all(result for _, result in calls)
         entries: list[Entry] = []
@@ -192,11 +192,11 @@ class Transcript:
         return _extended(self, (part,), calls if owed else ())
 
     def cut(self, parts: int) -> Transcript:
-        """As it was when it had so many parts."""
+        """The transcript up to the end of its first `parts` parts."""
         return self.with_parts(self.parts[:parts])
 
     def compact(self, shorten: Callable[[Entry], Entry], keep: int) -> tuple[Transcript, int]:
-        """With `shorten` applied to all before the last `keep` turns, and how many changed."""
+        """A copy with entries before the last `keep` turns shortened, and how many changed."""
         parts: list[Part] = []
         turns = swapped = 0
         for part in self.parts:
@@ -233,11 +233,6 @@ class Transcript:
         return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
 
     @property
-    def _is_bare(self) -> bool:
-        """Without tools, some templates write no system message, and so no gap after one."""
-        return self.listed == frozenset() or not self.head
-
-    @property
     def _listing_chat(self) -> Chat:
         return self.chat if self.listed is None else self.chat.over(self.listed)
 
@@ -256,6 +251,11 @@ class Transcript:
                 "conversation can't grow by appending. Give the mask template='hermes'."
             )
         return ids[len(start) :]
+
+
+def _lists_nothing(transcript: Transcript) -> bool:
+    """Without tools, some templates write no system message, and so no gap after one."""
+    return transcript.listed == frozenset() or not transcript.head
 
 
 def _extended(

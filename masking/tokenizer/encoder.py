@@ -8,7 +8,6 @@ The stand-ins are lone surrogates. Valid text has none, and they are replaced in
 so they can't be forged.
 """
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -16,12 +15,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, bare_tokenizer, pipeline_steps
 
 _STAND_INS = {"<": "\udbf0", ">": "\udbf1", "[": "\udbf2", "]": "\udbf3"}
 _GAP = "\udbf4"  # Stands for nothing, and breaks up a marker that has no brackets.
 BOOKMARKS = ("\udbf5", "\udbf6")
-"""Two more that stand for nothing, to find a place in a template's output."""
+"""Two more stand-ins for no text, to find a place in a template's output."""
 
 _MEANINGS = {v: k for k, v in _STAND_INS.items()} | dict.fromkeys((_GAP, *BOOKMARKS), "")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -34,10 +33,10 @@ _WORD_GAP = re.compile(r"(?<=\S) (?=\w)")
 
 
 class Escaper:
-    """Hides a tokenizer's `markers`, and any text in angle brackets, which may be a tag.
+    """Escapes a tokenizer's `markers`, and any text in angle brackets, which may be a tag.
 
     Args:
-        tags: those that an assistant's text keeps.
+        tags: the markers that stay unescaped in an assistant's text.
     """
 
     def __init__(self, markers: Collection[str], tags: Collection[str]) -> None:
@@ -49,34 +48,34 @@ class Escaper:
         self._markers = "\n".join(markers)
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        """A normalised message, hidden. An assistant's text keeps its tags: they are its own."""
-        hidden: dict[str, Any] = self.data({**message, "content": ""})
+        """An escaped copy of a normalised message. An assistant's text keeps its own tags."""
+        escaped: dict[str, Any] = self.data({**message, "content": ""})
         if message["role"] == "assistant":
             parts = self._tags.split(message["content"])
             parts[::2] = map(self.text, parts[::2])
-            hidden["content"] = "".join(parts)
+            escaped["content"] = "".join(parts)
         else:
-            hidden["content"] = self.text(message["content"])
-        return hidden
+            escaped["content"] = self.text(message["content"])
+        return escaped
 
     def text(self, text: str) -> str:
-        """Text that a template may write between brackets of its own, hidden."""
-        hidden, word = self._hide(text), text.strip()
+        """Escape text that could complete a marker if a template put brackets around it."""
+        escaped, word = self._escape(text), text.strip()
         if word and word in self._markers:
-            return hidden.replace(word, word[0] + _GAP + word[1:])
-        return hidden
+            return escaped.replace(word, word[0] + _GAP + word[1:])
+        return escaped
 
     def data(self, value: Any) -> Any:
-        """A copy of JSON-like data with every key and string hidden."""
+        """A copy of JSON-like data with every key and string escaped."""
         if isinstance(value, str):
-            return self._hide(value)
+            return self._escape(value)
         if isinstance(value, Mapping):
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.data(item) for item in value]
         return value
 
-    def _hide(self, text: str) -> str:
+    def _escape(self, text: str) -> str:
         if not text.isascii():
             text = _SURROGATE.sub("\ufffd", text)
         for bracket, stand_in in self._brackets:
@@ -95,21 +94,20 @@ def restore_stand_ins(rendered: str) -> str:
     return _ESCAPED_STAND_IN.sub(lambda found: chr(int(found[1], 16)), rendered)
 
 
-def reveal(hidden: str) -> str:
-    """The text that `hidden` stands for."""
+def unescape(escaped: str) -> str:
+    """The text that `escaped` stands for."""
     for stand_in, meaning in _MEANINGS.items():
-        hidden = hidden.replace(stand_in, meaning)
-    return hidden
+        escaped = escaped.replace(stand_in, meaning)
+    return escaped
 
 
 class Encoder:
-    """Encodes as the tokenizer does, except that hidden markers are spelled as ordinary text.
+    """Encodes as the tokenizer does, except that escaped markers are spelled as ordinary text.
 
     It has no state that the caller's tokenizer could change, such as truncation or padding.
 
     Attributes:
         markers: the id of each added token that is a control token or a tag, by its text.
-        control: matches any of the control tokens among them.
     """
 
     def __init__(self, backend: Tokenizer, vocabulary: Vocabulary) -> None:
@@ -118,7 +116,6 @@ class Encoder:
         self._pieces, self._byte_tokens = vocabulary.pieces, vocabulary.byte_tokens
         self._flags = {token.content: token for i, token in added.items() if i in self._reserved}
         self.markers = {token.content: i for i, token in added.items() if i in self._reserved}
-        self.control = any_of([text for text in self.markers if text not in vocabulary.tags])
         self._split = any_of(self.markers).split
         words = {i: token for i, token in added.items() if i not in self._reserved}
         self._first, self._later = _without_added(backend, True), _without_added(backend, False)
@@ -139,15 +136,14 @@ class Encoder:
             if marker and self._flags[marker].lstrip:
                 text = text.rstrip()
             if text:
-                ids += (self._text if len(text) < _LONG else self._long_text)(
-                    text, at_start and not i
-                )
+                encode = self._text if len(text) < _LONG else self._long_text
+                ids += encode(text, at_start and not i)
             if marker:
                 ids.append(self.markers[marker])
         return ids
 
-    def _text(self, hidden: str, at_start: bool) -> list[int]:
-        first, *others = self._chunks(reveal(hidden))
+    def _text(self, escaped: str, at_start: bool) -> list[int]:
+        first, *others = self._chunks(unescape(escaped))
         ids = _ids(self._first if at_start else self._later, first)
         for chunk in others:
             ids += _ids(self._later, chunk)
@@ -182,16 +178,10 @@ def _ids(encoder: Tokenizer, text: str) -> list[int]:
 
 def _without_added(backend: Tokenizer, at_start: bool) -> Tokenizer:
     """The same model and splitting. Some tokenizers add a space only at the very start."""
-    splitter = "null" if backend.pre_tokenizer is None else backend.pre_tokenizer.__getstate__()
-
-    def adjust(step: dict[str, object]) -> dict[str, object]:
-        later = not at_start and step.get("prepend_scheme") == "first"
-        return {**step, "prepend_scheme": "never"} if later else step
-
-    settings = {
-        "pre_tokenizer": json.loads(splitter, object_hook=adjust),
-        "model": {"type": "BPE", "vocab": {}, "merges": []},
-    }
-    encoder = Tokenizer.from_str(json.dumps(settings))
-    encoder.model, encoder.normalizer = backend.model, backend.normalizer
+    splitters = pipeline_steps(backend.pre_tokenizer)
+    for step in splitters:
+        if not at_start and step.get("prepend_scheme") == "first":
+            step["prepend_scheme"] = "never"
+    encoder = bare_tokenizer(backend, [], splitters)
+    encoder.normalizer = backend.normalizer
     return encoder

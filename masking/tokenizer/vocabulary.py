@@ -1,4 +1,4 @@
-"""A tokenizer seen as bytes: what each token spells, and how given bytes are spelled."""
+"""A tokenizer as bytes: the bytes of each token, and the tokens of given bytes."""
 
 from __future__ import annotations
 
@@ -103,19 +103,19 @@ class Vocabulary:
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
         splits = [encoding.ids for encoding in encodings]
         together = list(chain.from_iterable(splits))
-        if self._renumber.keys().isdisjoint(together) and self._spell(
+        if self._renumber.keys().isdisjoint(together) and self._spells(
             together, "".join(texts).encode()
         ):
             return splits
         return [self._exact(ids, text.encode()) for ids, text in zip(splits, texts, strict=True)]
 
-    def _spell(self, ids: list[int], data: bytes) -> bool:
+    def _spells(self, ids: list[int], data: bytes) -> bool:
         return self.control.isdisjoint(ids) and b"".join(map(self.pieces.__getitem__, ids)) == data
 
     def _exact(self, ids: list[int], data: bytes) -> list[int]:
         if not self._renumber.keys().isdisjoint(ids):
             ids = [self._renumber.get(i, i) for i in ids]
-        if self._spell(ids, data):
+        if self._spells(ids, data):
             return ids
         # Keep the tokens that do match, and spell the bytes between them one by one.
         exact, at = [], 0
@@ -153,14 +153,13 @@ def common_start(a: _Sequence, b: _Sequence) -> _Sequence:
 def end_ids(
     tokenizer: PreTrainedTokenizerBase, ends: Iterable[str], extra: int | Iterable[int] | None
 ) -> list[int]:
-    """The template's own ends first, then the tokenizer's, then the caller's."""
+    """The ids that end a turn: the template's `ends`, the tokenizer's, then the caller's."""
     given = [] if extra is None else list(extra) if isinstance(extra, Iterable) else [extra]
     backend = tokenizer.backend_tokenizer
     size = max(len(tokenizer) - 1, *backend.get_added_tokens_decoder()) + 1  # Ids can have holes.
     for token in given:
         if not isinstance(token, Integral) or not 0 <= int(token) < size:
             raise MaskingError(f"eos_token_id takes ids from 0 to {size - 1}, not {token!r}.")
-    ends = [ends] if isinstance(ends, str) else ends
     every = [*map(backend.token_to_id, ends), tokenizer.eos_token_id, *given]
     return list(dict.fromkeys(int(token) for token in every if token is not None))
 
@@ -185,7 +184,7 @@ def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]:
     return added
 
 
-def _steps(component: Any) -> list[dict[str, Any]]:
+def pipeline_steps(component: Any) -> list[dict[str, Any]]:
     """The settings of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
 
     def flatten(step: dict[str, Any]) -> list[dict[str, Any]]:
@@ -199,7 +198,7 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 
 def _pieces(backend: Tokenizer) -> list[bytes]:
     parts = (backend.normalizer, backend.pre_tokenizer, backend.decoder)
-    kinds = {step["type"] for part in parts for step in _steps(part)}
+    kinds = {step["type"] for part in parts for step in pipeline_steps(part)}
     if "ByteLevel" in kinds:
         spell = _spell_byte_level
     elif kinds & {"Metaspace", "ByteFallback", "Replace"}:
@@ -240,14 +239,14 @@ def _found_anywhere(backend: Tokenizer) -> dict[str, int]:
     A normalizer that prepends a space does so to a normalized token too. That one is then only
     found after a space, where no template puts a tag.
     """
-    prepends = any(step["type"] == "Prepend" for step in _steps(backend.normalizer))
+    prepends = any(step["type"] == "Prepend" for step in pipeline_steps(backend.normalizer))
     added = backend.get_added_tokens_decoder().items()
     return {token.content: i for i, token in added if not (prepends and token.normalized)}
 
 
 def _followed_by_space(backend: Tokenizer) -> re.Pattern[str] | None:
-    """Matches each added token after which the tokenizer slips in a space, if it does that."""
-    steps = _steps(backend.normalizer) + _steps(backend.pre_tokenizer)
+    """Matches each added token after which the tokenizer inserts a space, if it does that."""
+    steps = pipeline_steps(backend.normalizer) + pipeline_steps(backend.pre_tokenizer)
     if not any(
         step["type"] == "Prepend"
         or step.get("prepend_scheme") == "always"
@@ -261,13 +260,18 @@ def _followed_by_space(backend: Tokenizer) -> re.Pattern[str] | None:
 
 def _verbatim_encoder(backend: Tokenizer) -> Tokenizer:
     """The same model and splitting, but nothing that adds a space or rewrites a character."""
-    normalizers = [s for s in _steps(backend.normalizer) if s.get("content") == "▁"]
-    splitters = _steps(backend.pre_tokenizer)
+    normalizers = [s for s in pipeline_steps(backend.normalizer) if s.get("content") == "▁"]
+    splitters = pipeline_steps(backend.pre_tokenizer)
     for step in splitters:
         if step["type"] == "Metaspace":
             step["prepend_scheme"] = "never"
         if step["type"] == "ByteLevel":
             step["add_prefix_space"] = False
+    return bare_tokenizer(backend, normalizers, splitters)
+
+
+def bare_tokenizer(backend: Tokenizer, normalizers: list[Any], splitters: list[Any]) -> Tokenizer:
+    """A tokenizer with `backend`'s model and these steps, and with no added tokens."""
     settings = {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from masking import Choice, ToolMask
 from masking.constraint import arguments
 from masking.constraint.arguments import ArgumentNode
-from masking.constraint.tokens import TokenTables
+from masking.constraint.tokens import token_tables
 from tests import support
 from tests.drive import passes, random_walk, turn_ids
 from tests.strategies import catalogs
@@ -40,7 +40,7 @@ TRICKY = {
 def test_shared_states_allow_what_a_new_matcher_allows(tools):
     mask, choice = ToolMask(BYTES, tools), Choice.required(max_calls=1)
     constraint, grammars = mask._bind(Choice.required()), {}
-    tables = TokenTables.of(constraint.compiled.vocabulary)
+    tables = token_tables(constraint.compiled.vocabulary)
     for seed in range(3 * len(tools) + 20 * (len(tools) == len(TRICKY))):
         state, written = constraint.start, []
         for token in mask.parse(random_walk(mask, choice, seed, limit=120)).ids:
@@ -53,8 +53,8 @@ def test_shared_states_allow_what_a_new_matcher_allows(tools):
                 matcher.consume(written)
                 fresh = tables.token_set(matcher.bitmask()).to_array(len(BYTES))
                 ours = constraint.allowed(state).to_array(len(BYTES))
-                if state.node.cursor.rivals:  # Repeats are banned on top.
-                    fresh &= ours | ~tables.quoting
+                if state.node.cursor.unique:  # Repeats are banned on top.
+                    fresh &= ours | ~tables.containing(b'"')
                 assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
                 written.append(token)
             state = constraint.step(state, token)

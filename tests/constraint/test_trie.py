@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from masking import Choice, MaskingError, ToolMask, load_tools
-from masking.constraint.tokens import TokenTables
+from masking.constraint.tokens import token_tables
 from masking.tokenizer.vocabulary import Vocabulary
 from tests import support
 from tests.drive import passes
@@ -33,7 +33,7 @@ def byte_level(alphabet, merges=()):
 def test_a_real_names_first_word_has_the_tokens_that_the_name_starts_with(tokenizer, lead):
     names = [t.name for path in (DATA / "catalogs").glob("*.json") for t in load_tools(path)]
     vocabulary = ToolMask(tokenizer, support.TOOLS)._vocabulary
-    starts = TokenTables.of(vocabulary).first_words(lead, names)
+    starts = token_tables(vocabulary).first_words(lead, names)
     wholes = vocabulary.encode_all([f'{lead}{name}",' for name in names])
     assert [whole[: len(start)] for start, whole in zip(starts, wholes, strict=True)] == starts
     assert sum(map(bool, starts)) > len(names) / 2

@@ -140,8 +140,15 @@ def test_what_the_mask_may_forget():
     grammar = Probe({"properties": properties, "anyOf": branches}).grammar
     paths = [("free",), ("short",), ("set",), ("set", 0), ("same",), ("tag",)]
     free = (0, float("inf"))
-    assert [grammar.lengths(path) for path in paths] == [free, (0, 3), free, free, free, None]
-    assert [grammar.independent(path) for path in paths] == [True, True, True, False, True, False]
+    assert [grammar.at(path).lengths for path in paths] == [free, (0, 3), free, free, free, None]
+    assert [grammar.at(path).independent for path in paths] == [
+        True,
+        True,
+        True,
+        False,
+        True,
+        False,
+    ]
 
 
 def test_outlines_lists_its_own_gaps_and_enforces_the_rest():

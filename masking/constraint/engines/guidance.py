@@ -6,10 +6,10 @@ from weakref import proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from masking.constraint.engine import Grammar, GrammarEngine, once_per_vocabulary
+from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.parameters import ParameterLark
-from masking.constraint.tokens import TokenTables
+from masking.constraint.tokens import once_per_vocabulary, token_tables
 from masking.constraint.transcriber import is_untyped
 from masking.schema.shapes import Node, Relaxed
 from masking.tokenizer.vocabulary import Vocabulary
@@ -33,7 +33,7 @@ class GuidanceEngine(GrammarEngine):
     def grammar(self, root: Node) -> Grammar | None:
         if (start := _start(self._lark(root), _tokenizer(self.vocabulary))) is None:
             return None
-        untyped = self.format is not None and is_untyped(self.format)
+        untyped = is_untyped(self.format)
         return Grammar(root, partial(_GuidanceMatcher, start, self.vocabulary), untyped)
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
@@ -41,7 +41,7 @@ class GuidanceEngine(GrammarEngine):
         return None if _start(lark, _BYTES) is None else lark.relaxed
 
     def _lark(self, root: Node) -> Lark:
-        writer = ParameterLark if self.format and self.format.parameters else Lark
+        writer = ParameterLark if self.format.parameters else Lark
         return writer(root, self.delimiters, self.key_order, self.format)
 
 
@@ -54,14 +54,15 @@ def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
 
 
 class _GuidanceMatcher:
-    """llguidance caches its last unforced mask by position, and a rollback doesn't clear that.
+    """An `LLMatcher` whose masks stay right after a rollback.
 
+    llguidance caches its last unforced mask by position, and a rollback doesn't clear that.
     Another text of the same length can then get the old mask. So after a rollback, a mask that
     equals the cached one is computed again by a new matcher.
     """
 
     def __init__(self, start: LLMatcher, vocabulary: Vocabulary) -> None:
-        self._pieces, self._tables = vocabulary.pieces, TokenTables.of(vocabulary)
+        self._pieces, self._tables = vocabulary.pieces, token_tables(vocabulary)
         self._start, self._inner = start, start.deep_copy()
         self._tokens: list[int] = []
         self._cached = b""
@@ -89,7 +90,7 @@ class _GuidanceMatcher:
         return None if self._inner.is_error() else bitmask
 
     def _with_other_splits(self, bitmask: bytes, forced: bytes) -> bytes:
-        """Add the tokens that forced text starts with once it goes on.
+        """Also allow the first tokens that forced text can have when more text follows it.
 
         llguidance splits that text as if it ended there, and allows the first token alone.
         """

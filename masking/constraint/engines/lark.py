@@ -16,7 +16,7 @@ from masking.constraint.engines import numbers, spelling
 from masking.constraint.engines.members import Member, Members, Punctuation, Rules, containing
 from masking.constraint.segments import Delimiters
 from masking.formats.call_format import SLOT, CallFormat, Notation
-from masking.formats.writer import ends_key
+from masking.formats.writer import key_end
 from masking.schema import regular
 from masking.schema.regular import Regular
 from masking.schema.shapes import (
@@ -39,7 +39,7 @@ _RULE = re.compile(r"\bv[0-9]\w*")
 
 
 class Lark:
-    """One grammar.
+    """Writes the Lark grammar for one schema.
 
     Attributes:
         text: its source.
@@ -47,11 +47,11 @@ class Lark:
     """
 
     def __init__(
-        self, root: Node, delimiters: Delimiters, key_order: str, form: CallFormat | None = None
+        self, root: Node, delimiters: Delimiters, key_order: str, form: CallFormat
     ) -> None:
         self.relaxed: list[Relaxed] = []
         self._root, self._delimiters, self._format = root, delimiters, form
-        self._notation = form.notation if form else spelling.JSON
+        self._notation = form.notation
         self._comma = _literal(self._notation.comma)
         self._ordered = key_order == "schema"
         self._rules: Rules = {}
@@ -82,7 +82,7 @@ class Lark:
         return f"{self._fixed(self._delimiters.before)} v0 {self._fixed(self._delimiters.after)}"
 
     def _fixed(self, text: str) -> str:
-        """The symbol for a literal of the format, which may be empty or have blanks."""
+        """The symbol for a literal of the format, which may be empty or have slots."""
         if SLOT.search(text):
             return self._lexeme(spelling.literal(text))
         return text and _literal(text)
@@ -110,7 +110,7 @@ class Lark:
         return language
 
     def _unwritable(self, shape: Shape, notation: Notation) -> Regular:
-        """Any string, in place of those of a shape that all hold the text that would end them."""
+        """Report a shape whose strings all hold their own closer, and allow any string instead."""
         why = "allows no string that this model's format can write"
         self.relaxed += shape.origin.blame(why, "enum", "const", "pattern")
         return spelling.string(String(), notation)
@@ -161,7 +161,7 @@ class Lark:
                 once = [Member(self._one_of(texts)) for texts in ways if texts]
                 brackets = self._brackets("[]")
                 return Members(name, brackets, once, [], shape.low, shape.high).in_any_order()
-            if not self._is_kept_apart(shape):
+            if not self._is_unique_by_ban(shape):
                 why = "is enforced in full only over free strings or a short enum, outside a union"
                 self.relaxed += shape.origin.blame(why, "uniqueItems")
         if shape.wanted:
@@ -179,8 +179,8 @@ class Lark:
         rest = f"({self._comma} {self._names[shape.rest]}){times} " if shape.high > last else ""
         return rules | {f"{name}_{last}": [f'{rest}"]"']}
 
-    def _is_kept_apart(self, shape: Array) -> bool:
-        """Whether the mask's own ban on repeated strings is enough: a new one is always left."""
+    def _is_unique_by_ban(self, shape: Array) -> bool:
+        """Whether the mask's own ban on repeated strings enforces `uniqueItems` in full."""
         items = [item for node in shape.children() for item in node.shapes]
         return all(
             isinstance(item, String) and item.content is regular.ANYTHING and item.high == math.inf
@@ -189,7 +189,7 @@ class Lark:
 
     @cached_property
     def _in_unions(self) -> list[Shape]:
-        """The shapes whose path another branch may share, so that the mask can't tell them."""
+        """The shapes inside a union, which a path alone doesn't tell from another branch's."""
         forked = [s for node in reachable(self._root) if _forks(node) for s in node.shapes]
         return [shape for node in reachable(Node(forked)) for shape in node.shapes]
 
@@ -201,7 +201,7 @@ class Lark:
         notation = self._notation
         once = [
             Member(f"{_either(texts)} {self._names[node]}", key in shape.required)
-            for key, node in self._writable(shape, nested=True).items()
+            for key, node in self._writable(shape, key_end(self._format, nested=True)).items()
             if (texts := spelling.key_texts(key, notation))
         ]
         repeating = []
@@ -215,19 +215,17 @@ class Lark:
             repeating.append(f"{lexeme} {self._names[node]}")
         return self._members(shape, name, self._brackets("{}"), once, repeating)
 
-    def _writable(self, shape: Object, *, nested: bool) -> dict[str, Node]:
-        """The declared keys that the format can write. The others are reported."""
+    def _writable(self, shape: Object, ending: re.Pattern[str]) -> dict[str, Node]:
+        """The declared keys in which `ending` finds nothing. The others are reported."""
         kept = {}
         for key, node in shape.writable.items():
-            if end := self._end_in(key, nested=nested):
+            if found := ending.search(key):
+                end = found[0]
                 why = f"has the key {key!r}, which this model's format can't write, due to {end!r}"
                 self.relaxed += shape.origin.blame(why, "properties", "required", "const")[:1]
             else:
                 kept[key] = node
         return kept
-
-    def _end_in(self, key: str, *, nested: bool) -> str | None:
-        return ends_key(self._format, key, nested=nested) if self._format else None
 
     def _members(
         self, shape: Object, name: str, around: Punctuation, once: list[Member], more: list[str]

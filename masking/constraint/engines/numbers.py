@@ -1,4 +1,4 @@
-"""The texts of the numbers in a range. Digits are capped, and no text overflows to infinity."""
+"""Regular languages for the numbers in a range. Digits are capped, and none overflows."""
 
 import math
 import sys

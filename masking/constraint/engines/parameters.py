@@ -4,14 +4,15 @@ A scalar is one lexeme with the literals on both its sides. No such lexeme is th
 another, so the lexer can follow a raw string and a number at once.
 """
 
+import re
 from functools import cached_property, reduce
 
 from masking.constraint.engines import spelling
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.members import Member, Punctuation
 from masking.constraint.transcriber import Kinds, is_untyped
-from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
-from masking.formats.writer import delimiter, value_literals
+from masking.formats.call_format import Notation, Parameters, ValueLiterals
+from masking.formats.writer import delimiter, key_end, value_literals
 from masking.schema import regular
 from masking.schema.regular import ANYTHING, Regular, both, either, other_than, seq, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String
@@ -22,17 +23,12 @@ _RAW = Notation("", "none")
 
 
 class ParameterLark(Lark):
-    """The values inside arrays and objects are as in `Lark`. The top level is not."""
-
-    @property
-    def _form(self) -> CallFormat:
-        assert self._format
-        return self._format
+    """A grammar with parameters at its top level. Nested values are as in `Lark`."""
 
     @property
     def _given(self) -> Parameters:
-        assert self._form.parameters
-        return self._form.parameters
+        assert self._format.parameters
+        return self._format.parameters
 
     @cached_property
     def _befores(self) -> list[str]:
@@ -49,6 +45,9 @@ class ParameterLark(Lark):
         before, after, _, empty = self._delimiters
         comma = self._given.between + self._given.before_key
         around = Punctuation(*map(self._fixed, (before, comma, after, empty)))
+        ending = key_end(self._format)
+        if not self._given.before_key[-1:].strip():  # A key's leading space would be skipped.
+            ending = re.compile(rf"\A\s|{ending.pattern}")
         names = [f"v0_call{i}" for i in range(len(self._root.shapes))]
         for name, shape in zip(names, self._root.shapes, strict=True):
             assert isinstance(shape, Object)
@@ -57,7 +56,7 @@ class ParameterLark(Lark):
                     f"{self._one_of([key + self._after_key])} {self._value(node)}",
                     key in shape.required,
                 )
-                for key, node in self._writable(shape, nested=False).items()
+                for key, node in self._writable(shape, ending).items()
             ]
             more = [
                 f"{self._other_key(keys, shape)} {self._value(node)}" for keys, node in shape.others
@@ -65,13 +64,9 @@ class ParameterLark(Lark):
             self._rules |= self._members(shape, name, around, once, more)
         return f"({' | '.join(names)})"
 
-    def _end_in(self, key: str, *, nested: bool) -> str | None:
-        spaced = not (nested or self._given.before_key[-1:].strip()) and key[:1].isspace()
-        return key[0] if spaced else super()._end_in(key, nested=nested)
-
     def _other_key(self, names: Regular, shape: Object) -> str:
-        """Any key that isn't declared, and that nothing in it could be taken to end."""
-        form, given = self._form, self._given
+        """Any key that isn't declared and holds no delimiter that would end it early."""
+        form, given = self._format, self._given
         ends = [
             *self._befores,
             *([] if given.before_key else [given.between, form.after_arguments]),
@@ -85,7 +80,7 @@ class ParameterLark(Lark):
         """The rule for a parameter's value, from the end of its key through its closing literal."""
         name = f"{self._names[node]}_value"
         if name not in self._rules:
-            kinds, untyped = Kinds.of([node]), is_untyped(self._form)
+            kinds, untyped = Kinds.of([node]), is_untyped(self._format)
             if untyped and kinds.any_string:  # Whatever else could stand here is such a text too.
                 ways = self._strings(String(), "")
             else:

@@ -37,6 +37,8 @@ _IRREGULAR = "is beyond the regular expression that outlines takes"
 
 
 class Effort(NamedTuple):
+    """How exact an expression tries to be."""
+
     permuted: int
     """The most keys that an object may have and still take them in any order."""
     depth: int

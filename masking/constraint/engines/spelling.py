@@ -19,12 +19,12 @@ _SHORT_IN_PYTHON = dict(zip("'\"\\\b\f\n\r\t", "'\"\\bfnrt", strict=True))
 
 
 def literal(text: str) -> Regular:
-    """A literal of a format, with all that its blanks can hold."""
+    """A literal of a format, with any value in its slots."""
     parts = []
     for part in SLOT.split(text):
-        if blank := SLOT_VALUES.get(part):
-            one = regular.chars((ord(c), ord(c)) for c in blank.characters)
-            parts.append(regular.repeat(one, blank.least, blank.most))
+        if slot := SLOT_VALUES.get(part):
+            one = regular.chars((ord(c), ord(c)) for c in slot.characters)
+            parts.append(regular.repeat(one, slot.least, slot.most))
         else:
             parts.append(word(part))
     return seq(*parts)
@@ -71,7 +71,7 @@ def string(shape: String, notation: Notation = JSON) -> Regular:
 
 
 def closed_by(language: Regular, closer: str) -> Regular:
-    """The language's strings as they are and then `closer`, if that doesn't come any sooner."""
+    """A raw string of the language and then `closer`, which may not occur any earlier."""
     if len(closer) == 1:
         return seq(without(language, [closer]), word(closer))
     early = seq(ANYTHING, word(closer), CHARACTER, ANYTHING)

@@ -42,7 +42,7 @@ class ParameterTags:
     """Writes the part of a tag for one tool's parameters.
 
     Args:
-        schema: a plain one. It has no `$ref`, unless the format's nested values are JSON.
+        schema: the tool's, without `$ref` unless the format's nested values are JSON.
         banned: the markers that no raw string may hold.
         spelled: gives a literal as the tokenizer has it.
     """
@@ -60,7 +60,7 @@ class ParameterTags:
         return any(not shape.get("required") for shape in self._branches(self._schema))
 
     def some(self) -> Element | None:
-        """One parameter or more, if the tool takes any."""
+        """The element for one parameter or more. None if the tool takes none."""
         between = self._spelled(self._parameters.between)
         each = (_members(s, self._parameter, between) for s in self._branches(self._schema))
         ways = [_some(members, between) for members in each if members]

@@ -1,4 +1,4 @@
-"""The parts that a structural tag is made of."""
+"""Constructors for the elements of an xgrammar structural tag."""
 
 import json
 from collections.abc import Iterable
@@ -61,11 +61,11 @@ def repeat(part: Element, low: int = 0, high: int | None = None) -> Element:
 def automaton(
     language: Regular, until: Regular | None = None, *, ends_early: bool = False
 ) -> Element:
-    """A language that has a complement in it, which xgrammar's expressions lack.
+    """A regular language as EBNF, since xgrammar's expressions have no complement.
 
     Args:
-        until: take only the beginnings after which exactly this language is left.
-        ends_early: also take the language's strings that end before that.
+        until: match only the prefixes after which exactly this language remains.
+        ends_early: also match the language's strings that end before that point.
     """
     numbers, states, rules = {language: 0}, [language], []
     for state in states:

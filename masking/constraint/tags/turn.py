@@ -1,4 +1,4 @@
-"""The tag for a whole turn: its thought, its answer and the frame around its calls."""
+"""The structural tag for a whole turn: its think block, its answer and its calls."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, effective_schema
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
-_BLANKS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
-_BLANK = re.compile(f"({ID}|{NUMBER})")
+_SLOT_PATTERNS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
+_SLOT = re.compile(f"({ID}|{NUMBER})")
 _ORDERS: dict[str, Callable[[str], str]] = {"sorted": str, "sorted, ignoring case": str.lower}
 
 
 class Tags:
-    """Writes the tags of one mask.
+    """Writes the structural tags for one catalog and format.
 
     Args:
         names_only: let any arguments through.
@@ -112,7 +112,7 @@ class Tags:
 
     @cached_property
     def _text_starts(self) -> tuple[Element, Element]:
-        """Where a call needs no opener: texts that may yet become one, and those that can't."""
+        """For a format without an opener: text that may yet become a call, and text that can't."""
         banned = regular.either(
             *map(regular.word, sorted({*self._banned, self._format.think_open}))
         )
@@ -164,13 +164,15 @@ class Tags:
         form, schema = self._format, self.schema(choice, name)
 
         def literal(text: str, *, last: bool = False) -> Element:
-            pieces = _BLANK.split(self._spelled(text, last=last).replace(NAME, name))
-            return sequence(*(parts.regex(_BLANKS[p]) if p in _BLANKS else p for p in pieces))
+            pieces = _SLOT.split(self._spelled(text, last=last).replace(NAME, name))
+            return sequence(
+                *(parts.regex(_SLOT_PATTERNS[p]) if p in _SLOT_PATTERNS else p for p in pieces)
+            )
 
         end = literal(form.after_arguments, last=True)
         if form.parameters is None:
             begin, content = literal(before_name + NAME + after_name), parts.json_value(schema)
-            if "value" not in begin or "value" not in end:  # A tag's ends can hold no blank.
+            if "value" not in begin or "value" not in end:  # A tag's ends can hold no slot.
                 return sequence(begin, content, end)
             return {"type": "tag", "begin": begin["value"], "content": content, "end": end["value"]}
         parameters = ParameterTags(form, schema, self._markers | self._ends, self._spelled)
@@ -180,7 +182,7 @@ class Tags:
         return sequence(literal(before_name + NAME), one_of(ways))
 
     def _spelled(self, text: str, *, last: bool = False) -> str:
-        """A literal as the tokenizer has it. Ordinary text follows, unless it is the `last`."""
+        """A literal as the tokenizer spells it before ordinary text, or at the end if `last`."""
         spell = self._vocabulary.as_tokenized
         return spell(text) if last else spell(text + "x")[:-1]
 
