@@ -200,7 +200,7 @@ def _shuffled(draw, value):
 
 
 def _numbers(schema, kind):
-    most = 10**15 - 1 if "multipleOf" in schema else 2**64  # The limit in docs/schemas.md.
+    most = 10**15 - 1 if "multipleOf" in schema else 2**64  # See docs/reference/schemas.md.
     low = schema.get("minimum", schema.get("exclusiveMinimum", -most))
     high = schema.get("maximum", schema.get("exclusiveMaximum", most))
     step = schema.get("multipleOf", 1)

@@ -1,4 +1,4 @@
-"""The README's example, on the real model that it names."""
+"""The README's examples, on the real model that they name."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,12 @@ from pathlib import Path
 README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_example_prints_what_it_says(capsys):
-    example, names = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0], {}
-    exec(example, names)
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", example)
-    assert names["turn"] == names["mask"].parse(names["out"][0], names["choice"])
+def test_the_examples_do_what_they_say(capsys):
+    one_turn, conversation = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    names = {}
+    exec(one_turn, names)
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", one_turn)
+    exec(conversation, names)
+    messages = names["conversation"].messages
+    called = [message["name"] for message in messages if message["role"] == "tool"]
+    assert called == ["browser_open", "browser_scroll"] and messages[-1]["role"] == "assistant"

@@ -1,4 +1,4 @@
-"""The saved form of a conversation. docs/saved-format.md describes it field by field.
+"""The saved form of a conversation. docs/reference/saved-format.md describes each field.
 
 The dataclasses here are the format, together with `Entry`, `ToolCall` and `Compaction`, which are
 saved as they are. The files in tests/release catch a change to any of their fields.

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
@@ -88,6 +89,7 @@ def test_flags_are_chosen_for_the_whole_run_and_not_for_its_first_step():
 def test_every_row_of_figures_in_the_docs_follows_from_the_committed_results():
     root = Path(__file__).parents[2]
     results = json.loads((root / "benchmarks/agent/results/granite-q8-wall.json").read_bytes())
-    page = (root / "docs/agent-speed.md").read_text("utf-8").partition("## Method")[0]
-    rows = [line for line in page.splitlines() if line.startswith(("|", "By step"))]
-    assert len(rows) > 20 and set(rows) <= set(tables(results).splitlines())
+    page = (root / "docs/benchmarks/speed.md").read_text("utf-8")
+    found = re.findall(r"^\| (?:subsets|fixed|72 tools|Decoding) \|.*?\n\n", page, re.M | re.S)
+    rows = {row for table in found for row in table.strip().splitlines()}
+    assert len(found) == 4 and rows <= set(tables(results).splitlines())

@@ -1,6 +1,9 @@
-"""The recipes in docs/serve.md, with the real frameworks and a server that runs a real model.
+"""The recipes in docs/guide/serve.md, with the real frameworks and a server with a real model.
 
-It runs only if MASKING_SERVE_URL is set. MASKING_CLIENTS_PYTHON is a Python with the frameworks.
+It runs only if MASKING_SERVE_URL is set. MASKING_CLIENTS_PYTHON is a Python with the frameworks:
+
+    pip install openai 'pydantic-ai-slim[openai]' langchain langchain-openai smolagents \\
+        openai-agents
 """
 
 import os
@@ -15,7 +18,7 @@ URL = os.environ.get("MASKING_SERVE_URL", "")
 PYTHON = os.path.abspath(os.environ.get("MASKING_CLIENTS_PYTHON", sys.executable))
 pytestmark = pytest.mark.skipif(not URL, reason="MASKING_SERVE_URL is not set")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "serve.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guide/serve.md").read_text(encoding="utf-8")
 SECTIONS = PAGE.split("\n## Clients")[1].split("\n## ")[0].split("\n### ")
 START, *RECIPES = (re.search(r"```python\n(.*?)```", part, re.DOTALL)[1] for part in SECTIONS)
 TITLES = [section.partition("\n")[0] for section in SECTIONS[1:]]

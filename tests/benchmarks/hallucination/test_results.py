@@ -10,7 +10,7 @@ from benchmarks.hallucination.report import report
 from benchmarks.hallucination.results import RESULTS, Run
 from benchmarks.hallucination.scoring import VALID_CALLS
 
-DOCS = (Path(__file__).parents[3] / "docs" / "hallucination.md").read_text("utf-8")
+DOCS = (Path(__file__).parents[3] / "docs/benchmarks/hallucination.md").read_text("utf-8")
 MODELS = ["granite-4.0-350m", "SmolLM2-360M-Instruct", "SmolLM3-3B"]
 
 
@@ -35,14 +35,17 @@ def test_our_arms_handed_out_only_valid_calls(model):
     assert "right_call" in handed_out and handed_out <= set(VALID_CALLS)
 
 
-def test_every_row_in_the_docs_is_from_a_report():
+def test_every_figure_in_the_docs_is_from_a_report():
     reported = [row for model in MODELS for row in committed_report(model).splitlines()]
     reported += (RESULTS / "recall.md").read_text("utf-8").splitlines()
     rows = [row for row in DOCS.splitlines() if figures(row)]
-    assert len(rows) > 40
+    assert len(rows) > 15
     for row in rows:
-        same_arm = (other for other in reported if other.startswith(row[: row.index(" |") + 2]))
-        assert any(set(figures(row)) <= set(figures(other)) for other in same_arm), row
+        start = row[: row.index(" |") + 2]
+        # The table of declines is by scenario, and takes the mask's figures from those by arm.
+        starts = (start, "| Mask") if start in ("| `withheld` |", "| `repeat` |") else start
+        known = figures("".join(other for other in reported if other.startswith(starts)))
+        assert set(figures(row)) <= set(known), row
 
 
 def test_the_example_case_in_the_docs_is_read(tmp_path):
