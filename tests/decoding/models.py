@@ -1,11 +1,14 @@
 """Tiny models of each kind of cache, ways to watch and script them, and slow references."""
 
 import math
+import random
 from contextlib import contextmanager
 from functools import cache
+from string import ascii_uppercase
+from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin
 
 from masking import ToolMask
 from masking.decoding import loop
@@ -32,6 +35,8 @@ _KINDS = {
 KINDS = ("full", "sliding", "hybrid")
 TOKENIZER = tokenizer("bytes")
 MASK = ToolMask(TOKENIZER, TOOLS)
+LONGEST_PASS = 2048
+_GENERATE = GenerationMixin.generate
 
 
 def build(kind="full", tok=TOKENIZER, seed=0, **config):
@@ -62,10 +67,30 @@ def ask(text):
     return [{"role": "user", "content": text}]
 
 
+def words(seed, count):
+    """Random text of `count` tokens."""
+    return "".join(random.Random(seed).choices(ascii_uppercase, k=count))
+
+
+def encode(text, tok=TOKENIZER):
+    """`text` as the tokenizer splits it in mid-sequence, with no space put before it."""
+    return tok.encode(tok.eos_token + text, add_special_tokens=False)[1:]
+
+
+def forbid_generate(monkeypatch):
+    """Fail the test if anything but `plain` runs `model.generate`."""
+
+    def refuse(*_, **__):
+        raise AssertionError("The turn was handed to model.generate.")
+
+    monkeypatch.setattr(GenerationMixin, "generate", refuse)
+
+
 def plain(model, messages, choice, mask=MASK, prefill=True, **options):
     """The turns that `model.generate` and the processor give."""
     inputs = mask.prompt(messages, choice, prefill=prefill).to(model.device)
-    output = model.generate(**inputs, logits_processor=[mask.processor(choice)], **options)
+    with patch.object(GenerationMixin, "generate", _GENERATE):
+        output = model.generate(**inputs, logits_processor=[mask.processor(choice)], **options)
     choices = choice if isinstance(choice, list) else [choice] * len(output)
     return [mask.parse(row, one) for row, one in zip(output, choices, strict=True)]
 
@@ -107,6 +132,7 @@ def watching(model):
 
 
 def guess_everywhere(monkeypatch):
+    """Have every guess fed, however unlikely it is."""
     monkeypatch.setattr(loop, "USUAL", 1e-9)
     monkeypatch.setattr(Pace, "worthwhile", lambda _: 1e-9)
 
@@ -116,8 +142,8 @@ def fed(shapes):
 
 
 def scripted(text, messages, strength=60.0, kind="full", mask=MASK, tok=TOKENIZER, **config):
-    """A model that leans toward answering `messages` with `text`, position by position."""
-    script = [*mask._vocabulary.encode(text.encode()), tok.eos_token_id]
+    """A model that leans toward answering `messages` with `text`, or ids, position by position."""
+    script = [*(encode(text, tok) if isinstance(text, str) else text), tok.eos_token_id]
     first = len(header(messages, mask)) - 1
     model = build(kind, tok, **config)
 

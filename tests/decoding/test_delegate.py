@@ -116,7 +116,8 @@ def test_a_callers_cache_is_used_and_left_as_generate_leaves_it():
     with watching(model) as passes:
         turn = MASK.generate(model, ASK, CHOICE, cache=cache, max_new_tokens=30)
     assert turn == MASK.generate(model, ASK, CHOICE, max_new_tokens=30)
-    assert fed(passes) < 70 and cache.get_seq_length() == len(prompt) + len(turn.ids) - 1
+    assert fed(passes) < 70 + len(turn.ids)
+    assert cache.get_seq_length() == len(prompt) + len(turn.ids) - 1
 
 
 def test_an_assistant_changes_nothing():

@@ -2,16 +2,29 @@
 
 import os
 import pickle
+import resource
 import shutil
 import time
 
 import pytest
 import torch
 
-from masking import LlamaCpp, Local, MaskingError
-from masking.backends.local import disk
-from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, shared
-from tests.decoding.test_splice import numbers, step, words
+from masking import Conversation, LlamaCpp, Local, MaskingError
+from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, shared, words
+from tests.decoding.talk import (
+    CALLS,
+    FOCUSED,
+    SMALL,
+    WHOLE,
+    cached,
+    cold,
+    head,
+    numbers,
+    reopened,
+    say,
+    started,
+    step,
+)
 from tests.support import tiny_model
 
 
@@ -26,11 +39,6 @@ def local(kind, **keywords):
     return Local(shared(kind), **keywords)
 
 
-def cached(model, ids, **options):
-    return step(MASK._session(model, None), [], ids, focus=False, **options).usage.cached_tokens
-
-
-PROMPT = words(0, 300)
 backends = pytest.mark.parametrize("start", [local, gguf])
 
 
@@ -51,17 +59,16 @@ def test_a_second_process_reads_the_tools_from_disk_and_gives_the_same_turn(star
 
 @backends
 def test_under_focus_each_head_is_kept_and_never_a_spliced_history(start, tmp_path):
-    def talk(heads):
-        session = MASK._session(start("full", cache_dir=tmp_path), "key")
-        return [step(session, words(head, 280), PROMPT[:40]) for head in heads]
-
-    talk([1, 2])
-    (warm,), (cold,) = (
-        talk([2]),
-        [step(MASK._session(start("full"), "k"), words(2, 280), PROMPT[:40])],
-    )
-    assert warm.usage.cached_tokens == 280 and not warm.usage.spliced
-    assert numbers(warm) == pytest.approx(numbers(cold), abs=0.03)
+    conversation = Conversation(start("full", cache_dir=tmp_path), FOCUSED)
+    request = say(conversation, "Go.")
+    step(conversation, CALLS[0], words(0, 400))
+    step(conversation)
+    before = conversation.fork()
+    assert step(conversation, CALLS[1]).usage.spliced
+    warm = step(reopened(before, start("full", cache_dir=tmp_path)), CALLS[1])
+    assert head(1) <= warm.usage.cached_tokens <= head(1) + request and not warm.usage.spliced
+    expected = cold(before, start("full"), CALLS[1])
+    assert numbers(warm) == pytest.approx(numbers(expected), abs=0.03)
 
 
 @backends
@@ -77,15 +84,15 @@ def test_under_focus_each_head_is_kept_and_never_a_spliced_history(start, tmp_pa
     ids=["empty", "half", "one bit", "header", "pickle"],
 )
 def test_a_damaged_file_is_a_miss_and_is_written_again(start, damage, tmp_path):
-    cached(start("full", cache_dir=tmp_path), PROMPT)
+    cached(start("full", cache_dir=tmp_path))
     (file,) = tmp_path.iterdir()
     file.write_bytes(damage(file.read_bytes()))
-    assert [cached(start("full", cache_dir=tmp_path), PROMPT) for _ in range(2)] == [0, 299]
+    assert [cached(start("full", cache_dir=tmp_path)) for _ in range(2)] == [0, WHOLE]
 
 
 def test_other_weights_settings_or_salts_are_a_miss(tmp_path):
     def hit(model, **options):
-        return cached(Local(model, cache_dir=tmp_path), PROMPT, **options) > 0
+        return cached(Local(model, cache_dir=tmp_path), **options) > 0
 
     tuned, scaled = build(), build()
     with torch.no_grad():
@@ -104,12 +111,12 @@ def test_a_gguf_that_was_replaced_is_a_miss(tmp_path):
     for seed in (0, None, 1):
         if seed is not None:
             os.replace(shutil.copy2(file_of(seed=seed), tmp_path / "new"), tmp_path / "a.gguf")
-        hits.append(cached(LlamaCpp(tmp_path / "a.gguf", cache_dir=tmp_path), PROMPT))
-    assert hits == [0, 299, 0]
+        hits.append(cached(LlamaCpp(tmp_path / "a.gguf", cache_dir=tmp_path)))
+    assert hits == [0, WHOLE, 0]
 
 
 def test_the_least_recently_used_file_goes_first_and_others_files_stay(tmp_path):
-    cached(local("full", cache_dir=tmp_path), words(1, 300))
+    cached(local("full", cache_dir=tmp_path), 1)
     limit = 2.5 * next(tmp_path.iterdir()).stat().st_size
     for name in ("model.safetensors", "dead.prefix.partial", "busy.prefix.partial"):
         (tmp_path / name).write_text("x")
@@ -118,35 +125,38 @@ def test_the_least_recently_used_file_goes_first_and_others_files_stay(tmp_path)
     for seed in (2, 1, 3, 1, 2):
         time.sleep(0.02)  # A file's time is coarse.
         model = local("full", cache_dir=tmp_path, cache_dir_bytes=limit)
-        hits.append(cached(model, words(seed, 300)) > 0)
+        hits.append(cached(model, seed) > 0)
     assert hits == [False, True, False, True, False]
     assert len(list(tmp_path.iterdir())) == 4 and not (tmp_path / "dead.prefix.partial").exists()
 
 
 def test_a_growing_conversation_is_written_only_now_and_then(tmp_path):
-    session, history = MASK._session(local("full", cache_dir=tmp_path), "key"), words(0, 2000)
-    for length in range(100, 2001, 100):
-        step(session, [], history[:length], focus=False)
-    assert len(list(tmp_path.iterdir())) == 5
-    assert cached(local("full", cache_dir=tmp_path, cache_bytes=0), history) >= 1500
+    conversation = started(local("full", cache_dir=tmp_path), SMALL)
+    while len(conversation.ids) < 2000:
+        conversation.add_user(words(len(conversation.ids), 80))
+        step(conversation)
+    assert 4 <= len(list(tmp_path.iterdir())) <= 6 < len(conversation.stats.steps) / 2
+    again = reopened(conversation, local("full", cache_dir=tmp_path, cache_bytes=0), SMALL)
+    assert step(again).usage.cached_tokens >= 1500
 
 
-def test_a_write_that_fails_or_is_too_large_warns_and_leaves_nothing(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
+def test_a_write_that_fails_or_is_too_large_warns_and_leaves_nothing(tmp_path):
     with pytest.warns(UserWarning, match="limit of 1,000 bytes"):
-        cached(local("full", cache_dir=tmp_path, cache_dir_bytes=1000), PROMPT)
-    monkeypatch.setattr(disk, "save_file", full)
-    with pytest.warns(UserWarning, match="No space left"):
-        cached(local("full", cache_dir=tmp_path), PROMPT)
+        cached(local("full", cache_dir=tmp_path, cache_dir_bytes=1000))
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, usual[1]))
+        try:
+            cached(local("full", cache_dir=tmp_path))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_pickle_keeps_its_folder(tmp_path):
     model = Local(tiny_model(TOKENIZER), cache_dir=tmp_path / "new" / "folder")
     twin = pickle.loads(pickle.dumps(model))
-    assert [cached(one, PROMPT) for one in (model, twin)] == [0, 299]
+    assert [cached(one) for one in (model, twin)] == [0, WHOLE]
 
 
 def test_a_folder_that_cant_be_used_is_refused(tmp_path):

@@ -2,16 +2,21 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from masking import Choice, ToolMask, load_tools
-from masking.decoding.draft import Drafter
-from masking.formats.writer import Call, write_calls
-from tests.decoding.models import MASK, ask, header
+from tests.decoding.models import (
+    TOKENIZER,
+    ask,
+    encode,
+    guess_everywhere,
+    header,
+    scripted,
+)
 from tests.drive import random_walk
 from tests.formats.support import OWN, tokenizer_for
-from tests.support import DATA, TOOLS, call, needs_data, tool
+from tests.formats.test_tags import written
+from tests.support import ASK, DATA, TOOLS, call, needs_data, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 DOCUMENT = (
@@ -30,21 +35,31 @@ CATALOG = [
 ]
 
 
-def misses(mask, messages, turn, choice="required", guesses=None, prefilled=0):
-    """The positions of a turn that are neither forced nor guessed, were each to start a pass."""
-    constraint, missed = mask._bind(choice), []
-    drafter, state = Drafter(header(messages, mask), constraint, 0.1), constraint.start
-    for position, token in enumerate(turn):
-        drafter.start(turn[:position])
-        allowed = constraint.allowed(state)
-        if allowed.only is None and position >= prefilled:
-            guess = drafter.guess(state, allowed)
-            assert guess is None or guess in allowed
-            if guess is not None and guesses is not None and constraint.position(state):
-                guesses.append(guess)
-            missed += [token] * (guess != token)
-        state = constraint.step(state, token)
-    return missed
+@pytest.fixture(autouse=True)
+def every_guess(monkeypatch):
+    guess_everywhere(monkeypatch)
+
+
+def passes_of(mask, tok, messages, turn, choice, prefill=True):
+    """Have a model write `turn`. Gives what each pass fed of it, as (position, ids)."""
+    model = scripted(turn, messages, mask=mask, tok=tok, num_hidden_layers=1)
+    start, passes = len(header(messages, mask)), []
+
+    def note(_, __, inputs):
+        first, ids = int(inputs["position_ids"][0, 0]) - start, inputs["input_ids"][0].tolist()
+        if first + len(ids) >= 0:
+            passes.append((max(first, 0), ids[max(-first, 0) :]))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    made = mask.generate(model, messages, choice, prefill=prefill, max_new_tokens=len(turn))
+    assert made.ids[: len(turn)] == turn
+    return passes
+
+
+def misses(mask, tok, messages, turn, choice="required"):
+    """The tokens of a turn that were neither forced nor guessed, and so began another pass."""
+    later = passes_of(mask, tok, messages, turn, choice)[1:]
+    return [turn[at] for at, _ in later if at < len(turn)]
 
 
 @pytest.mark.parametrize(
@@ -67,24 +82,33 @@ def misses(mask, messages, turn, choice="required", guesses=None, prefilled=0):
 )
 def test_a_call_that_follows_from_the_request_is_guessed_whole(granite, request_, calls):
     turn = granite.encode("\n".join(call(*one) for one in calls))
-    missed = misses(ToolMask(granite, CATALOG), ask(request_), turn, Choice.auto())
+    missed = misses(ToolMask(granite, CATALOG), granite, ask(request_), turn, Choice.auto())
     assert granite.decode(missed) == "\n" * (len(calls) - 1)
 
 
 def test_a_long_text_is_copied_through_its_escapes(granite):
     text = call("file_write", {"path": "a.txt", "content": DOCUMENT * 3})
     turn = granite.encode(text)
-    missed = misses(ToolMask(granite, CATALOG), ask(f"Write to a.txt:\n{DOCUMENT * 3}"), turn)
+    missed = misses(
+        ToolMask(granite, CATALOG), granite, ask(f"Write to a.txt:\n{DOCUMENT * 3}"), turn
+    )
     assert len(missed) < len(turn) / 8
 
 
 def guess_along_random_turns(mask, name, seeds):
-    """The guesses made inside the arguments, each of which `misses` has found legal."""
-    choice, guesses = Choice.specified(name, max_calls=2), []
+    """How many tokens were guessed inside the arguments. All that is fed must be legal."""
+    choice, guesses = Choice.specified(name, max_calls=2), 0
+    messages = ask("Is 'x' 3, or \\ud83d (-1.5e9)? Zoë")
+    prompt = header(messages, mask)
     for seed in seeds:
-        ids = random_walk(mask, choice, seed, limit=150)
-        start = mask._bind(choice).compiled.header.locate(np.array(ids)).turn
-        misses(mask, ask("Is 'x' 3, or \\ud83d (-1.5e9)? Zoë"), ids[start:], choice, guesses)
+        turn = random_walk(mask, choice, seed, limit=150)[len(header(ASK, mask)) :]
+        for at, fed in passes_of(mask, TOKENIZER, messages, turn, choice, prefill=False):
+            ids = turn[:at] + fed
+            allowed = mask.allowed(prompt + ids, choice)
+            assert allowed[range(len(ids)), ids].all()
+            for n in range(at + 1, len(ids)):
+                in_call = TOKENIZER.decode(ids[:n]).rpartition("tool_call>")[2]
+                guesses += '"arguments":' in in_call and int(allowed[n].sum()) > 1
     return guesses
 
 
@@ -102,9 +126,7 @@ def guess_along_random_turns(mask, name, seeds):
     ids=json.dumps,
 )
 def test_guesses_are_legal_under_unusual_schemas(schema, engine):
-    mask = ToolMask(
-        MASK._tokenizer, [tool("odd", {"a": schema, 'b"\\': schema}, ["a"])], engine=engine
-    )
+    mask = ToolMask(TOKENIZER, [tool("odd", {"a": schema, 'b"\\': schema}, ["a"])], engine=engine)
     assert guess_along_random_turns(mask, "odd", range(4))
 
 
@@ -113,19 +135,16 @@ def test_guesses_are_legal_under_real_schemas():
     guessed = []
     for path in sorted((DATA / "catalogs").glob("*.json")):
         for definition in load_tools(path)[::12]:
-            mask = ToolMask(MASK._tokenizer, [definition])
+            mask = ToolMask(TOKENIZER, [definition])
             guessed.append(bool(guess_along_random_turns(mask, definition.name, [0])))
     assert sum(guessed) > len(guessed) / 2
 
 
 @pytest.mark.parametrize("name", OWN)
 def test_calls_are_guessed_in_every_family(name):
-    mask = ToolMask(tokenizer_for(name), CATALOG)
-    form, vocabulary = mask.format, mask._vocabulary
-    text = write_calls(form, [Call("weather", {"city": "San Diego", "days": 5})])
-    turn = vocabulary.encode((form.after_user.empty_think + text).encode())
-    request, guesses = ask("The weather in San Diego for 5 days?"), []
-    missed = misses(mask, request, turn, "required", guesses, len(mask._bind("required").prefill))
-    missed = vocabulary.decode(missed).decode()
-    assert len(guesses) >= 5
-    assert len(missed.strip("0")) <= 3, missed  # A call's id can't be guessed.
+    tok = tokenizer_for(name)
+    mask = ToolMask(tok, CATALOG)
+    text = written(name, ("weather", {"city": "San Diego", "days": 5}))
+    turn = encode(mask.format.after_user.empty_think + text, tok)
+    missed = tok.decode(misses(mask, tok, ask("The weather in San Diego for 5 days?"), turn))
+    assert len(missed.replace("call00000", "")) <= 3, missed  # A call's id can't be guessed.

@@ -5,13 +5,13 @@ from functools import cache
 import pytest
 
 from masking import Choice, ToolMask
-from masking.formats.writer import Call, write_calls
 from tests.decoding.models import scripted, watching
 from tests.formats.support import OWN, tokenizer_for
+from tests.formats.test_tags import written
 from tests.support import tool
 
 ASK = [{"role": "user", "content": "Wipe 'notes.txt'"}]
-FILE = {"path": {"type": "string"}, "n": {"type": "integer"}}
+FILE = {"path": {"type": "string"}, "times": {"type": "integer"}}
 # One name is the start of another, which some formats tell apart only by what follows it.
 TOOLS = [tool("wipe", FILE, ["path"]), tool("wipe_all"), tool("list")]
 NOTES = {"path": "notes.txt"}
@@ -26,7 +26,7 @@ def mask_of(family):
 def wanting(family, name, arguments):
     """A model that leans toward this call."""
     mask, form = mask_of(family), mask_of(family).format
-    text = form.after_user.empty_think + write_calls(form, [Call(name, arguments)])
+    text = form.after_user.empty_think + written(family, (name, arguments))
     return scripted(text, ASK, mask=mask, tok=tokenizer_for(family), num_hidden_layers=1)
 
 
@@ -50,7 +50,7 @@ def test_an_allowed_call_passes_the_guard_in_few_passes(family):
     [("list", {}, "wipe_all"), ("wipe", NOTES, "wipe_all"), ("wipe_all", {}, "wipe")],
 )
 def test_the_guard_names_the_tool_that_was_wanted(family, wanted, arguments, allowed):
-    narrow = {"wipe": {"path": {"const": "a"}, "n": False}} if allowed == "wipe" else None
+    narrow = {"wipe": {"path": {"const": "a"}, "times": False}} if allowed == "wipe" else None
     choice = Choice.specified(allowed, narrow=narrow, max_calls=1)
     turn = guarded(family, wanting(family, wanted, arguments), choice)
     assert [(one.reason, one.name) for one in turn.rejected] == [("substitution", wanted)]
@@ -60,9 +60,9 @@ def test_the_guard_names_the_tool_that_was_wanted(family, wanted, arguments, all
 @pytest.mark.parametrize(
     ("wanted", "narrow", "shown"),
     [
-        ({"path": "temp.log"}, {"n": False}, "temp.log"),
-        (NOTES | {"n": 500}, {"n": {"enum": [5, 50]}}, "500"),
-        (NOTES | {"n": 5}, {"n": False}, "notes.txt"),
+        ({"path": "temp.log"}, {"times": False}, "temp.log"),
+        (NOTES | {"times": 500}, {"times": {"enum": [5, 50]}}, "500"),
+        (NOTES | {"times": 5}, {"times": False}, "notes.txt"),
     ],
     ids=["string", "number", "key"],
 )

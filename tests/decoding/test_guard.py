@@ -5,10 +5,7 @@ import re
 import pytest
 import torch
 
-from masking import CallEnd, Choice, Conversation, RejectedCall, ToolMask
-from masking.agent.observations import rejection
-from masking.backends.transformers.backend import Transformers
-from masking.decoding.guard import Arguments, Pressure
+from masking import CallEnd, Choice, Conversation, ToolMask
 from tests.decoding.models import (
     KINDS,
     MASK,
@@ -47,8 +44,7 @@ def leaning(kind, tools, name, strength=60.0):
     """A mask for this kind of tokenizer, and a model that leans toward calling `name`."""
     tok = tokenizer(kind)
     mask = ToolMask(tok, tools)
-    text = mask._vocabulary.as_tokenized(call(name, {}))
-    return mask, scripted(text, ASK, strength, mask=mask, tok=tok)
+    return mask, scripted(call(name, {}), ASK, strength, mask=mask, tok=tok)
 
 
 @pytest.mark.parametrize("name", ["browser_close", "9_lives"])
@@ -110,9 +106,12 @@ def test_a_conversation_tells_the_model_what_is_available():
 
 
 def test_the_model_is_never_told_that_an_allowed_tool_is_not_available():
-    vetoed = RejectedCall("call_1", "b", "substitution", "", "")
-    assert "not available" in rejection(vetoed, ["a"]).message["content"]
-    assert "not available" not in rejection(vetoed, ["a", "b"]).message["content"]
+    conversation = Conversation(scripted(RUN, ASK), MASK, messages=ASK)
+    narrow = {"shell_run": {"command": {"const": "pwd"}}}
+    turn = conversation.step(Choice.required(narrow=narrow, max_calls=1), max_masked_mass=0.5)
+    assert [(call.reason, call.name) for call in turn.rejected] == [("substitution", "shell_run")]
+    told = conversation.messages[-1]
+    assert told["is_error"] and "not available" not in told["content"]
 
 
 def test_a_turn_without_calls_has_no_mass_and_a_parsed_one_has_none():
@@ -252,18 +251,22 @@ def test_the_mass_that_narrow_takes_is_what_its_definition_says(options):
     assert name < expected < 0.99 and turn.masked_mass == pytest.approx(expected, abs=1e-4)
 
 
-def test_other_tokens_for_an_allowed_value_are_no_substitution():
-    arguments = Arguments(MASK._bind("required"), "browser_open")
-    (he,), (h,) = TOKENIZER.encode("he"), TOKENIZER.encode("h")
-    arguments.add(he, Pressure(0.9, h, first=True))
-    for rest, vetoed in [("e", False), ("o", True)]:
-        model = build()
-        letters = iter([*(TOKENIZER.encode(letter)[0] for letter in rest), TOKENIZER.eos_token_id])
-        model.lm_head.register_forward_hook(
-            lambda *io, letters=letters: io[2].index_fill(2, torch.tensor(next(letters)), 99)
-        )
-        runner = Transformers(model, TOKENIZER).runner()
-        assert bool(arguments.judge(0.5, header(ASK), runner.branch)) == vetoed
+@pytest.mark.parametrize(("rest", "vetoed"), [("e", False), ("o", True)])
+def test_other_tokens_for_an_allowed_value_are_no_substitution(rest, vetoed):
+    """The model wants the letters one by one, where the mask has one token for both."""
+    (he,), (h,), (second,) = map(TOKENIZER.encode, ("he", "h", rest))
+    ids = TOKENIZER.encode(call("delete", {"path": "he"}))
+    model = scripted([h if token == he else token for token in ids], ASK, mask=DELETER)
+
+    def go_on(_, __, inputs, output):
+        last = inputs["input_ids"][:, -output.logits.shape[1] :]
+        output.logits[..., second] += 200.0 * (last == h)
+
+    model.register_forward_hook(go_on, with_kwargs=True)
+    choice = Choice.specified("delete", narrow={"delete": {"path": {"const": "he"}}}, max_calls=1)
+    turn = DELETER.generate(model, ASK, choice, max_masked_mass=0.5)
+    assert he in turn.ids and turn.masked_mass > 0.99
+    assert (len(turn.calls), len(turn.rejected)) == (not vetoed, vetoed)
 
 
 def test_a_wrong_name_is_reported_before_wrong_arguments():

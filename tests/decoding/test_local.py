@@ -8,27 +8,41 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from masking import Conversation, Local, MaskingError
-from masking.backends.session import Request
-from masking.turn import Progress, Turn
-from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, fed, header, shared, watching
-from tests.decoding.test_splice import HEADS, computed, is_fresh, step, words
-from tests.support import ASK, TOOLS, tiny_model
+from masking import Choice, Conversation, Local, MaskingError, ToolMask
+from tests.decoding.models import (
+    KINDS,
+    LONGEST_PASS,
+    MASK,
+    TOKENIZER,
+    ask,
+    build,
+    fed,
+    header,
+    shared,
+    watching,
+    words,
+)
+from tests.decoding.talk import (
+    CALLS,
+    FOCUSED,
+    NAMES,
+    SMALL,
+    WHOLE,
+    cached,
+    cold,
+    computed,
+    reopened,
+    same,
+    started,
+    step,
+)
+from tests.support import ASK, TOOLS, tiny_model, tool
 
 BYTES_PER_TOKEN = 2 * 2 * 16 * 4  # Layers, keys and values, the hidden size, and fp32.
 
 
 def used(local):
     return int(re.search(r"with ([\d,]+) of", repr(local))[1].replace(",", ""))
-
-
-def alone(local, head, history, reread=range(0), **options):
-    """A request with a session of its own, as an endpoint makes it."""
-    return step(MASK._session(local, None), head, history, reread, **options)
-
-
-def cached(local, seed, **options):
-    return alone(local, words(seed, 50), words(0, 50), focus=False, **options).usage.cached_tokens
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -71,55 +85,62 @@ def test_a_batch_and_its_copies_take_their_shared_start_from_the_store():
 def test_a_salt_separates_tenants():
     local = Local(shared())
     salts = ["a", "b", None, "a", "b", None]
-    assert [cached(local, 1, cache_salt=salt) for salt in salts] == [0, 0, 0, 99, 99, 99]
+    assert [cached(local, 1, cache_salt=salt) for salt in salts] == [0] * 3 + [WHOLE] * 3
 
 
 def test_the_least_recently_used_is_dropped_first():
-    local = Local(shared(), cache_bytes=250 * (BYTES_PER_TOKEN + 48))
-    hits = [cached(local, seed) == 99 for seed in (1, 2, 1, 3, 1, 2)]
+    local = Local(shared(), cache_bytes=2.5 * WHOLE * (BYTES_PER_TOKEN + 48))
+    hits = [cached(local, seed, cache_salt=str(seed)) == WHOLE for seed in (1, 2, 1, 3, 1, 2)]
     assert hits == [False, False, True, False, True, False]
 
 
 def test_what_is_larger_than_the_store_leaves_it_alone():
-    local = Local(shared(), cache_bytes=150 * BYTES_PER_TOKEN)
+    local = Local(shared(), cache_bytes=1.5 * WHOLE * BYTES_PER_TOKEN)
     cached(local, 1)
-    alone(local, words(2, 400), words(0, 50), focus=False)
-    assert cached(local, 1) == 99
+    cached(local, 2, count=3 * WHOLE)
+    assert cached(local, 1) == WHOLE
 
 
 def test_a_growing_conversation_takes_one_entry():
-    local, history = Local(shared()), words(0, 400)
-    for length in range(100, 401, 50):
-        alone(local, HEADS[0], history[:length], focus=False)
-    assert 430 * BYTES_PER_TOKEN <= used(local) < 2 * 430 * BYTES_PER_TOKEN
+    local, messages = Local(shared()), []
+    for number in range(7):
+        messages += ask(words(number, 50))
+        length = SMALL.generate(local, messages, "none", max_new_tokens=3).usage.prompt_tokens
+        messages.append({"role": "assistant", "content": "Go on."})
+    assert length * BYTES_PER_TOKEN <= used(local) < 2 * length * BYTES_PER_TOKEN
 
 
 def test_a_history_is_found_under_another_head_only_with_its_salt_and_system_text():
-    model, history = build(num_hidden_layers=1), words(0, 300)
+    model = build(num_hidden_layers=1)
+    history = [*ask(words(0, 200)), {"role": "assistant", "content": words(1, 80)}, *ask("Go.")]
 
-    def second(**keywords):
+    def second(system, cache_salt):
         local = Local(model)
-        alone(local, HEADS[0], history[:280], system="Be brief.", cache_salt="a")
-        turn = alone(local, HEADS[1], history, range(250, 260), **keywords)
-        assert is_fresh(turn, model, HEADS[1], history)
-        return computed(turn), turn.usage.spliced
+        first = Conversation(local, FOCUSED, system="Be brief.", messages=history, cache_salt="a")
+        step(first, CALLS[0])
+        other = Conversation(local, FOCUSED, system=system, messages=history, cache_salt=cache_salt)
+        expected = cold(other, model, CALLS[1])
+        turn = step(other, CALLS[1])
+        assert same(turn, expected)
+        return turn.usage
 
-    assert second(system="Be brief.", cache_salt="a") == (45 + 10 + 20, True)
-    for other in [
-        {"system": "Be brief.", "cache_salt": "b"},
-        {"system": "Be kind.", "cache_salt": "a"},
-        {"system": None, "cache_salt": "a"},
-    ]:
-        assert second(**other) == (45 + 300, False)
+    second("Be brief.", "a")
+    assert second("Be brief.", "b").cached_tokens == 0
+    for usage in (second("Be kind.", "a"), second(None, "a")):
+        assert usage.cached_tokens < 10 and not usage.spliced
 
 
-def test_a_request_that_asks_for_no_splice_never_gets_one():
-    model, history = shared(), words(0, 300)
-    local = Local(model)
-    alone(local, HEADS[0], history[:280], system="")
-    assert alone(local, HEADS[1], history, system="").usage.spliced
-    for keywords in ({"focus": False}, {"system": None}):
-        assert is_fresh(alone(local, HEADS[1], history, **keywords), model, HEADS[1], history)
+def test_without_focus_the_same_ids_never_get_a_spliced_history():
+    model, whole = shared(), ToolMask(TOKENIZER, [tool(name) for name in NAMES])
+    local, choice = Local(model), Choice.required(max_calls=1)
+    conversation = started(local)
+    step(conversation, CALLS[0], words(0, 200))
+    step(conversation)
+    before = conversation.fork()
+    spliced = step(conversation, choice)
+    turn = step(reopened(before, local, whole), choice)
+    assert spliced.usage.spliced and turn.usage.prompt_tokens == spliced.usage.prompt_tokens
+    assert same(turn, cold(before, model, choice, whole)) and not turn.usage.spliced
 
 
 def test_memory_is_flat_under_ever_new_heads():
@@ -128,49 +149,56 @@ def test_memory_is_flat_under_ever_new_heads():
         tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.dim() == 4]
         return sum({t.data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
-    budget, history = 1000 * BYTES_PER_TOKEN, words(0, 200)
+    names, budget = [words(number, 9) for number in range(40)], 5000 * BYTES_PER_TOKEN
+    mask = ToolMask(TOKENIZER, [tool(name) for name in names], focus=True)
     local, before = Local(shared(), cache_bytes=budget), alive()
-    for number in range(40):
-        turn = alone(local, words(number, 60), history, range(180, 190), system="")
-        assert computed(turn) <= (60 + 10 + 1 if number else 260) and used(local) <= budget
+    conversation = started(local, mask)
+    for name in names:
+        turn = step(conversation, Choice.specified(name, max_calls=1))
+        assert computed(turn) <= conversation.stats.steps[0].computed + 50 and used(local) <= budget
+    del conversation
     assert budget / 2 < alive() - before <= budget
 
 
-def test_work_can_be_closed_between_passes_and_what_it_read_is_kept():
-    model, prompt = shared(), words(0, 700)
-    local, request = Local(model), Request(prompt, MASK._bind("none"))
-    work = MASK._session(local, None).work(request)
-    with watching(model) as passes:
-        assert [next(work), next(work)] == [Progress(256, 700), Progress(512, 700)]
-        work.close()
-        assert fed(passes) == 512
-        timeline = [
-            (e, len(passes)) for e in MASK._session(local, None).work(request, max_new_tokens=9)
-        ]
-    turn = timeline[-1][0]
-    assert isinstance(turn, Turn) and turn.usage.cached_tokens == 512
-    assert [at for e, at in timeline if isinstance(e, Progress)] == [*range(2, len(passes))]
+def test_what_was_read_of_a_long_prompt_before_an_interrupt_is_kept():
+    model, messages = build(), ask(words(0, 2 * LONGEST_PASS))
+    local = Local(model)
+
+    def interrupt(*_):
+        if fed(passes) >= LONGEST_PASS:
+            raise KeyboardInterrupt
+
+    hook = model.register_forward_pre_hook(interrupt)
+    with watching(model) as passes, hook, pytest.raises(KeyboardInterrupt):
+        SMALL.generate(local, messages, "none")
+    turn = SMALL.generate(local, messages, "none", max_new_tokens=9)
+    assert turn.usage.cached_tokens == fed(passes)
+    assert turn == SMALL.generate(model, messages, "none", max_new_tokens=9)
 
 
 def test_threads_that_share_a_small_store_get_what_they_would_get_alone():
-    model = shared()
-    local = Local(model, cache_bytes=500 * BYTES_PER_TOKEN)
+    model, budget = shared(), 4 * WHOLE * BYTES_PER_TOKEN
+    local = Local(model, cache_bytes=budget)
 
     def talk(number):
-        head, history = HEADS[number % 2], words(number % 4, 120)
-        turns = {n: alone(local, head, history[:n]) for n in (40, 80, 120)}
-        return all(is_fresh(turn, model, head, history[:n]) for n, turn in turns.items())
+        choice, options = CALLS[number % 2], {"logprobs": True, "top_logprobs": 5}
+        asked = [ask(words(number % 4, n)) for n in (40, 80, 120)]
+        asked = [[{"role": "system", "content": str(number % 2)}, *one] for one in asked]
+        return all(
+            same(*(FOCUSED.generate(each, one, choice, **options) for each in (local, model)))
+            for one in asked
+        )
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(talk, range(8)))
-    assert 0 < used(local) <= 500 * BYTES_PER_TOKEN
+    assert 0 < used(local) <= budget
 
 
 def test_it_ranks_and_traces_like_its_model():
     local = Local(shared())
     assert MASK.rank(local, ASK, "required") == MASK.rank(shared(), ASK, "required")
     assert len(MASK.rank(local, ASK, "required")) == len(TOOLS)
-    ids = header(ASK) + words(0, 3)
+    ids = header(ASK) + TOKENIZER.encode("ABC")
     assert MASK.trace(local, ids, "none") == MASK.trace(shared(), ids, "none")
 
 

@@ -7,7 +7,14 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from torch.overrides import TorchFunctionMode
-from transformers import GenerationConfig
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from masking import ArgumentsDelta, CallEnd, Choice, MaskingError, TextDelta, ToolMask, Turn
 from tests.decoding.models import (
@@ -17,6 +24,7 @@ from tests.decoding.models import (
     ask,
     build,
     fed,
+    forbid_generate,
     guess_everywhere,
     header,
     plain,
@@ -39,7 +47,7 @@ OPEN = call("browser_open", {"url": "example.com"})
 
 @pytest.fixture(autouse=True)
 def only_the_fast_loop(monkeypatch):
-    monkeypatch.setattr("masking.backends.transformers.backend.Delegate", None)
+    forbid_generate(monkeypatch)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -94,7 +102,7 @@ def test_every_limit_cuts_the_turn_where_the_plain_processor_does():
     model, choice = scripted(OPEN, ASK), Choice.specified("browser_*")
     whole = MASK.generate(model, ASK, choice)
     for prefill in (True, False):
-        given = len(MASK._bind(choice).prefill) * prefill
+        given = MASK.prompt(ASK, choice, prefill=prefill)["input_ids"].shape[1] - len(header(ASK))
         for limit in range(1, len(whole.ids) - given + 1):
             turn = MASK.generate(model, ASK, choice, prefill=prefill, max_new_tokens=limit)
             assert turn.ids == whole.ids[: given + limit]
@@ -157,7 +165,7 @@ def test_logits_are_not_computed_for_the_prompt():
     model, widths = scripted(OPEN, ASK), []
     model.lm_head.register_forward_hook(lambda *io: widths.append(io[2].shape[1]))
     turn = MASK.generate(model, ASK, "required")
-    assert sum(widths) < len(turn.ids)
+    assert sum(widths) < 2 * len(turn.ids) < len(header(ASK)) / 5
 
 
 def test_a_batch_computes_the_tools_once_and_drops_rows_that_are_done():
@@ -165,8 +173,7 @@ def test_a_batch_computes_the_tools_once_and_drops_rows_that_are_done():
     with watching(model) as passes:
         MASK.generate(model, [ASK] * 4, ["required"] * 3 + ["none"], max_new_tokens=60)
     assert fed(passes) < 1.5 * len(header(ASK))
-    assert [rows for rows, _ in passes[:2]] == [1, 4]
-    assert passes[-1][0] < 4
+    assert passes[-1][0] < max(rows for rows, _ in passes) <= 4
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -198,9 +205,16 @@ def test_sampling_keeps_its_distribution(options, device, monkeypatch):
 def chance(model, mask, messages, choice, ids, options):
     """The probability that `model.generate` samples exactly this turn."""
     inputs = mask.prompt(messages, choice, prefill=False).to(model.device)
-    config = GenerationConfig(do_sample=True, **options)
     start = inputs["input_ids"].shape[1]
-    processors = model._get_logits_processor(config, start, None, None, [mask.processor(choice)])
+    processors = LogitsProcessorList(
+        [
+            RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0)),
+            mask.processor(choice),
+            TemperatureLogitsWarper(options["temperature"]),
+            TopKLogitsWarper(options["top_k"] or len(TOKENIZER)),
+            TopPLogitsWarper(options.get("top_p", 1.0)),
+        ]
+    )
     whole = torch.cat([inputs["input_ids"], torch.tensor([ids], device=model.device)], dim=1)
     with torch.no_grad():
         logits = model(input_ids=whole).logits

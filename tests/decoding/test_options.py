@@ -15,6 +15,7 @@ from tests.decoding.models import (
     TOKENIZER,
     ask,
     build,
+    forbid_generate,
     guess_everywhere,
     header,
     plain,
@@ -31,7 +32,7 @@ SAMPLE = {"do_sample": True, "temperature": 3.0, "max_new_tokens": 25}
 
 @pytest.fixture
 def only_our_loop(monkeypatch):
-    monkeypatch.setattr("masking.backends.transformers.backend.Delegate", None)
+    forbid_generate(monkeypatch)
 
 
 @both_loops
@@ -166,9 +167,9 @@ def test_a_whole_number_in_the_models_config_works_too():
     assert MASK.generate(model, ASK, "required", max_new_tokens=2, **HANDED_OVER).ids
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0.7}, {"seed": 0}, {"top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("options", [{"top_k": 5}, {"seed": 0}, {"top_p": 0.5}], ids=str)
 def test_a_sampling_option_without_sampling_warns_and_stays_greedy(options):
-    with pytest.warns(UserWarning, match=f"{next(iter(options))} can have no effect.*do_sample"):
+    with pytest.warns(UserWarning, match=f"{next(iter(options))} can have no effect"):
         turn = MASK.generate(shared(), ASK, "none", max_new_tokens=5, **options)
     model = build()
     model.generation_config.top_p = 0.5

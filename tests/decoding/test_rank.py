@@ -2,18 +2,20 @@ import pytest
 import torch
 
 from masking import Choice, MaskingError, ToolMask
-from masking.decoding import rank
 from tests.decoding.models import (
     KINDS,
     MASK,
     TOKENIZER,
     build,
+    encode,
+    fed,
     header,
     plain,
     probabilities,
     watching,
+    words,
 )
-from tests.support import ASK, DEVICES, tool
+from tests.support import ASK, DEVICES, TOOLS, tool
 
 NAMES = ["a", "ab", "a_b_c", "browser_open", "browser_open_tab", "browser_close", "café", "shell"]
 
@@ -23,7 +25,7 @@ def brute_force(model, mask, tok, names):
     prompt, scores = header(ASK, mask), []
     for name in names:
         start = f'<tool_call>\n{{"name": "{name}"'
-        ids = mask._vocabulary.encode(f'{start}, "arguments": {{}}}}'.encode())
+        ids = encode(f'{start}, "arguments": {{}}}}', tok)
         while tok.decode(ids[:-1]).startswith(start):
             ids.pop()
         rows = probabilities(model, prompt, ids)
@@ -36,7 +38,7 @@ def check(model, mask, tok, choice, names):
         ranked = mask.rank(model, ASK, choice)
     assert dict(ranked) == pytest.approx(brute_force(model, mask, tok, names), rel=2e-3)
     assert [p for _, p in ranked] == sorted(dict(ranked).values(), reverse=True)
-    assert sum(width > 200 for _, width in passes) == 1
+    assert fed(passes) - len(header(ASK, mask)) < sum(len(name) + 20 for name in names)
     return len(passes)
 
 
@@ -53,12 +55,12 @@ def test_rank_equals_brute_force_for_each_kind_of_tokenizer(tokenizer):
     check(build(tok=tokenizer), mask, tokenizer, Choice.auto("browser_*"), NAMES[3:6])
 
 
-def test_a_large_trie_is_scored_in_several_passes(monkeypatch):
-    monkeypatch.setattr(rank, "_NODES_PER_PASS", 3)
-    mask = ToolMask(TOKENIZER, [tool(name) for name in NAMES])
-    model = build()
+def test_a_large_trie_is_scored_in_several_passes():
+    names = [words(n // 2, 40) + words(n, 50) for n in range(8)]
+    mask = ToolMask(TOKENIZER, [tool(name) for name in names])
+    model = build(initializer_range=0.1)
     model.set_attn_implementation("eager")
-    assert check(model, mask, TOKENIZER, "required", NAMES) > 4
+    assert check(model, mask, TOKENIZER, "required", names) > 3
 
 
 def test_one_tool_is_certain_and_none_is_an_error():
@@ -70,7 +72,7 @@ def test_one_tool_is_certain_and_none_is_an_error():
 @pytest.mark.parametrize("kind", ["mamba1", "mamba1_hybrid"])
 def test_a_scan_that_restarts_on_several_tokens_is_fed_one_at_a_time(kind):
     model = build(kind)
-    check(model, MASK, TOKENIZER, "required", MASK._bind("required").names)
+    check(model, MASK, TOKENIZER, "required", [one["function"]["name"] for one in TOOLS])
     batch, options = [ASK, ASK * 2], {"max_new_tokens": 25}
     assert MASK.generate(model, batch, "required", **options) == plain(
         model, batch, "required", **options

@@ -2,128 +2,130 @@
 
 import pytest
 
-from masking import Choice
-from masking.backends.session import Request
+from masking import Choice, Conversation, Local, ToolMask, Workspace
+from tests.decoding import talk
 from tests.decoding.models import KINDS, MASK, TOKENIZER, build, fed, header, shared, watching
-from tests.support import ASK, DEVICES
+from tests.decoding.talk import CALLS, NAMES, computed, same
+from tests.support import ASK, DEVICES, tool
 
 CHOICES = [Choice.required(), Choice.specified("browser_*"), Choice.auto("shell_*"), Choice.none()]
 START = header(ASK)
-OPENING = START[:-20]
+PLAIN = {"logprobs": False, "top_logprobs": None}
 kinds = pytest.mark.parametrize("kind", KINDS)
 
 
 def start(model):
-    return MASK._session(model, "key")
+    return talk.started(model, MASK, ASK[0]["content"])
 
 
-def step(session, prompt, choice=CHOICES[0], **options):
-    request = Request(prompt, MASK._bind(choice))
-    *_, turn = session.stream(request, **{"max_new_tokens": 30} | options)
-    return turn
+def step(conversation, choice=CHOICES[0], **options):
+    return talk.step(conversation, choice, **PLAIN | options)
 
 
-def cold(model, prompt, choice=CHOICES[0], **options):
-    return step(MASK._session(model, None), prompt, choice, **options)
-
-
-def after(prompt, turn, text="ok"):
-    rest = f"\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
-    return prompt + turn.ids + TOKENIZER.encode(rest)
-
-
-def same(turn, expected):
-    return turn == expected and turn.masked_mass == pytest.approx(expected.masked_mass, abs=1e-4)
+def cold(conversation, model, choice=CHOICES[0], mask=MASK, **options):
+    return talk.cold(conversation, model, choice, mask, **PLAIN | options)
 
 
 @pytest.mark.parametrize(
     ("kind", "options"), [("full", {}), ("hybrid", {}), ("full", {"min_new_tokens": 1})], ids=str
 )
 def test_fifty_steps_compute_little_more_than_their_context(kind, options):
-    session, prompt, computed = start(shared(kind)), START, 0
+    conversation = start(shared(kind))
     with watching(shared(kind)) as passes:
         for number in range(50):
-            turn = step(session, prompt, CHOICES[number % 4], max_new_tokens=12, **options)
-            assert turn.usage.prompt_tokens == len(prompt)
+            conversation.add_user(f"result {number}")
+            length = len(conversation.ids) + len(TOKENIZER.encode("\n<|im_start|>assistant\n"))
+            turn = step(conversation, CHOICES[number % 4], max_new_tokens=12, **options)
+            assert turn.usage.prompt_tokens == length
             assert turn.usage.completion_tokens == len(turn.ids)
-            computed += len(prompt) - turn.usage.cached_tokens
-            context, prompt = prompt + turn.ids, after(prompt, turn, f"result {number}")
-    assert computed < fed(passes) <= 1.3 * len(context)
+    stats = conversation.stats
+    again = stats.written if options else 0  # A turn of `model.generate` may be read once more.
+    assert stats.computed < fed(passes) <= 1.3 * (length + len(turn.ids)) + again
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @kinds
 def test_a_kept_cache_equals_a_cold_run_whichever_loop_ran_before(kind, device):
     model = build(kind).to(device)
-    session, prompt = start(model), START
+    conversation = start(model)
     loops = [{}, {"no_repeat_ngram_size": 4}, {"max_masked_mass": 0.1}, {"num_beams": 2}, {}]
     for number, options in enumerate(loops):
-        turn = step(session, prompt, CHOICES[number % 3], **options)
-        assert same(turn, cold(model, prompt, CHOICES[number % 3], **options))
+        expected = cold(conversation, model, CHOICES[number % 3], **options)
+        turn = step(conversation, CHOICES[number % 3], **options)
+        assert same(turn, expected)
         assert turn.usage.cached_tokens >= len(START) * bool(number)
-        prompt = after(prompt, turn)
+        conversation.add_user("ok")
 
 
 def test_an_option_that_needs_its_own_cache_is_billed_in_full():
-    session = start(shared())
-    prompt = after(START, step(session, START))
-    turn = step(session, prompt, prompt_lookup_num_tokens=3)
-    assert same(turn, cold(shared(), prompt))
-    assert (turn.usage.prompt_tokens, turn.usage.cached_tokens) == (len(prompt), 0)
-    turn = step(session, prompt)
-    assert same(turn, cold(shared(), prompt))
+    conversation = start(shared())
+    step(conversation)
+    expected = cold(conversation, shared())
+    turn = step(conversation, prompt_lookup_num_tokens=3)
+    assert same(turn, expected)
+    assert (turn.usage.prompt_tokens, turn.usage.cached_tokens) == (computed(expected), 0)
+    expected = cold(conversation, shared())
+    turn = step(conversation)
+    assert same(turn, expected)
     assert turn.usage.cached_tokens >= len(START)
 
 
 @kinds
-def test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind):
-    session = start(shared(kind))
-    session.mark(OPENING)
-    first = step(session, START)
-    prompt = after(START, first, "a long result " * 9)
-    for _ in range(2):
-        prompt = after(prompt, step(session, prompt))
-    rewritten = after(START, first, "a reference")
-    with watching(shared(kind)) as passes:
-        turn = step(session, rewritten)
-    assert same(turn, cold(shared(kind), rewritten))
-    assert len(OPENING) <= turn.usage.cached_tokens and fed(passes) < 200
+def test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind, tmp_path):
+    model, workspace = shared(kind), Workspace(tmp_path)
+    mask = ToolMask(TOKENIZER, [tool(NAMES[0]), *workspace.tools])
+    conversation = talk.started(model, mask, "Take your time. " * 4, workspace=workspace)
+    conversation.mark("asked")
+    marked = len(conversation.ids)
+    for result in ("a long result " * 20, "ok", "ok"):
+        step(conversation, CALLS[0], result=result)
+    assert conversation.compact().swapped == 1
+    expected = cold(conversation, model, CALLS[0], mask)
+    with watching(model) as passes:
+        turn = step(conversation, CALLS[0])
+    assert same(turn, expected)
+    assert marked <= turn.usage.cached_tokens and fed(passes) < computed(turn) + 50
 
 
 @kinds
 def test_the_same_prompt_twice_gives_the_same_turn(kind):
-    session = start(shared(kind))
-    assert step(session, START) == step(session, START)
+    local = Local(shared(kind))
+    first, second = (MASK.generate(local, ASK, "required", max_new_tokens=30) for _ in range(2))
+    assert same(second, first) and second.usage.cached_tokens
 
 
 @kinds
 def test_forks_reuse_the_cache_and_leave_each_other_alone(kind):
     model = shared(kind)
     parent = start(model)
-    parent.mark(OPENING)
-    turn = step(parent, START)
+    step(parent)
     with watching(model) as passes:
-        at_mark, at_end = parent.fork(OPENING, "a"), parent.fork(START + turn.ids, "b")
+        at_mark, at_end = parent.fork("system"), parent.fork()
     assert not passes
-    other = header([{"role": "user", "content": "Open example.org now"}])
-    for session, prompt, least in [
-        (at_mark, other, len(OPENING)),
-        (at_end, after(START, turn, "one"), len(START)),
-        (parent, after(START, turn, "two"), len(START)),
+    for conversation, text, least in [
+        (at_mark, "Open example.org now", len(at_mark.ids)),
+        (at_end, "one", len(START)),
+        (parent, "two", len(START)),
     ]:
-        own = step(session, prompt)
-        assert same(own, cold(model, prompt))
+        conversation.add_user(text)
+        expected = cold(conversation, model)
+        own = step(conversation)
+        assert same(own, expected)
         assert own.usage.cached_tokens >= least
 
 
 @kinds
 def test_forks_of_what_is_not_computed_yet_compute_it_once(kind):
-    parent = start(shared(kind))
-    sessions = [parent.fork(OPENING, "a"), parent.fork(OPENING, "b"), parent]
+    parent = Conversation(shared(kind), MASK)
+    opening, conversations = len(parent.ids), [parent.fork(), parent.fork(), parent]
+    for conversation in conversations:
+        conversation.add_user(ASK[0]["content"])
+    expected = cold(parent, shared(kind))
     with watching(shared(kind)) as passes:
-        turns = [step(session, START) for session in sessions]
-    assert turns == [cold(shared(kind), START)] * 3
-    assert [turn.usage.cached_tokens for turn in turns] == [0, len(OPENING), len(OPENING)]
+        turns = [step(conversation) for conversation in conversations]
+    assert turns == [expected] * 3
+    first, *later = (turn.usage.cached_tokens for turn in turns)
+    assert first == 0 and min(later) >= opening
     assert fed(passes) < 1.3 * len(START)
 
 
@@ -132,9 +134,8 @@ def test_forks_of_what_is_not_computed_yet_compute_it_once(kind):
 @pytest.mark.parametrize("passes_before", [0, 1])
 def test_an_interrupt_between_two_layers_leaves_the_cache_right(kind, options, passes_before):
     model = build(kind)
-    session, clean = start(model), start(model)
-    first = step(session, START)
-    prompt = after(START, step(clean, START))
+    conversation, clean = start(model), start(model)
+    step(conversation), step(clean)
 
     def interrupt(*_):
         if len(passes) > passes_before:
@@ -142,18 +143,22 @@ def test_an_interrupt_between_two_layers_leaves_the_cache_right(kind, options, p
 
     hook = model.model.layers[1].register_forward_pre_hook(interrupt)
     with watching(model) as passes, hook, pytest.raises(KeyboardInterrupt):
-        step(session, after(START, first, "lost"), **options)
-    for each in (session.fork(prompt, "a"), session):
-        turn = step(each, prompt)
-        assert same(turn, cold(model, prompt))
-    assert turn.usage == step(clean, prompt).usage
+        step(conversation, "none", max_new_tokens=30, **options)
+    conversation.add_user("ok"), clean.add_user("ok")
+    expected = cold(conversation, model)
+    for each in (conversation.fork(), conversation):
+        turn = step(each)
+        assert same(turn, expected)
+    assert computed(turn) <= computed(step(clean))
 
 
 def test_a_stream_that_is_dropped_leaves_the_cache_right():
-    session = start(shared("hybrid"))
-    next(session.stream(Request(START, MASK._bind("none"))))
-    assert same(step(session, START), cold(shared("hybrid"), START))
+    conversation = start(shared("hybrid"))
+    expected = cold(conversation, shared("hybrid"))
+    next(conversation.stream("none"))
+    assert same(step(conversation), expected)
 
 
 def test_the_window_is_the_models():
-    assert start(build(max_position_embeddings=999)).window == 999
+    conversation = start(build(max_position_embeddings=9999))
+    assert conversation.room + len(conversation.ids) == 9999

@@ -1,171 +1,169 @@
 """Swapping the head of a cache, against a cold run of the same prompt."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
-from masking import Local
-from masking.backends.session import Request
-from masking.turn import Progress
-from tests.decoding.models import MASK, TOKENIZER, build, fed, watching
-from tests.support import DEVICES
+from masking import Conversation, Local, ToolMask, Workspace
+from tests.decoding.models import LONGEST_PASS, TOKENIZER, build, fed, watching, words
+from tests.decoding.talk import (
+    CALLS,
+    FOCUSED,
+    NAMES,
+    cold,
+    computed,
+    head,
+    numbers,
+    same,
+    say,
+    splices,
+    started,
+    step,
+)
+from tests.support import DEVICES, tool
 
 ROPE = {"rope_theta": 1e4, "original_max_position_embeddings": 512}
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 
 
-def words(seed, count):
-    return random.Random(seed).choices(range(20, 200), k=count)
+def worked(model, request=20):
+    """A conversation that has read a request and a result. Gives the request's tokens too."""
+    conversation = Conversation(model, FOCUSED)
+    tokens = say(conversation, words("request", request))
+    step(conversation, CALLS[0], words("result", 100))
+    return conversation, tokens, step(conversation, CALLS[0])
 
 
-HEADS = [words(f"head {n}", length) for n, length in enumerate((30, 45, 45, 70))]
-HEADER = TOKENIZER.encode("<|im_start|>assistant\n")  # The processor looks for it.
-
-
-def step(session, head, history, reread=range(0), *, focus=True, system=None, **options):
-    """A short turn with its log-probabilities. `reread` counts from the start of the history."""
-    span = range(len(head) + reread.start, len(head) + reread.stop)
-    where = {"head": len(head), "reread": span, "system": system} if focus else {}
-    request = Request([*head, *history], MASK._bind("none"), **where)
-    *_, turn = session.stream(request, max_new_tokens=3, logprobs=True, top_logprobs=5, **options)
-    return turn
-
-
-def numbers(turn):
-    return [one.raw for token in turn.logprobs for one in token.top]
-
-
-def is_fresh(turn, model, head, history, **options):
-    cold = step(MASK._session(model, None), head, history, focus=False, **options)
-    return turn == cold and numbers(turn) == pytest.approx(numbers(cold), abs=2e-3)
-
-
-def computed(turn):
-    return turn.usage.prompt_tokens - turn.usage.cached_tokens
-
-
-def start(model):
-    session = MASK._session(model, "key")
-    _ = session.splices  # Its passes are not a turn's.
-    return session
+def added(turn, number, last, last_number):
+    """The history that is new since the turn `last`, whose final token was never fed."""
+    before = last.usage.prompt_tokens + len(last.ids) - 1 - head(last_number)
+    return turn.usage.prompt_tokens - head(number) - before
 
 
 @pytest.mark.parametrize(
-    ("kind", "layers", "splices"),
+    ("kind", "layers", "sound"),
     [("full", 1, True), ("sliding", 1, True), ("hybrid", 2, False), ("gpt2", 2, False)],
 )
 @pytest.mark.parametrize("store", [False, True])
 def test_any_run_of_changes_forks_and_compactions_gives_the_fresh_logits(
-    kind, layers, splices, store
+    kind, layers, sound, store, tmp_path
 ):
     """With one layer, keys and values don't depend on the head, so the splice has to be exact."""
     model, dice = build(kind, num_hidden_layers=layers), random.Random(store)
-    runs = [(start(Local(model) if store else model), HEADS[0], words(0, 150), range(130, 150))]
-    spliced = 0
-    for number in range(25):
-        session, head, history, request = runs.pop(dice.randrange(len(runs)))
-        action = dice.choice(["change", "change", "ask", "result", "fork", "compact"])
+    workspace = Workspace(tmp_path)
+    mask = ToolMask(TOKENIZER, [*map(tool, NAMES), *workspace.tools], focus=True)
+    first = started(Local(model) if store else model, mask, words(0, 20), workspace=workspace)
+    first.mark("earlier")
+    runs, spliced = [(first, CALLS[0])], 0
+    for number in range(30):
+        conversation, choice = runs.pop(dice.randrange(len(runs)))
+        action = dice.choice(["change", "change", "ask", "mark", "fork", "compact"])
         if action == "change":
-            head = dice.choice(HEADS)
+            choice = dice.choice([other for other in CALLS if other != choice])
+        elif action == "ask":
+            conversation.add_user(words(number, 12))
+        elif action == "mark":
+            conversation.mark("earlier")
         elif action == "fork":
-            runs.append((session, head, history, request))
-            history = history[: dice.randint(len(history) // 2, len(history))]
-            session, request = (
-                session.fork(head + history, "key", len(head)),
-                range(5, 25),
-            )
-        elif action == "compact":
-            at = dice.randrange(len(history))
-            history = history[:at] + words(number, 2) + history[at + 2 :]
-        if action == "ask":
-            request = range(len(history), len(history) + 12)
-        history = history + words(number, 12)
-        turn = step(session, head, history, request)
-        assert is_fresh(turn, model, head, history), (number, action)
+            runs.append((conversation, choice))
+            conversation = conversation.fork(dice.choice([None, "earlier"]))
+        else:
+            conversation.compact(keep=dice.randrange(2))
+        expected = cold(conversation, model, choice, mask)
+        turn = step(conversation, choice, words(number, dice.choice([5, 5, 5, 220])))
+        assert same(turn, expected), (number, action)
         spliced += turn.usage.spliced
-        runs.append((session, head, history + turn.ids, request))
-    assert session.splices == splices and (spliced > 5 if splices else not spliced)
+        runs.append((conversation, choice))
+    assert spliced > 5 if sound else not spliced
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_deeper_model_is_exact_until_its_first_change_and_reads_the_request_again(device):
     model = build().to(device)
-    session, history, request = start(model), words(0, 200), range(150, 170)
-    for length in (100, 180):
-        turn = step(session, HEADS[0], history[:length])
-        assert is_fresh(turn, model, HEADS[0], history[:length]) and not turn.usage.spliced
-    twin = session.fork(HEADS[0] + history[:180], "key", len(HEADS[0]))
+    conversation = Conversation(model, FOCUSED)
+    for text in (words(0, 100), words(1, 20)):
+        request = say(conversation, text)
+        expected = cold(conversation, model, CALLS[0])
+        last = step(conversation, CALLS[0])
+        assert same(last, expected) and not last.usage.spliced
+    expected = cold(conversation, model, CALLS[1])
     with watching(model) as passes:
-        turn = step(session, HEADS[1], history, request)
-    assert turn.usage.spliced and not is_fresh(turn, model, HEADS[1], history)
-    assert computed(turn) == len(HEADS[1]) + len(request) + 20
+        turn = step(conversation, CALLS[1])
+    assert turn.usage.spliced and numbers(turn) != pytest.approx(numbers(expected), abs=2e-3)
+    assert computed(turn) == head(1) + request + added(turn, 1, last, 0)
     assert fed(passes) == computed(turn) + len(turn.ids) - 1
-    assert numbers(turn) != pytest.approx(numbers(step(twin, HEADS[1], history)), abs=2e-3)
 
 
 def test_the_request_is_read_again_in_its_place():
     """With two layers and the whole history read again, only a short rest can be kept."""
-    model, history = build(), words(0, 120)
-    session = start(model)
-    step(session, HEADS[0], history[:100])
-    turn = step(session, HEADS[3], history, range(95))
-    assert is_fresh(turn, model, HEADS[3], history) and not turn.usage.spliced
+    model = build()
+    conversation = started(model, text=words(0, 100))
+    step(conversation, max_new_tokens=1)
+    expected = cold(conversation, model, CALLS[3])
+    turn = step(conversation, CALLS[3])
+    assert same(turn, expected) and not turn.usage.spliced
 
 
 def test_a_change_costs_a_head_once_and_never_the_history():
-    session, history, costs = start(build()), words(0, 300), []
-    for number in range(12):
-        request = range(len(history) - 30, len(history) - 20)
-        history += words(number, 25)
-        costs.append(computed(step(session, HEADS[number % 3], history, request)))
-    assert costs == [30 + 325, 45 + 35, 45 + 35, *[35] * 9]
-    history += words("more", 25)
-    assert computed(step(session, HEADS[2], history, request)) == 25
+    (conversation, request, last), costs = worked(build()), []
+    order = [0, *[1, 2, 0] * 4, 0]
+    for before, number in itertools.pairwise(order):
+        turn = step(conversation, CALLS[number], words(len(costs), 25))
+        costs.append(computed(turn) - added(turn, number, last, before))
+        last = turn
+    assert costs[:2] == [head(1) + request, head(2) + request]
+    for number, cost in zip(order[3:], costs[2:], strict=True):
+        assert cost == request or (number, cost) == (0, 0)  # It was first read under that head.
+    assert costs[-1] == 0
 
 
 def test_a_long_message_is_read_again_only_at_its_ends():
-    model, history = build(num_hidden_layers=1), words(0, 1500)
-    session = start(model)
-    step(session, HEADS[0], history[:1490])
-    turn = step(session, HEADS[1], history, range(10, 1400))
-    assert computed(turn) == len(HEADS[1]) + 512 + 10
-    assert is_fresh(turn, model, HEADS[1], history)
+    model = build(num_hidden_layers=1)
+    conversation, _, last = worked(model, request=1200)
+    expected = cold(conversation, model, CALLS[1])
+    turn = step(conversation, CALLS[1])
+    assert computed(turn) == head(1) + 512 + added(turn, 1, last, 0)
+    assert same(turn, expected)
 
 
 def test_a_fork_reads_an_earlier_request_again_though_its_head_is_the_same():
-    session, history = start(build()), words(0, 200)
-    step(session, HEADS[0], history[:190])
-    step(session, HEADS[1], history, range(150, 170))
-    fork = session.fork(HEADS[1] + history[:100], "key", len(HEADS[1]))
-    assert computed(step(fork, HEADS[1], history[:110], range(50, 70))) == 20 + 10
-    assert computed(step(fork, HEADS[1], history[:120], range(50, 70))) == 10
+    conversation, request, last = worked(build())
+    conversation.mark("earlier")
+    conversation.add_user("And now?")
+    step(conversation, CALLS[0])
+    step(conversation, CALLS[1])
+    fork = conversation.fork("earlier")
+    turn = step(fork, CALLS[1])
+    assert request < computed(turn) <= request + added(turn, 1, last, 0)
+    after = step(fork, CALLS[1])
+    assert computed(after) == added(after, 1, turn, 1)
 
 
 @pytest.mark.parametrize(("kind", "options"), [("hybrid", {}), ("full", {"num_beams": 2})], ids=str)
 def test_the_fallback_keeps_an_exact_cache_for_each_list(kind, options):
     model = build(kind)
-    session, history, costs = start(model), words(0, 100), []
+    conversation, turns = started(model, text=words(0, 100)), []
     for number in range(6):
-        history += words(number, 20 - len(HEADER)) + HEADER
-        turn = step(session, HEADS[number % 2], history, range(90, 100), **options)
-        assert is_fresh(turn, model, HEADS[number % 2], history, **options)
-        costs.append(computed(turn))
-    assert costs[:2] == [30 + 120, 45 + 140] and max(costs[2:]) <= 41
+        expected = cold(conversation, model, CALLS[number % 2], **options)
+        turns.append(step(conversation, CALLS[number % 2], words(number, 20), **options))
+        assert same(turns[-1], expected) and not turns[-1].usage.spliced
+    for earlier, turn in zip(turns, turns[2:], strict=False):
+        assert turn.usage.cached_tokens >= earlier.usage.prompt_tokens - 1
 
 
 def test_a_step_that_is_handed_over_leaves_the_spliced_cache_for_the_next():
-    session, history = start(build()), words(0, 200)
-    step(session, HEADS[0], history[:150])
-    assert not step(session, HEADS[1], history[:170] + HEADER, num_beams=2).usage.spliced
-    assert computed(step(session, HEADS[1], history)) == len(HEADS[1]) + 50
+    conversation, request, last = worked(build())
+    assert not step(conversation, CALLS[1], num_beams=2).usage.spliced
+    turn = step(conversation, CALLS[1])
+    assert computed(turn) <= head(1) + request + added(turn, 1, last, 0)
 
 
 @pytest.mark.parametrize("passes_before", range(3))
 def test_an_interrupt_during_a_change_loses_no_history(passes_before):
-    model, history = build(num_hidden_layers=1), words(0, 200)
-    session = start(model)
-    step(session, HEADS[0], history[:180])
+    model = build(num_hidden_layers=1)
+    conversation, request, last = worked(model)
 
     def interrupt(*_):
         if len(passes) > passes_before:
@@ -173,16 +171,17 @@ def test_an_interrupt_during_a_change_loses_no_history(passes_before):
 
     hook = model.model.norm.register_forward_pre_hook(interrupt)
     with watching(model) as passes, hook, pytest.raises(KeyboardInterrupt):
-        step(session, HEADS[1], history, range(150, 170))
-    turn = step(session, HEADS[1], history, range(150, 170))
-    assert is_fresh(turn, model, HEADS[1], history) and computed(turn) <= 45 + 20 + 20
+        step(conversation, CALLS[1])
+    expected = cold(conversation, model, CALLS[1])
+    turn = step(conversation, CALLS[1])
+    assert same(turn, expected) and computed(turn) <= head(1) + request + added(turn, 1, last, 0)
 
 
-def test_a_long_head_is_read_in_short_passes():
-    model, head = build(), words("long", 600)
-    request = Request([*head, *words(0, 20)], MASK._bind("none"), head=len(head))
-    work = start(model).work(request, max_new_tokens=1)
-    assert [event.done for event in work if isinstance(event, Progress)][:3] == [256, 512, 600]
+def test_a_long_head_is_read_in_several_passes():
+    model = build()
+    with watching(model) as passes:
+        step(started(model, system=words(0, 2 * LONGEST_PASS)), CALLS[0])
+    assert max(width for _, width in passes) <= LONGEST_PASS
 
 
 def rope(rope_type, **more):
@@ -211,7 +210,7 @@ def rope(rope_type, **more):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_soundness_is_found_out_by_running_the_model(family, config, sound, spread):
-    assert start(build(family, initializer_range=spread, **config)).splices == sound
+    assert splices(build(family, initializer_range=spread, **config)) == sound
 
 
 def test_the_check_goes_by_no_name_allows_for_half_precision_and_runs_once():
@@ -220,8 +219,11 @@ def test_the_check_goes_by_no_name_allows_for_half_precision_and_runs_once():
 
     odd = build()
     odd.model.layers[0].self_attn.register_forward_hook(scale_by_position, with_kwargs=True)
-    assert not start(odd).splices
+    assert not splices(odd)
     model = build(initializer_range=0.1).to(torch.bfloat16)
-    with watching(model) as passes:
-        assert start(model).splices and start(Local(model)).splices
-    assert fed(passes) == 4 * 16
+    costs = []
+    for each in (model, model, Local(model)):
+        with watching(model) as passes:
+            assert splices(each)
+        costs.append(fed(passes))
+    assert costs[0] - 4 * 16 == costs[1] >= costs[2]

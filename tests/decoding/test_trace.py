@@ -5,8 +5,17 @@ import pytest
 import torch
 
 from masking import Choice, ToolMask
-from masking.decoding import trace
-from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, header, probabilities, shared
+from tests.decoding.models import (
+    KINDS,
+    MASK,
+    TOKENIZER,
+    ask,
+    build,
+    header,
+    probabilities,
+    shared,
+    words,
+)
 from tests.support import ASK, DEVICES, TOOLS, call
 
 CHOICE = Choice.specified("browser_*")
@@ -14,10 +23,13 @@ CHOICE = Choice.specified("browser_*")
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_trace_equals_one_cold_pass(kind, device, monkeypatch):
-    monkeypatch.setattr(trace, "_POSITIONS_PER_PASS", 16)
+@pytest.mark.parametrize("long", [False, True], ids=["generated", "several passes long"])
+def test_a_trace_equals_one_cold_pass(kind, device, long):
     model, prompt = build(kind).to(device), header(ASK)
-    turn = MASK.generate(model, ASK, CHOICE, max_new_tokens=30).ids
+    if long:
+        turn = TOKENIZER.encode(call("browser_open", {"url": words(0, 300)}))
+    else:
+        turn = MASK.generate(model, ASK, CHOICE, max_new_tokens=30).ids
     positions = MASK.trace(model, prompt + turn, CHOICE)
     raw = probabilities(model, prompt, turn)
     allowed = MASK.allowed(prompt + turn, CHOICE)

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from masking import LlamaCpp
-from masking.backends.llamacpp.context import Context
 from tests.decoding.models import MASK, TOKENIZER
 from tests.llamacpp.files import file_of
 
@@ -26,15 +25,18 @@ shared = cache(build)
 
 
 @contextmanager
-def watching(_=None):
-    """The shape of the ids in each pass."""
-    shapes, feed = [], Context.feed
+def watching(_=None, after=lambda: None):
+    """The shape of the ids in each call of llama.cpp, which `after` follows."""
+    shapes, decode = [], llama_cpp.llama_decode
 
-    def counted(self, chains, chunks, keep):
-        shapes.append(torch.Size([1, sum(map(len, chunks))]))
-        return feed(self, chains, chunks, keep)
+    def counted(context, batch):
+        result = decode(context, batch)
+        if not result:
+            shapes.append(torch.Size([1, batch.n_tokens]))
+            after()
+        return result
 
-    with patch.object(Context, "feed", counted):
+    with patch.object(llama_cpp, "llama_decode", counted):
         yield shapes
 
 

@@ -1,13 +1,13 @@
 """What a GGUF file gives a mask, and files that aren't what they should be."""
 
 import json
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 from masking import LlamaCpp, MaskingError, ToolMask
-from masking.backends.llamacpp.file import library
 from masking.cli import main
 from tests.decoding.models import TOKENIZER
 from tests.llamacpp.files import file_of, weights, write
@@ -80,10 +80,11 @@ def test_a_bad_keyword_is_named(keywords):
         LlamaCpp(file_of(), **keywords)
 
 
-def test_without_the_library_the_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    with pytest.raises(MaskingError, match=r"\[llamacpp\]"):
-        library.__wrapped__()
+def test_without_the_library_the_extra_is_named():
+    program = "import sys; sys.modules['llama_cpp'] = None; from masking import LlamaCpp; "
+    command = [sys.executable, "-c", program + "LlamaCpp(sys.argv[1])", file_of()]
+    error = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "MaskingError: " in error and "[llamacpp]" in error
 
 
 def test_the_command_line_takes_a_file_and_keeps_its_prompt_on_disk(tmp_path, capsys):

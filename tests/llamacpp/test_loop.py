@@ -1,5 +1,6 @@
 """The loop on llama.cpp, against llama-cpp-python's own class fed one token at a time."""
 
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,12 +8,24 @@ import pytest
 import torch
 
 from masking import Choice, Conversation, MaskingError, ToolMask
-from masking.backends.llamacpp.context import Context
-from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, header
+from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, encode, header, words
+from tests.decoding.talk import SMALL, numbers, splices, started, step
 from tests.decoding.test_loop import BATCH, CHOICES
-from tests.decoding.test_splice import computed, numbers, step, words
 from tests.llamacpp.models import ROUNDING, build, next_logits, one_at_a_time, shared, watching
 from tests.support import ASK, TOOLS
+
+
+def through_name(name):
+    """A call's ids, through the one that closes its name."""
+    start = f'<tool_call>\n{{"name": "{name}"'
+    ids = encode(f'{start}, "arguments": {{}}}}')
+    while TOKENIZER.decode(ids[:-1]).startswith(start):
+        ids.pop()
+    return ids
+
+
+def prompt_of(conversation, turn):
+    return conversation.ids[: turn.usage.prompt_tokens]
 
 
 def logprob(prompt, ids, kind="full"):
@@ -31,7 +44,10 @@ def test_forced_tokens_and_guesses_share_passes():
     model = shared()
     with watching() as passes:
         turn = MASK.generate(model, ASK, Choice.specified("browser_scroll", max_calls=1))
-    assert turn.calls and len(passes) <= 3 < len(turn.ids) / 4
+    totals = itertools.accumulate(width for _, width in passes)
+    assert (
+        turn.calls and sum(total >= len(header(ASK)) for total in totals) <= 3 < len(turn.ids) / 4
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -44,10 +60,9 @@ def test_a_batch_is_its_rows_even_where_they_dont_fit_the_window_together(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_rank_and_logprobs_are_the_models_own(kind):
-    bound, prompt = MASK._bind("required"), header(ASK)
-    start = [*prompt, *bound.name_tokens.before]
-    scores = [sum(logprob(start, bound.name_tokens.ids(name), kind)) for name in bound.names]
-    expected = dict(zip(bound.names, torch.tensor(scores).softmax(0).tolist(), strict=True))
+    prompt, names = header(ASK), [one["function"]["name"] for one in TOOLS]
+    scores = [sum(logprob(prompt, through_name(name), kind)) for name in names]
+    expected = dict(zip(names, torch.tensor(scores).softmax(0).tolist(), strict=True))
     assert dict(MASK.rank(shared(kind), ASK, "required")) == pytest.approx(expected, rel=0.1)
     turn = MASK.generate(shared(kind), ASK, "none", max_new_tokens=4, logprobs=True)
     raw = [token.raw for token in turn.logprobs]
@@ -73,23 +88,28 @@ def test_a_change_of_tools_costs_a_head_and_never_the_history():
 
 
 def test_more_conversations_than_the_context_holds_each_keep_their_cache():
-    model = build(window=256)
-    sessions = [MASK._session(model, "key") for _ in range(70)]
-    for length in (60, 70):
-        turns = [step(s, [], words(n, length), focus=False) for n, s in enumerate(sessions)]
-    assert {computed(turn) for turn in turns} <= {9, 10}
+    model = build(window=1024)
+    conversations = [started(model, SMALL, system=words(n, 60)) for n in range(70)]
+    before = [step(one).usage.prompt_tokens for one in conversations]
+    for number, one in enumerate(conversations):
+        one.add_user(words(number, 10))
+    turns = [step(one) for one in conversations]
+    assert all(t.usage.cached_tokens >= length for t, length in zip(turns, before, strict=True))
     for number in (0, 35, 69):
-        expected = next_logits(words(number, 70)).log_softmax(-1)[turns[number].ids[0]]
-        assert turns[number].logprobs[0].raw == pytest.approx(float(expected), abs=ROUNDING)
+        turn = turns[number]
+        expected = logprob(prompt_of(conversations[number], turn), turn.ids)
+        assert [token.raw for token in turn.logprobs] == pytest.approx(expected, abs=ROUNDING)
 
 
 def test_threads_get_what_they_would_get_alone():
-    model = build(window=256, cache_bytes=10**5)
+    model = build(window=1024, cache_bytes=4 * 10**5)
 
     def talk(number):
-        session = MASK._session(model, "key")
-        turns = [step(session, [], words(number, n), focus=False) for n in (40, 80, 120)]
-        return [value for turn in turns for value in numbers(turn)]
+        conversation, values = Conversation(model, SMALL, system=words(number, 20)), []
+        for n in range(3):
+            conversation.add_user(words(n, 40))
+            values += numbers(step(conversation))
+        return values
 
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(talk, range(8)))
@@ -97,25 +117,24 @@ def test_threads_get_what_they_would_get_alone():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_interrupt_between_two_parts_of_a_pass_leaves_the_cache_right(kind, monkeypatch):
-    session, prompt, decode = MASK._session(build(kind), "key"), words(0, 900), Context._decode
-    step(session, [], prompt[:100], focus=False)
+def test_an_interrupt_between_two_parts_of_a_pass_leaves_the_cache_right(kind):
+    conversation = started(build(kind), SMALL)
+    step(conversation)
+    conversation.add_user(words(0, 800))
 
-    def interrupted(self, tokens):
-        decode(self, tokens)
+    def interrupt():
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Context, "_decode", interrupted)
-        step(session, [], prompt[:100] + words(1, 700), focus=False)
-    turn = step(session, [], prompt, focus=False)
-    raw = [token.raw for token in turn.logprobs]
-    assert raw == pytest.approx(logprob(prompt, turn.ids, kind), abs=ROUNDING)
+    with watching(after=interrupt), pytest.raises(KeyboardInterrupt):
+        step(conversation)
+    turn = step(conversation)
+    expected = logprob(prompt_of(conversation, turn), turn.ids, kind)
+    assert [token.raw for token in turn.logprobs] == pytest.approx(expected, abs=ROUNDING)
 
 
 def test_a_full_context_is_an_error_and_a_nearly_full_one_cuts_the_turn_off():
     length = len(header(ASK))
-    with pytest.raises(MaskingError, match="window holds 256"):
+    with pytest.raises(MaskingError, match=r"window.* 256"):
         MASK.generate(build(window=256), ASK, "none")
     model = build(window=length + 5)
     turn = MASK.generate(model, ASK, "required", prefill=False)
@@ -148,4 +167,4 @@ def test_a_seed_fixes_a_sample_and_a_pickle_loads_the_file_again():
     [("full", True), ("sliding", False), ("hybrid", False), ("learned", False), ("scaled", False)],
 )
 def test_only_a_model_that_sees_distances_is_spliced(kind, sound):
-    assert MASK._session(shared(kind), None).splices == sound
+    assert splices(shared(kind)) == sound

@@ -1,4 +1,4 @@
-"""The tests of every local backend's sessions, with GGUF models in place of transformers'."""
+"""The tests of caching on a local model, with GGUF models in place of transformers'."""
 
 from functools import partial
 
@@ -8,6 +8,8 @@ from tests.decoding import test_local, test_session, test_splice
 from tests.decoding.models import KINDS
 from tests.llamacpp import models
 
+WINDOW = 8192
+
 
 @pytest.fixture(autouse=True)
 def on_llama_cpp(monkeypatch):
@@ -15,7 +17,7 @@ def on_llama_cpp(monkeypatch):
         kind = {("full", 1): "one_layer", ("gpt2", 2): "learned"}.get(
             (kind, num_hidden_layers), kind
         )
-        return models.build(kind)
+        return models.build(kind, window=WINDOW)
 
     def with_store(model, cache_bytes=2**30):
         make, arguments = model.__reduce__()
@@ -23,7 +25,7 @@ def on_llama_cpp(monkeypatch):
 
     stand_ins = {
         "build": build,
-        "shared": models.shared,
+        "shared": partial(models.shared, window=WINDOW),
         "watching": models.watching,
         "Local": with_store,
     }
@@ -41,7 +43,6 @@ def _approx(approx, expected, **_):
 @pytest.mark.parametrize(
     "check",
     [
-        test_session.test_a_rewritten_history_is_computed_from_the_last_mark_at_most,
         test_session.test_the_same_prompt_twice_gives_the_same_turn,
         test_session.test_forks_reuse_the_cache_and_leave_each_other_alone,
         test_session.test_forks_of_what_is_not_computed_yet_compute_it_once,
@@ -53,6 +54,11 @@ def test_with_each_kind_of_cache(check, kind):
     check(kind)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_compaction(kind, tmp_path):
+    test_session.test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind, tmp_path)
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -60,11 +66,9 @@ def test_with_each_kind_of_cache(check, kind):
         test_local.test_a_batch_and_its_copies_take_their_shared_start_from_the_store,
         test_local.test_a_salt_separates_tenants,
         test_local.test_a_history_is_found_under_another_head_only_with_its_salt_and_system_text,
-        test_local.test_a_request_that_asks_for_no_splice_never_gets_one,
-        test_local.test_work_can_be_closed_between_passes_and_what_it_read_is_kept,
+        test_local.test_without_focus_the_same_ids_never_get_a_spliced_history,
         test_splice.test_the_request_is_read_again_in_its_place,
         test_splice.test_a_long_message_is_read_again_only_at_its_ends,
-        test_splice.test_a_long_head_is_read_in_short_passes,
     ],
 )
 def test_with_full_attention(check):
@@ -75,6 +79,6 @@ def test_with_full_attention(check):
     ("kind", "layers", "splices"),
     [("full", 1, True), ("sliding", 2, False), ("hybrid", 2, False), ("gpt2", 2, False)],
 )
-def test_focus(kind, layers, splices):
+def test_focus(kind, layers, splices, tmp_path):
     check = test_splice.test_any_run_of_changes_forks_and_compactions_gives_the_fresh_logits
-    check(kind, layers, splices, store=True)
+    check(kind, layers, splices, store=True, tmp_path=tmp_path)
