@@ -10,7 +10,6 @@ import pytest
 from tqdm import tqdm
 
 from masking.cli import main
-from masking.cli.setup import printable
 from tests import support
 from tests.serving import fake
 from tests.support import TOOLS
@@ -46,14 +45,14 @@ def test_call_prints_the_turn(masking):
 
 def test_a_terminal_gets_a_bar_that_counts_the_prompts_tokens(masking, monkeypatch):
     args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
-    monkeypatch.setattr(
-        "masking.cli.call.tqdm", lambda **given: tqdm(**given | {"delay": 0, "mininterval": 0})
-    )
+    start, at_once = tqdm.__init__, {"delay": 0, "mininterval": 0}
+    monkeypatch.setattr(tqdm, "__init__", lambda *a, **given: start(*a, **given | at_once))
     assert " tokens/s" not in masking("call", *args)[2]
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     err = masking("call", *args)[2]
     total = re.search(r"a prompt of ([\d,]+) tokens", err)[1].replace(",", "")
-    assert f" 256/{total} " in err and " tokens/s" in err
+    assert any(0 < int(done) < int(total) for done in re.findall(rf" (\d+)/{total} ", err))
+    assert " tokens/s" in err
 
 
 def test_call_asks_a_server(masking, model, monkeypatch):
@@ -144,8 +143,12 @@ def test_the_demo_shows_every_mode(masking):
     assert "finish" in out.partition("focus=True")[2]
 
 
-def test_model_text_cannot_steer_the_terminal():
-    assert printable("é\x1b[2J\r\n\x9b") == "é\\x1b[2J\\r\n\\x9b"
+def test_model_text_cannot_steer_the_terminal(masking, model, monkeypatch):
+    monkeypatch.setattr(fake, "MODEL", model)
+    with fake.FakeServer(support.tokenizer("bytes"), "é\x1b[2J\r\n\x9b.") as server:
+        args = ("--tools", "tools.json", "--mode", "none", "--server", server.url, "Hi")
+        _, out, _ = masking("call", *args)
+    assert re.search(r"é\\x1b\[2J\\r\n *\\x9b\.", out)
 
 
 def test_help_imports_nothing_heavy():

@@ -7,6 +7,7 @@ import torch
 from benchmarks.cache.scripted import Script
 from masking import Conversation, ToolMask, Workspace
 from tests import support
+from tests.decoding.models import encode
 from tests.support import TOOLS, call, tiny_model
 
 OPEN = call("browser_open", {"url": "https://example.com"})
@@ -25,13 +26,18 @@ def mask_for(workspace, kind="bytes"):
     return ToolMask(support.tokenizer(kind), [*TOOLS, *workspace.tools])
 
 
-def scripted(*turns, mask=None, ask="Go.", **options):
-    """A conversation whose model writes these turns, over and over."""
+def following(*turns, mask=None, tokenizer=None):
+    """A model that writes these turns, over and over."""
+    model = tiny_model(tokenizer or support.tokenizer("bytes"), max_position_embeddings=200_000)
+    Script(model, mask or plain_mask(), turns)
+    return model
+
+
+def scripted(*turns, mask=None, tokenizer=None, ask="Go.", **options):
+    """A conversation with such a model. A mask for another tokenizer than "bytes" comes with it."""
     workspace = options.get("workspace")
     mask = mask or (mask_for(workspace) if workspace else plain_mask())
-    model = tiny_model(mask._tokenizer, max_position_embeddings=200_000)
-    model.script = Script(model, mask, turns)
-    conversation = Conversation(model, mask, **options)
+    conversation = Conversation(following(*turns, mask=mask, tokenizer=tokenizer), mask, **options)
     if ask:
         conversation.add_user(ask)
     return conversation
@@ -45,8 +51,14 @@ def act(conversation, result="ok", choice=None, **options):
     return turn
 
 
-def text_of(conversation):
-    return conversation._mask._vocabulary.decode(conversation.ids).decode(errors="replace")
+def text_of(conversation, kind="bytes"):
+    return support.tokenizer(kind).decode(conversation.ids)
+
+
+def next_prompt(conversation, mask=None):
+    """The template's own ids for the conversation's messages, through the assistant header."""
+    inputs = (mask or plain_mask()).prompt(conversation.messages, "auto", prefill=False)
+    return inputs["input_ids"][0].tolist()
 
 
 def results(conversation):
@@ -65,12 +77,11 @@ def count_inputs(model):
     return counts
 
 
-def assert_step_is_fresh(conversation, choice="none", tokens=8):
+def assert_step_is_fresh(conversation, model, mask, choice="none", tokens=8):
     """The next greedy step equals transformers' own, from an empty cache over the same ids."""
-    model, mask = conversation._model, conversation._mask
     turn = conversation.step(choice, max_new_tokens=tokens, do_sample=False)
     start = conversation.stats.steps[-1].computed + conversation.stats.steps[-1].reused
-    prompt = conversation.ids[:start] + list(mask._bind(choice).prefill)
+    prompt = conversation.ids[:start] + encode(mask.prefill(choice))
     fresh = model.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

@@ -13,7 +13,9 @@ from tests.agent.support import (
     act,
     assert_step_is_fresh,
     count_inputs,
+    following,
     mask_for,
+    next_prompt,
     plain_mask,
     scripted,
     snapshot,
@@ -48,8 +50,9 @@ def worked(model, folder=None, steps=3):
 
 
 def test_fifty_steps_with_a_new_choice_at_each_compute_each_token_once():
-    conversation = scripted(OPEN, SCROLL, RUN, CLOSE, "Still at work.")
-    fed = count_inputs(conversation._model)
+    model = following(OPEN, SCROLL, RUN, CLOSE, "Still at work.")
+    conversation, fed = Conversation(model, plain_mask()), count_inputs(model)
+    conversation.add_user("Go.")
     for n in range(50):
         wanted = ("browser_open", "browser_s*", "shell_*", "browser_*", "*")[n % 5]
         mode = Choice.auto if n % 5 == 4 or n % 2 else Choice.specified
@@ -79,7 +82,7 @@ def test_our_work_per_step_has_not_grown_after_500_steps():
 
 def test_stats_add_up_and_are_priced():
     conversation = scripted(OPEN, "Done.")
-    prompt = len(conversation.ids) + len(plain_mask()._chat.header("user"))
+    prompt = len(next_prompt(conversation))
     turn = act(conversation)
     first = conversation.stats.steps[0]
     assert (first.computed, first.reused, first.written) == (prompt, 0, len(turn.ids))
@@ -96,19 +99,19 @@ def test_stats_add_up_and_are_priced():
 
 
 def test_greedy_output_equals_a_fresh_pass_also_after_fork_load_and_compact(model, tmp_path):
-    conversation = worked(model, tmp_path)
+    conversation, mask = worked(model, tmp_path), mask_for(tmp_path)
     conversation.mark("midway")
-    assert_step_is_fresh(conversation)
+    assert_step_is_fresh(conversation, model, mask)
     for at in (None, "midway", "system"):
         fork = conversation.fork(at)
         fork.add_user("Something else.")
-        assert_step_is_fresh(fork)
-    assert_step_is_fresh(conversation)
+        assert_step_is_fresh(fork, model, mask)
+    assert_step_is_fresh(conversation, model, mask)
     conversation.save(tmp_path / "run.json")
-    assert_step_is_fresh(Conversation.load(tmp_path / "run.json", model, conversation._mask))
+    assert_step_is_fresh(Conversation.load(tmp_path / "run.json", model, mask), model, mask)
     assert conversation.compact().swapped == 3
-    assert_step_is_fresh(conversation, Choice.specified("shell_*"), tokens=14)
-    assert_step_is_fresh(conversation.fork("midway"))
+    assert_step_is_fresh(conversation, model, mask, Choice.specified("shell_*"), tokens=14)
+    assert_step_is_fresh(conversation.fork("midway"), model, mask)
 
 
 @pytest.mark.parametrize("at", [None, "midway", "system"])
@@ -120,9 +123,8 @@ def test_a_fork_computes_only_what_is_new(model, at):
     before, fed = snapshot(conversation), count_inputs(model)
     fork = conversation.fork(at)
     shared = fork.ids
-    assert shared == {None: before[0], "midway": midway}.get(
-        at, plain_mask()._chat.opening("Be brief.")
-    )
+    opening = Conversation(model, plain_mask(), system="Be brief.").ids
+    assert shared == {None: before[0], "midway": midway, "system": opening}[at]
     fork.add_user("Again.")
     fork.step("none", max_new_tokens=1)
     assert sum(fed) <= len(fork.ids) - len(shared) + 2
@@ -165,7 +167,9 @@ def test_an_interrupt_between_two_layers_leaves_ids_and_cache_as_they_were(model
         conversation.step("none", max_new_tokens=8)
     hook.remove()
     assert snapshot(conversation) == before
-    assert assert_step_is_fresh(conversation) == twin.step("none", max_new_tokens=8)
+    assert assert_step_is_fresh(conversation, model, plain_mask()) == twin.step(
+        "none", max_new_tokens=8
+    )
     assert conversation.stats.computed <= twin.stats.computed
 
 
@@ -201,7 +205,7 @@ def test_text_that_could_never_be_taken_out_again_is_refused(length):
         conversation.observe(made, "x" * length)
     conversation.observe(made, "short")
     assert conversation.room == 2000 - len(conversation.ids)
-    assert_step_is_fresh(conversation)
+    assert_step_is_fresh(conversation, model, plain_mask())
 
 
 def test_a_result_that_overflows_the_window_can_be_compacted_at_once(tmp_path):

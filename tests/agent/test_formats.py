@@ -11,6 +11,7 @@ from tests.formats.support import OWN, tokenizer_for
 from tests.support import tiny_model, tool
 
 LAMP, BELL = tool("lamp", {"power": {"enum": ["on"]}}), tool("bell")
+TOOLS_LAST = {"json_with_ids"}  # Its template lists the tools late, so there is no head to swap.
 PAGE = "It is lit. " * 20
 
 
@@ -53,7 +54,7 @@ def test_it_changes_its_list_compacts_and_loads_with_the_templates_own_text(name
             conversation.add_user("Go on.")
         else:
             conversation.observe(*turn.calls, f"{PAGE}Result {len(turns)}")
-    assert conversation.stats.focus == ("splice" if mask._chat.has_head else "exact")
+    assert conversation.stats.focus == ("exact" if name in TOOLS_LAST else "splice")
     assert_as_if_given(conversation, turns, model, tokenizer, ToolMask(tokenizer, [BELL]))
 
     assert conversation.compact().swapped == 2

@@ -5,10 +5,20 @@ import threading
 import pytest
 from pydantic import BaseModel, field_validator
 
-from masking import CallEnd, Choice, MaskingError, Policy, ToolMask, Turn, load_tools
+from masking import CallEnd, Choice, Conversation, MaskingError, Policy, ToolMask, Turn, load_tools
 from masking.agent import Compaction, Observation
 from tests import support
-from tests.agent.support import CLOSE, OPEN, RUN, SCROLL, results, scripted, snapshot
+from tests.agent.support import (
+    CLOSE,
+    OPEN,
+    RUN,
+    SCROLL,
+    following,
+    plain_mask,
+    results,
+    scripted,
+    snapshot,
+)
 from tests.support import call
 
 
@@ -193,10 +203,10 @@ def test_a_run_ends_after_so_many_turns_in_a_row_in_which_no_call_could_run(run)
     assert [text.startswith("Error") for text in results(conversation)] == [1, 0, 1, 1]
 
 
-def test_without_a_limit_rejections_get_one_warning_and_the_run_goes_on(run):
-    with pytest.warns(UserWarning, match="max_rejections") as caught:
-        outcome = run(scripted(CLOSE), FUNCTIONS, approve=lambda _: False, max_steps=5)
-    assert (outcome.reason, len(caught)) == ("max_steps", 1)
+def test_under_a_higher_limit_a_run_goes_on_past_three_rejections(run):
+    options = {"approve": lambda _: False, "max_steps": 5, "max_rejections": 6}
+    outcome = run(scripted(CLOSE), FUNCTIONS, **options)
+    assert (outcome.reason, outcome.steps) == ("max_steps", 5)
 
 
 def test_a_blocking_tool_that_outlives_a_cancelled_run_is_not_run_again():
@@ -266,7 +276,8 @@ def test_concurrent_calls_overlap_and_their_results_keep_their_order():
 
 
 def test_the_model_does_not_block_the_event_loop_and_a_cancelled_step_is_undone():
-    conversation, entered, released = scripted("Some words."), threading.Event(), threading.Event()
+    model, entered, released = following("Some words."), threading.Event(), threading.Event()
+    conversation = Conversation(model, plain_mask(), messages=support.ASK)
     before = snapshot(conversation)
 
     def wait(*_):
@@ -282,7 +293,7 @@ def test_the_model_does_not_block_the_event_loop_and_a_cancelled_step_is_undone(
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    conversation._model.register_forward_pre_hook(wait)
+    model.register_forward_pre_hook(wait)
     asyncio.run(main())
     assert snapshot(conversation) == before
     assert conversation.step().text == "Some words."

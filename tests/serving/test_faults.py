@@ -4,6 +4,8 @@ import html
 import json
 import logging
 import pickle
+import re
+import subprocess
 import sys
 import traceback
 from base64 import b64encode
@@ -11,8 +13,7 @@ from urllib.parse import quote
 
 import pytest
 
-from masking import Choice, Conversation, MaskingError, Server, ToolMask
-from masking.turn import CallEnd, TextDelta
+from masking import CallEnd, Choice, Conversation, MaskingError, Server, TextDelta, ToolMask
 from tests import support
 from tests.serving.fake import MODEL, Reply
 from tests.support import ASK, call
@@ -272,8 +273,9 @@ def test_arguments_too_deep_to_check_are_rejected(serve, small):
     assert not turn.calls and "deep" in turn.rejected[0].message
 
 
-def test_without_httpx_only_making_a_server_fails(monkeypatch):
-    monkeypatch.setitem(sys.modules, "httpx", None)
-    assert "httpx" not in vars(sys.modules["masking.backends.remote.transport"])
-    with pytest.raises(MaskingError, match="pip install httpx"):
-        Server("http://localhost", MODEL)
+def test_without_httpx_only_making_a_server_fails():
+    program = "import sys; sys.modules['httpx'] = None; from masking import Server; "
+    program += "print('imported'); Server('http://localhost', 'model')"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "imported\n"
+    assert re.search("MaskingError: .*pip install httpx", done.stderr)

@@ -8,8 +8,7 @@ import secrets
 
 import pytest
 
-from masking import Choice, Conversation, MaskingError, Server, ToolMask
-from masking.turn import ArgumentsDelta
+from masking import ArgumentsDelta, Choice, Conversation, MaskingError, Server, ToolMask
 from tests import support
 from tests.support import ASK, TOOLS
 

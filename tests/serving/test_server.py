@@ -2,18 +2,19 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
 
 import pytest
 
-from masking import Choice, Conversation, MaskingError, Server, ToolMask
-from masking.formats.template import hermes_source
-from masking.turn import ArgumentsDelta, TextDelta
+from masking import ArgumentsDelta, Choice, Conversation, MaskingError, Server, TextDelta, ToolMask
+from tests.decoding.models import encode
 from tests.serving.fake import BLOCK, MODEL, Reply
 from tests.support import ASK, TOOLS, call, tool
 
 OPEN = call("browser_open", {"url": "example.com"})
 RUN = call("shell_run", {"command": "ls"})
-THINKER = hermes_source() + "<think>\n{{ '\\n</think>\\n\\n' if enable_thinking is false }}"
+HERMES = (files("masking") / "templates" / "hermes.jinja").read_text("utf-8")
+THINKER = HERMES + "<think>\n{{ '\\n</think>\\n\\n' if enable_thinking is false }}"
 
 
 def prompt_of(mask, messages=ASK):
@@ -22,7 +23,7 @@ def prompt_of(mask, messages=ASK):
 
 def test_generate_sends_ids_and_the_tag_and_reads_the_ids_back(serve, tokenizer):
     mask, choice = ToolMask(tokenizer, TOOLS), Choice.specified("browser_*")
-    ids = [*mask._vocabulary.encode(OPEN.encode()), tokenizer.eos_token_id]
+    ids = [*encode(OPEN, tokenizer), tokenizer.eos_token_id]
     fake, server = serve(ids, tokenizer=tokenizer)
     turn = mask.generate(server, ASK, choice)
     (body,) = fake.bodies
