@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,8 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from masking.formats.call_format import HERMES_TAGS
-
+HERMES_SOURCE = (files("masking") / "templates" / "hermes.jinja").read_text(encoding="utf-8")
+HERMES_TAGS = [f"<{s}{tag}>" for tag in ("tool_call", "tool_response", "think") for s in ("", "/")]
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZERS = ("granite", "smol", "sentencepiece")

@@ -71,7 +71,8 @@ def test_each_groups_pattern_selects_its_tools(check):
     assert [g["pattern"] for g in groups] == ["my_gh_*", "API-*", "a[[]*", "fs.*", "get*", None]
     mask = ToolMask(support.tokenizer("bytes"), tools)
     for group in groups[1:-1]:
-        assert mask._bind(Choice.auto(group["pattern"])).names == group["tools"]
+        allowed = mask.tool_choice(Choice.auto(group["pattern"]))["allowed_tools"]["tools"]
+        assert [each["function"]["name"] for each in allowed] == group["tools"]
 
 
 @pytest.mark.parametrize(

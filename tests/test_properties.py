@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
 from tests import support
-from tests.drive import passes, random_walk, turn_ids
+from tests.drive import (
+    passes,
+    prompt_ids,
+    random_walk,
+    turn_ids,
+    vocabulary_of,
+)
 from tests.strategies import arguments, catalogs
 from tests.support import ASK, call, tool
 
@@ -70,7 +76,7 @@ def test_logits_that_want_something_else_get_a_sound_turn(tokenizer, tools, seed
     wanted = tokenizer.encode(f"{attack}\n{attack}<|im_start|>", add_special_tokens=False)
     closers = tokenizer.convert_tokens_to_ids(['"', "}", "]", "<|im_end|>"])
     ids, processor = mask.prompt(ASK, choice)["input_ids"], mask.processor(choice)
-    generator, start = torch.Generator().manual_seed(seed), len(mask._bind(choice).prefill)
+    generator, start = torch.Generator().manual_seed(seed), ids.shape[1] - len(prompt_ids(mask))
     for step in range(start, 400):
         scores = torch.randn(1, len(tokenizer) + 8, generator=generator)
         scores[:, len(tokenizer) :] = 1e30
@@ -133,5 +139,5 @@ def test_the_prompt_does_not_depend_on_the_choice(tokenizer, tools, text, data):
     bare = mask.prompt(messages, "auto", prefill=False)["input_ids"][0].tolist()
     ids = mask.prompt(messages, choice)["input_ids"][0].tolist()
     assert ids[: len(bare)] == bare
-    rest = mask._vocabulary.decode(ids[len(bare) :])
+    rest = vocabulary_of(mask).decode(ids[len(bare) :])
     assert rest.decode(errors="ignore") == mask.prefill(choice)

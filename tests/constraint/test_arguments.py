@@ -1,15 +1,20 @@
 """The graph of argument states against its slow twin: a new matcher for every text."""
 
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from masking import Choice, ToolMask
-from masking.constraint import arguments
-from masking.constraint.arguments import ArgumentNode
-from masking.constraint.tokens import token_tables
 from tests import support
-from tests.drive import passes, random_walk, turn_ids
+from tests.drive import (
+    accepts,
+    cached_and_fresh_masks,
+    passes,
+    random_walk,
+    turn_ids,
+)
 from tests.strategies import catalogs
 from tests.support import TOOLS, call, tool
 
@@ -39,35 +44,38 @@ TRICKY = {
 @example([tool(name, {name: schema, "after": TEXT}) for name, schema in TRICKY.items()])
 def test_shared_states_allow_what_a_new_matcher_allows(tools):
     mask, choice = ToolMask(BYTES, tools), Choice.required(max_calls=1)
-    constraint, grammars = mask._bind(Choice.required()), {}
-    tables = token_tables(constraint.compiled.vocabulary)
-    for seed in range(3 * len(tools) + 20 * (len(tools) == len(TRICKY))):
-        state, written = constraint.start, []
-        for token in mask.parse(random_walk(mask, choice, seed, limit=120)).ids:
-            if isinstance(state.node, ArgumentNode):
-                if state.tool not in grammars:
-                    grammars[state.tool] = mask._constraints.engine.compile(
-                        constraint.position(state).tool, {}
-                    )
-                matcher = grammars[state.tool].matcher()
-                matcher.consume(written)
-                fresh = tables.token_set(matcher.bitmask()).to_array(len(BYTES))
-                ours = constraint.allowed(state).to_array(len(BYTES))
-                if state.node.cursor.unique:  # Repeats are banned on top.
-                    fresh &= ours | ~tables.containing(b'"')
-                assert ours.tolist() == fresh.tolist(), BYTES.decode(written)
-                written.append(token)
-            state = constraint.step(state, token)
+    seeds = range(3 * len(tools) + 20 * (len(tools) == len(TRICKY)))
+    turns = (mask.parse(random_walk(mask, choice, seed, limit=120)).ids for seed in seeds)
+    for written, cached, fresh in cached_and_fresh_masks(mask, turns):
+        assert cached == fresh, BYTES.decode(written)
+
+
+def calls_of(monkeypatch, method):
+    """A list that gets the arguments of each call to a method of llguidance's matcher."""
+    seen, original = [], getattr(LLMatcher, method)
+    monkeypatch.setattr(LLMatcher, method, lambda m, *a: seen.append(a) or original(m, *a))
+    return seen
 
 
 @pytest.fixture
 def asked(monkeypatch):
     """One entry for each time that the engine is asked for a mask."""
-    nodes, bitmask = [], arguments.ArgumentGraph._bitmask
-    monkeypatch.setattr(
-        arguments.ArgumentGraph, "_bitmask", lambda g, node: nodes.append(node) or bitmask(g, node)
-    )
-    return nodes
+    return calls_of(monkeypatch, "compute_bitmask")
+
+
+def test_a_new_choice_compiles_nothing_and_a_schema_is_compiled_once(granite, monkeypatch):
+    twins = [tool(f"twin_{n}", {"text": TEXT}) for n in range(3)]
+    mask = ToolMask(granite, [*TOOLS, *twins])
+    used = calls_of(monkeypatch, "is_error")  # It is checked after each compilation and mask.
+    for pattern in ("browser_*", "shell_*", "twin_*"):
+        assert passes(
+            mask, granite, Choice.specified(pattern), '<tool_call>\n{"name": "', end=False
+        )
+    assert used == []
+    for n in range(3):
+        assert passes(mask, granite, Choice.auto(f"twin_{n}"), call(f"twin_{n}", {"text": "x"}))
+        assert bool(used) == (n == 0)
+        used.clear()
 
 
 def test_a_call_with_new_strings_needs_no_engine(granite, asked):
@@ -127,32 +135,37 @@ def test_a_long_string_is_counted_to_the_character(granite, unit):
         assert passes(mask, granite, "required", written) == (9 <= length <= 400), length
 
 
-def test_a_graph_that_outgrows_its_limit_starts_afresh(monkeypatch):
-    monkeypatch.setattr(arguments, "_MAX_STATES", 30)
+def test_the_states_of_a_grammar_are_kept_only_up_to_a_limit(asked):
     mask = ToolMask(BYTES, [tool("focus", {"tab": {"type": "integer", "maximum": 5000}})])
-    for tab in range(1000, 1200):
-        assert passes(mask, BYTES, "required", call("focus", {"tab": tab}))
-    assert len(mask._constraints.arguments(0, "{}")._nodes) < 60
+
+    def needs_engine(tab):
+        asked.clear()
+        assert accepts(mask, "required", BYTES.encode(call("focus", {"tab": tab})))
+        return bool(asked)
+
+    assert needs_engine(1000) and not needs_engine(1000)
+    assert all(map(needs_engine, range(1001, 2200)))
+    assert needs_engine(1000)
 
 
 def test_rows_far_apart_in_one_tool_do_not_replay_each_other(monkeypatch):
     mask = ToolMask(BYTES, [tool("write", {"text": {**TEXT, "pattern": "^[a-z]*$"}})])
-    rows = [turn_ids(mask, BYTES, call("write", {"text": letter * 400}))[1] for letter in "xz"]
-    moves, route = [], arguments._route
-    monkeypatch.setattr(arguments, "_route", lambda *a: moves.append(route(*a)) or moves[-1])
-    constraint = mask._bind("required")
-    states = [constraint.start] * 2
-    for tokens in zip(*rows, strict=True):
-        assert all(token in constraint.allowed(s) for s, token in zip(states, tokens, strict=True))
-        states = [constraint.step(s, token) for s, token in zip(states, tokens, strict=True)]
-    late = [back + len(ahead) for back, ahead in filter(None, moves[-400:])]
-    assert late and max(late) == 1
+    turns = [turn_ids(mask, BYTES, call("write", {"text": letter * 400})) for letter in "xz"]
+    rows, processor = torch.tensor([p + turn for p, turn in turns]), mask.processor("required")
+    consumed, undone = calls_of(monkeypatch, "consume_tokens"), calls_of(monkeypatch, "rollback")
+    for length in range(len(turns[0][0]), rows.shape[1]):
+        if length == rows.shape[1] - 200:
+            consumed.clear()
+            undone.clear()
+        scores = processor(rows[:, :length], torch.zeros(2, len(BYTES)))
+        assert (scores[[0, 1], rows[:, length]] == 0).all()
+    assert {len(tokens) for (tokens,) in consumed} == {1}
+    assert undone == []
 
 
-def test_when_the_engine_gives_up_the_turn_ends_and_the_call_is_rejected(monkeypatch):
+def test_when_the_engine_gives_up_the_turn_ends_and_the_call_is_rejected(asked, monkeypatch):
+    monkeypatch.setattr(LLMatcher, "is_error", lambda _: bool(asked))
     mask = ToolMask(BYTES, TOOLS)
-    matcher = type(mask._constraints.engine.compile(mask._catalog.tools[0], {}).matcher())
-    monkeypatch.setattr(matcher, "bitmask", lambda _: None)
     turn = mask.parse(random_walk(mask, Choice.required(), 0))
     assert (turn.calls, [r.reason for r in turn.rejected]) == ([], ["cut_off"])
 

@@ -1,16 +1,27 @@
 """The mask, the parser and the stream under every family of call formats."""
 
 import json
-from functools import cache, reduce
+from functools import cache
 
 import pytest
 
 from masking import ArgumentsDelta, Choice, MaskingError, ToolMask
-from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
-from masking.formats.writer import Call, write_calls
-from tests.formats.drawn import source_of, tokenizer_with, turn_text
+from tests.drive import (
+    Call,
+    CallFormat,
+    Notation,
+    Parameters,
+    ValueLiterals,
+    accepts,
+    constraint_of,
+    prompt_ids,
+    state_after,
+    streamed,
+    vocabulary_of,
+    write_calls,
+)
+from tests.formats.drawn import START, source_of, tokenizer_with, turn_text
 from tests.formats.support import OWN, exchange, tokenizer_for
-from tests.formats.test_drawn import START
 from tests.formats.turns import Turns
 from tests.support import ASK, tool
 
@@ -66,24 +77,22 @@ class Model:
         return self.passes_ids(self.ids(text, choice), choice)
 
     def passes_ids(self, ids, choice="auto"):
-        constraint = self.mask._bind(choice)
-        state = constraint.start
-        for token in ids:
-            if token not in constraint.allowed(state):
-                return False
-            state = constraint.step(state, token)
-        return True
+        return accepts(self.mask, choice, ids)
+
+    def prefill(self, choice):
+        bare = self.mask.prompt(ASK, choice, prefill=False)["input_ids"].shape[1]
+        return self.mask.prompt(ASK, choice)["input_ids"][0, bare:].tolist()
 
     def parse(self, text, choice="auto"):
         """The turn, once its stream is known to add up to it."""
-        ids, parser = self.ids(text, choice), self.mask._bind(choice).parser(0)
-        *events, streamed = [e for token in ids for e in parser.feed([token])] + parser.close()
-        for made in streamed.calls:
+        ids = self.ids(text, choice)
+        *events, last = streamed(self.mask, choice, [[token] for token in ids])
+        for made in last.calls:
             deltas = [e.text for e in events if isinstance(e, ArgumentsDelta) and e.id == made.id]
             assert json.loads("".join(deltas)) == made.arguments
         prompt = self.mask.prompt(ASK, choice, prefill=False)["input_ids"][0].tolist()
         turn = self.mask.parse(prompt + ids, choice)
-        assert (turn.ids, turn.text, made_in(turn)) == (ids, streamed.text, made_in(streamed))
+        assert (turn.ids, turn.text, made_in(turn)) == (ids, last.text, made_in(last))
         return turn
 
     def round_trips(self, *calls, choice="auto"):
@@ -167,7 +176,7 @@ def test_a_turn_follows_its_mode(name):
         (Choice.none(), {"hi"}),
     ]:
         assert {key for key, text in texts.items() if one.passes(text, choice)} == good, choice
-        prefill = [*one.mask._bind(choice).prefill]
+        prefill = one.prefill(choice)
         assert all(one.ids(texts[key])[: len(prefill)] == prefill for key in good)
     assert one.parse(texts["hi"]).text == "Hi [x] {there}"
     assert [r.reason for r in one.parse(texts["invented"]).rejected] == ["unknown_tool"]
@@ -193,22 +202,19 @@ def test_text_and_thought_may_come_before_calls(name):
 @every_family
 def test_a_call_that_is_cut_off_is_never_handed_out(name):
     one = model(name)
-    ids, constraint = one.ids(one.calls(GET)), one.mask._bind("required")
+    ids, constraint = one.ids(one.calls(GET)), constraint_of(one.mask, "required")
+    prompt = prompt_ids(one.mask)
     for length in range(len(ids)):
-        parser = constraint.parser(0)
-        parser.feed(ids[:length])
-        turn = parser.close()[-1]
+        turn = one.mask.parse(prompt + ids[:length], "required")
         assert (turn.finish, turn.text) == ("length", "")
-        assert made_in(turn) == (
-            [GET[:2]] if reduce(constraint.step, ids[:length], constraint.start).calls else []
-        )
+        assert made_in(turn) == ([GET[:2]] if state_after(constraint, ids[:length]).calls else [])
 
 
 @pytest.mark.parametrize(("name", "shared"), [("tagged", "=get"), ("pythonic", "get")])
 def test_a_real_vocabulary_merges_names_and_values_with_their_neighbours(name, shared):
     one = Model(name, words="granite")
     one.round_trips(GET, write(text="a;\n"), ALL)
-    prefill = one.mask._bind(Choice.specified("get*")).prefill
+    prefill = one.prefill(Choice.specified("get*"))
     assert one.tokenizer.decode(prefill[-1:]) == shared
 
 
@@ -274,7 +280,7 @@ def test_without_an_opener_only_the_start_of_a_turn_makes_a_call():
     assert made_in(one.parse(f"Write {call}")) == []
     assert one.passes(f"<|python_tag|>{call}")
     assert made_in(one.parse(f"<|python_tag|>{call}")) == [GET[:2]]
-    bytewise = [one.mask._vocabulary.byte_tokens[byte] for byte in b' {"name": "']
+    bytewise = [vocabulary_of(one.mask).byte_tokens[byte] for byte in b' {"name": "']
     assert one.passes_ids(bytewise[:-1], "none")
     assert not one.passes_ids(bytewise, "none")
 

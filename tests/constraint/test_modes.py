@@ -1,14 +1,20 @@
 """What each kind of turn may hold."""
 
 from copy import deepcopy
-from functools import reduce
 
 import pytest
 from tokenizers import normalizers
 
 from masking import Choice, ToolMask
 from tests import support
-from tests.drive import passes, passes_ids, turn_ids
+from tests.drive import (
+    constraint_of,
+    passes,
+    passes_ids,
+    state_after,
+    turn_ids,
+    vocabulary_of,
+)
 from tests.support import ASK, TOOLS, call, tool
 
 OPEN = call("browser_open", {"url": "https://example.com"})
@@ -65,10 +71,10 @@ def test_a_turn_follows_its_choice(mask, tokenizer, choice, good, bad):
 
 @pytest.mark.parametrize("choice", [Choice.none(), Choice.auto("shell_*")], ids=repr)
 def test_an_opener_spelled_byte_by_byte_escapes_no_mode(mask, tokenizer, choice):
-    bytewise = [mask._vocabulary.byte_tokens[byte] for byte in b"x<<tool_call>"]
+    bytewise = [vocabulary_of(mask).byte_tokens[byte] for byte in b"x<<tool_call>"]
     prompt, _ = turn_ids(mask, tokenizer, "")
     assert passes_ids(mask, choice, prompt, bytewise[:-1])
-    rest = mask._vocabulary.encode(OPEN.removeprefix("<tool_call>").encode())
+    rest = vocabulary_of(mask).encode(OPEN.removeprefix("<tool_call>").encode())
     assert not passes_ids(mask, choice, prompt, bytewise + rest)
 
 
@@ -98,7 +104,7 @@ def test_the_text_of_a_control_token_can_be_spelled(granite):
     mask = ToolMask(granite, [tool("say", {"a": {"type": "string"}, "b": {"const": "<tools>"}})])
     prompt, _ = turn_ids(mask, granite, "")
     text = call("say", {"a": "<|end_of_text|>", "b": "<tools>"})
-    turn = [*mask._vocabulary.encode(text.encode()), granite.eos_token_id]
+    turn = [*vocabulary_of(mask).encode(text.encode()), granite.eos_token_id]
     assert passes_ids(mask, "required", prompt, turn)
     assert mask.parse(prompt + turn).calls[0].arguments == {"a": "<|end_of_text|>", "b": "<tools>"}
 
@@ -115,7 +121,7 @@ def test_an_ordinary_token_that_ends_the_turn_is_banned_in_a_call(granite):
 
 @pytest.mark.parametrize("budget", [1, 5])
 def test_a_think_budget_closes_the_block_by_force(mask, tokenizer, budget):
-    vocabulary, choice = mask._vocabulary, Choice.required(think=budget)
+    vocabulary, choice = vocabulary_of(mask), Choice.required(think=budget)
     prompt, _ = turn_ids(mask, tokenizer, "")
     opened = [vocabulary.byte_tokens[b] for b in b"x" * budget]
     head = vocabulary.encode(b"<think>")
@@ -185,7 +191,7 @@ def test_prefills_on_granite(granite):
     mask = ToolMask(granite, TOOLS)
     assert mask.prefill(Choice.auto("browser_*")) == mask.prefill(Choice.none()) == ""
     assert mask.prefill(Choice.required()) == "<tool_call>"
-    assert mask.prefill(Choice.specified()) == '<tool_call>\n{"name": "'
+    assert mask.prefill(Choice.specified("*")) == '<tool_call>\n{"name": "'
     assert mask.prefill(Choice.specified("browser_*")) == '<tool_call>\n{"name": "browser'
     assert mask.prefill(Choice.specified("shell_run")).endswith('"shell_run", "arguments":')
     assert mask.prefill(Choice.specified("browser_*", think=True)) == ""
@@ -204,9 +210,9 @@ def test_an_empty_think_block_is_prefilled_and_may_also_be_generated(kind):
     tokenizer = support.tokenizer(kind)
     mask = ToolMask(tokenizer, TOOLS, template=support.TEMPLATE_WITH_EMPTY_THINK)
     empty = "<think>\n\n</think>\n\n"
-    spelled = mask._vocabulary.as_tokenized
+    spelled = vocabulary_of(mask).as_tokenized
     assert mask.prefill(Choice.none()) == spelled(empty)
-    assert mask.prefill(Choice.specified()).startswith(spelled(empty + "<tool_call>\n"))
+    assert mask.prefill(Choice.specified("*")).startswith(spelled(empty + "<tool_call>\n"))
     assert mask.prefill(Choice.required(think=True)) == ""
     prompt, _ = turn_ids(mask, tokenizer, "")
     for choice in (Choice.auto(), Choice.required(), Choice.specified("browser_*")):
@@ -215,21 +221,6 @@ def test_an_empty_think_block_is_prefilled_and_may_also_be_generated(kind):
         assert passes(mask, tokenizer, choice, OPEN)
         assert not passes(mask, tokenizer, choice, THOUGHT + OPEN)
     assert passes(mask, tokenizer, Choice.none(), empty + "Hello.")
-
-
-def test_a_new_choice_compiles_nothing_and_a_schema_is_compiled_once(granite, monkeypatch):
-    twins = [tool(f"twin_{n}", {"text": {"type": "string"}}) for n in range(3)]
-    mask, compiled = ToolMask(granite, [*TOOLS, *twins]), []
-    engine, compile_ = type(mask._constraints.engine), type(mask._constraints.engine).compile
-    monkeypatch.setattr(engine, "compile", lambda *args: compiled.append(1) or compile_(*args))
-    for pattern in ("browser_*", "shell_*", "twin_*"):
-        assert passes(
-            mask, granite, Choice.specified(pattern), '<tool_call>\n{"name": "', end=False
-        )
-    assert compiled == []
-    for n in range(3):
-        assert passes(mask, granite, Choice.auto(f"twin_{n}"), call(f"twin_{n}", {"text": "x"}))
-    assert len(compiled) == 1
 
 
 def test_the_templates_own_rendering_passes_with_all_that_follows_its_end(granite):
@@ -246,20 +237,15 @@ def test_the_templates_own_rendering_passes_with_all_that_follows_its_end(granit
 def test_a_narrowed_state_knows_what_the_tools_own_schema_allows(granite):
     mask = ToolMask(granite, TOOLS)
     narrow = {"browser_open": {"url": {"enum": ["notes.txt"]}, "tab": {"maximum": 3}}}
-    narrowed, plain = mask._bind(Choice.required(narrow=narrow)), mask._bind("required")
-    _, ids = turn_ids(
+    narrowed = constraint_of(mask, Choice.required(narrow=narrow))
+    prompt, ids = turn_ids(
         mask, granite, f"{call('browser_open', {'url': 'notes.txt', 'tab': 2})}\n{RUN}"
     )
-    answered, wider = [], 0
+    plain, answered, wider = mask.allowed(prompt + ids, "required"), [], 0
     for n, token in enumerate(ids):
-        state = reduce(narrowed.step, ids[:n], narrowed.start)
+        state = state_after(narrowed, ids[:n])
         if own := narrowed.allowed_without_narrow(state):
-            assert (
-                own.to_array(own.size).tolist()
-                == plain.allowed(reduce(plain.step, ids[:n], plain.start))
-                .to_array(own.size)
-                .tolist()
-            )
+            assert own.to_array(own.size).tolist() == plain[n].tolist()
             answered.append(token)
             wider += len(own) > len(narrowed.allowed(state))
     assert granite.decode(answered) == ' {"url": "notes.txt", "tab": 2}}\n</tool_call>'

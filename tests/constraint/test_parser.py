@@ -1,6 +1,7 @@
 """`parse`, and the events that add up to it."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from masking import (
     ToolMask,
 )
 from tests import support
-from tests.drive import turn_ids
+from tests.drive import streamed, turn_ids, vocabulary_of
 from tests.support import ASK, TOOLS, call
 
 OPEN = call("browser_open", {"url": "é🦔}}"})
@@ -55,7 +56,7 @@ def test_a_message_goes_back_into_the_template(tokenizer):
     mask = ToolMask(tokenizer, TOOLS)
     prompt, ids = turn_ids(mask, tokenizer, f"Sure.\n{OPEN}\n{RUN}")
     again = mask.prompt([*ASK, mask.parse(prompt + ids).to_message(), *ASK], "auto")
-    decode = mask._vocabulary.decode
+    decode = vocabulary_of(mask).decode
     assert decode(again["input_ids"][0].tolist()).startswith(decode(prompt + ids))
 
 
@@ -120,7 +121,7 @@ def test_a_turn_that_is_cut_off_anywhere_says_so_and_hands_out_no_fragment(token
     prompt, ids = turn_ids(mask, tokenizer, f"{RUN}\n{OPEN}", end=False)
     for n in range(1, len(ids)):
         turn = mask.parse(prompt + ids[:n], "required")
-        written = mask._vocabulary.decode(ids[:n])
+        written = vocabulary_of(mask).decode(ids[:n])
         closed = written.count(b"</tool_call>")
         fragment = written.rpartition(b"</tool_call>")[2].strip()
         assert (turn.finish, turn.text, len(turn.calls)) == ("length", "", closed)
@@ -155,12 +156,11 @@ PARTS = [
 )
 @example(parts=[OPEN.encode()], cuts=list(range(100)), bytewise=True)
 def test_events_add_up_to_the_parse_however_the_tokens_are_chunked(parts, cuts, bytewise):
-    vocabulary, data = MASK._vocabulary, b"".join(parts)
+    vocabulary, data = vocabulary_of(MASK), b"".join(parts)
     ids = [vocabulary.byte_tokens[b] for b in data] if bytewise else vocabulary.encode(data)
     prompt, _ = turn_ids(MASK, BYTES, "")
-    parser, edges = MASK._bind("auto").parser(len(prompt)), [0, *sorted(cuts), None]
-    events = [e for a, b in zip(edges, edges[1:], strict=False) for e in parser.feed(ids[a:b])]  # noqa: RUF007
-    *events, turn = events + parser.close()
+    chunks = [ids[start:stop] for start, stop in pairwise([0, *sorted(cuts), None])]
+    *events, turn = streamed(MASK, "auto", chunks, len(prompt))
 
     def joined(kind, **match):
         of_kind = [e for e in events if isinstance(e, kind)]

@@ -9,13 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from masking import Choice, ToolMask, load_tools
-from masking.choice import as_choice
-from masking.formats.template import hermes_source
 from tests import support
-from tests.drive import passes, passes_ids, turn_ids
-from tests.support import DATA, TOOLS, call, needs_data, tool
+from tests.drive import constraint_of, passes, passes_ids, turn_ids
+from tests.support import DATA, HERMES_SOURCE, TOOLS, call, needs_data, tool
 
-QUIET = hermes_source() + "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}"
+QUIET = HERMES_SOURCE + "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}"
 CALLS = [
     call("browser_open", {"url": 'é "x"\n'}),
     call("browser_open", {"url": "a", "tab": 2}),
@@ -124,8 +122,8 @@ def test_a_thinking_budget_is_counted_in_tokens(mask, small, length, fits):
 def test_the_tag_after_a_prefill_takes_the_rest_of_the_turn(small, think):
     mask = ToolMask(small, TOOLS, template=QUIET)
     prefill, rest = ("<think>\n", "Hm.</think>\n\n") if think else (THOUGHTS[1], "")
-    constraint = mask._bind(Choice.required(think=think))
-    tag = mask._constraints.tags.of(constraint.choice, constraint.names, constraint.think_prefill)
+    constraint = constraint_of(mask, Choice.required(think=think))
+    tag = constraint.compiled.tags.of(constraint.choice, constraint.names, small.encode(prefill))
     assert takes(tag, small, rest + CALLS[2])
     assert not takes(tag, small, prefill + rest + CALLS[2])
 
@@ -232,7 +230,7 @@ def allowed(mode, *names):
 )
 def test_tool_choice_has_its_globs_resolved(mask, choice, expected):
     assert mask.tool_choice(choice) == expected
-    assert mask._bind(as_choice(expected)).names == mask._bind(choice).names
+    assert mask.tool_choice(expected) == expected
 
 
 def test_tool_choice_warns_of_what_it_leaves_out(mask):

@@ -1,6 +1,7 @@
 """Names are tokenised only as far as they are needed, and come out as if tokenised whole."""
 
 import json
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -8,10 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from masking import Choice, MaskingError, ToolMask, load_tools
-from masking.constraint.tokens import token_tables
-from masking.tokenizer.vocabulary import Vocabulary
 from tests import support
-from tests.drive import passes
+from tests.constraint.test_families import Model
+from tests.drive import Call, accepts, passes, vocabulary_of
 from tests.support import DATA, call, needs_data, tool
 
 
@@ -28,15 +28,27 @@ def byte_level(alphabet, merges=()):
     )
 
 
+@cache
+def real_names():
+    files = (DATA / "catalogs").glob("*.json")
+    return sorted({t.name for path in files for t in load_tools(path)})
+
+
 @needs_data
-@pytest.mark.parametrize("lead", ["", '"', ' "', "=", "functions."])
-def test_a_real_names_first_word_has_the_tokens_that_the_name_starts_with(tokenizer, lead):
-    names = [t.name for path in (DATA / "catalogs").glob("*.json") for t in load_tools(path)]
-    vocabulary = ToolMask(tokenizer, support.TOOLS)._vocabulary
-    starts = token_tables(vocabulary).first_words(lead, names)
-    wholes = vocabulary.encode_all([f'{lead}{name}",' for name in names])
-    assert [whole[: len(start)] for start, whole in zip(starts, wholes, strict=True)] == starts
-    assert sum(map(bool, starts)) > len(names) / 2
+@pytest.mark.parametrize("words", support.TOKENIZERS[:2])
+@pytest.mark.parametrize("family", ["json_list", "tagged", "pythonic", "id_as_name"])
+def test_every_real_name_passes_as_the_tokenizer_splits_it(family, words):
+    one = Model(family, [tool(name) for name in real_names()], words)
+    assert [name for name in real_names() if not one.passes(one.calls(Call(name, {})))] == []
+
+
+@needs_data
+def test_every_real_name_passes_in_a_hermes_call(tokenizer):
+    mask = ToolMask(tokenizer, [tool(name) for name in real_names()])
+    start = tokenizer.eos_token  # After an added token, no space is put before the text.
+    for name in real_names():
+        ids = tokenizer.encode(start + call(name, {}), add_special_tokens=False)[1:]
+        assert accepts(mask, "required", ids), name
 
 
 def test_a_word_is_not_cut_where_a_token_reaches_past_its_separator():
@@ -51,12 +63,11 @@ def test_a_word_is_not_cut_where_a_token_reaches_past_its_separator():
 
 def test_a_call_has_only_the_names_with_its_first_word_tokenised(granite):
     names = [f"{word}_{n}" for word in ("browser", "page", "file") for n in range(20)]
-    with patch.object(
-        Vocabulary, "encode_all", autospec=True, side_effect=Vocabulary.encode_all
-    ) as encode_all:
+    vocabulary = vocabulary_of(ToolMask(granite, support.TOOLS))
+    with patch.object(vocabulary, "encode_all", wraps=vocabulary.encode_all) as encode_all:
         mask = ToolMask(granite, [tool(name) for name in names])
         assert passes(mask, granite, Choice.required(), call("page_7", {}))
-    seen = json.dumps([one.args[1] for one in encode_all.call_args_list])
+    seen = json.dumps([one.args[0] for one in encode_all.call_args_list])
     assert {name for name in names if name in seen} == set(names[20:40])
 
 

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 
 from benchmarks.formats.standins import Entry, words_of
 from tests import support
-from tests.formats.test_drawn import formats
+from tests.drive import (
+    CallFormat,
+    Notation,
+    Parameters,
+    TurnStart,
+    ValueLiterals,
+)
 
 SPECIAL = ["<|role|>", "<|end|>", "<|wait|>", "<|a|>", "<|b|>", "<|q|>"]
 # It shares no code with our own writer, so it can be the judge of what a valid call looks like.
@@ -65,6 +71,59 @@ _MERGING = [
     ("<|a|>tools.", "<|b|>", "."),
     ('<use>{"', '": ', "}</use>"),
 ]
+START = TurnStart("<|role|>assistant\n")
+PYTHON = {"true": "True", "false": "False", "null": "None"}
+one_of = st.sampled_from
+space = one_of(["", "\n", " ", "\n  "])
+
+
+@st.composite
+def parameters(draw):
+    before_key, before, after = draw(
+        one_of([("<p=", ">", "</p>"), ('<|a|>key="', '">', "<|b|>"), ("<k>", "</k><v>", "</v>")])
+    )
+    gap = draw(space)
+    literals = ValueLiterals(before + gap, gap + after)
+    typed = literals._replace(before=f"{before}(json){gap}")
+    raw = Notation("", "none", **draw(one_of([{}, PYTHON])))
+    tagged = Parameters(before_key, draw(space), literals, draw(one_of([literals, typed])), raw)
+    quoted = draw(
+        one_of([Notation(), Notation("'", "python", **PYTHON), Notation("<|q|>", "none")])
+    )
+    plain = ValueLiterals(draw(one_of(["=", ": "])), "")
+    return draw(one_of([tagged, Parameters("", draw(one_of([",", "; "])), plain, plain, quoted)]))
+
+
+@st.composite
+def formats(draw):
+    around = draw(one_of([("", ""), ("<calls>\n", "\n</calls>"), ("<|a|>[", "]<|b|>")]))
+    before_name, after_name, after_arguments = draw(
+        one_of(
+            [
+                ("<call name='", "'>", "</call>"),
+                ("<|b|>fn.", ":«number»<|a|>", "<|b|>!"),
+                ("CALL ", "(", ")"),
+                ("<to=", " id=«id»>«name»\n", "\n</to>"),
+            ]
+        )
+    )
+    drawn = draw(st.none() | parameters())
+    notations = [Notation(), Notation(comma=",", colon=":")]
+    if drawn:
+        notations += [Notation("'", "python", **PYTHON), Notation("<|q|>", "none", bare_keys=True)]
+    return CallFormat(
+        *(START, START, "<|end|>", "<|end|>"),
+        before_calls=around[0],
+        after_calls=around[1],
+        between_calls=draw(space | st.just(", ")),
+        before_name=before_name,
+        after_name=after_name,
+        after_arguments=after_arguments,
+        parameters=drawn,
+        no_arguments=drawn and after_name + draw(space) + after_arguments,
+        notation=draw(one_of(notations)),
+        first_number=draw(one_of([0, 1])),
+    )
 
 
 @cache

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.formats.standins import read_folder, words_of
-from masking.prompt.chat import Chat
-from masking.tools.definitions import as_tools
+from masking import ToolMask
 from tests import support
 
 FOLDER = Path(__file__).parent / "templates"
@@ -29,8 +28,8 @@ def tokenizer_for(name, words="bytes"):
     return (OWN | REAL)[name].tokenizer(_words(words))
 
 
-def chat_for(name, tools=support.TOOLS, template=None):
-    return Chat(tokenizer_for(name), as_tools(tools), template)
+def mask_for(name, tools=support.TOOLS, template=None):
+    return ToolMask(tokenizer_for(name), tools, template=template)
 
 
 def text_of(name, ids):

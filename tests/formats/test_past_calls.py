@@ -3,8 +3,11 @@
 import pytest
 
 from masking import ToolMask
-from masking.formats.writer import Call, write_calls
 from tests import support
+from tests.drive import (
+    Call,
+    write_calls,
+)
 from tests.formats.support import OWN, REAL, exchange, says, tokenizer_for
 
 TEXT = {"type": "string"}

@@ -8,8 +8,15 @@ from hypothesis import Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 from masking import Choice, MaskingError
-from masking.formats.call_format import CallFormat, Notation, Parameters, TurnStart, ValueLiterals
 from tests import strategies
+from tests.drive import (
+    CallFormat,
+    Notation,
+    Parameters,
+    TurnStart,
+    ValueLiterals,
+    constraint_of,
+)
 from tests.formats.drawn import call_formats, source_of, tokenizer_with, turn_text, unruly
 from tests.formats.turns import Turns
 from tests.test_properties import SEEDS, choices, schemas_of
@@ -92,16 +99,14 @@ def check_sound(words, form, tools, seed, data, walk_under=None, **options):
     calls = drawn_calls(data, schemas, list(schemas), 2)
     bad = [(calls[0][0], {"invented": 1}), ("invented", {}), (calls[-1][0], {})]
     turns = [calls, *([call] for call in bad)]
-    rng, constraint = random.Random(seed), model.mask._bind(walk_under or choice)
+    rng, constraint = random.Random(seed), constraint_of(model.mask, walk_under or choice)
     relaxed = {gap.tool for gap in model.mask.check()}
     for _ in range(4):
         texts = [turn_text(form, each) for each in rng.sample(turns, len(turns))]
         ids = walk(constraint, rng, model.ids("".join(texts) + "<think>Hm.</think>"))
         note(repr(model.tokenizer.decode(ids)))
-        if (
-            ids[-1] not in constraint.compiled.ends
-        ):  # Chance may never spell what a pattern asks for.
-            continue
+        if ids[-1] not in constraint.compiled.ends:
+            continue  # Chance may never spell what a pattern asks for.
         turn = model.parse(ids, choice)
         assert all(r.reason == "invalid_arguments" and r.name in relaxed for r in turn.rejected)
         made = len(turn.calls) + len(turn.rejected)

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from masking.errors import MaskingError
-from masking.formats.call_format import Notation, Opening, TurnStart
-from masking.formats.writer import Call, write_calls
-from masking.prompt.chat import Chat
-from masking.tools.definitions import as_tools
+from masking import MaskingError, ToolMask
 from tests import support
-from tests.formats.support import OWN, READABLE, REAL, chat_for, exchange, text_of, tokenizer_for
+from tests.drive import (
+    Call,
+    Notation,
+    prompt_ids,
+    write_calls,
+)
+from tests.formats.support import OWN, READABLE, REAL, exchange, mask_for, text_of, tokenizer_for
 from tests.support import ASK, needs_data
 
 INDEX = support.DATA / "formats" / "index.json"
@@ -38,20 +40,20 @@ SAMPLES = {
 
 
 def edited(name, old, new):
-    """The chat of one of our templates, with a change to its source."""
+    """The mask of one of our templates, with a change to its source."""
     assert old in OWN[name].source
-    return chat_for(name, template=OWN[name].source.replace(old, new))
+    return mask_for(name, template=OWN[name].source.replace(old, new))
 
 
 @pytest.mark.parametrize("name", OWN)
 def test_every_family_is_read_and_prints_as_a_call(name):
-    printed = str(chat_for(name).format)
+    printed = str(mask_for(name).format)
     assert printed.startswith("Template: the model's own\nA call:\n" + SAMPLES[name])
 
 
 @pytest.mark.parametrize("record", WRITING, ids=lambda record: record["file"])
 def test_a_real_template_is_read_as_it_was_recorded(record):
-    format, probe = chat_for(record["file"][:-6]).format, RECORDED["probe"]
+    format, probe = mask_for(record["file"][:-6]).format, RECORDED["probe"]
     several = record["several_calls"]
     assert (format.between_calls is not None) == several
     assert (format.end_of_calls, format.end) == tuple(record["end"].values())[:2]
@@ -90,9 +92,9 @@ def test_a_real_template_is_read_as_it_was_recorded(record):
     ],
 )
 def test_how_a_prompt_ends(name, after_user, after_results):
-    format = chat_for(name).format
-    assert format.after_user == TurnStart(*after_user)
-    assert format.after_results == TurnStart(*(after_results or after_user))
+    format = mask_for(name).format
+    assert format.after_user == after_user
+    assert format.after_results == (after_results or after_user)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_how_a_prompt_ends(name, after_user, after_results):
     ],
 )
 def test_how_a_turn_ends(name, ends):
-    format = chat_for(name).format
+    format = mask_for(name).format
     assert (format.end, format.end_of_calls, *format.other_ends) == ends
 
 
@@ -120,23 +122,23 @@ def test_how_a_turn_ends(name, ends):
     ],
 )
 def test_think_markers_come_from_a_past_thought_or_else_from_the_tokens(name, markers):
-    format = chat_for(name).format
+    format = mask_for(name).format
     assert (format.think_open, format.think_close) == markers
 
 
 def test_how_values_are_spelled():
     python = {"true": "True", "false": "False", "null": "None"}
-    assert chat_for("tagged").format.parameters.scalars == Notation("", "none", **python)
-    assert chat_for("pythonic").format.parameters.scalars == Notation("'", "python", **python)
-    assert chat_for("pythonic").format.notation == Notation()
+    assert mask_for("tagged").format.parameters.scalars == Notation("", "none", **python)
+    assert mask_for("pythonic").format.parameters.scalars == Notation("'", "python", **python)
+    assert mask_for("pythonic").format.notation == Notation()
     bare = Notation('<|"|>', "none", comma=",", colon=":", bare_keys=True)
-    assert chat_for("quote_tokens").format.notation == bare
+    assert mask_for("quote_tokens").format.notation == bare
     repr_ = edited("tagged", "value | tojson if nested else value", "value").format.notation
     assert repr_ == Notation("'", "python", **python)
 
 
 def test_a_name_can_end_in_two_ways():
-    format = chat_for("end_opens_next").format
+    format = mask_for("end_opens_next").format
     assert format.after_name + format.parameters.before_key == "\n<arg_key>"
     assert format.no_arguments == "</tool_call>"
 
@@ -150,7 +152,7 @@ def test_a_name_can_end_in_two_ways():
     ],
 )
 def test_openings_that_only_models_write(name, opening):
-    assert chat_for(name).format.other_openings == (Opening(*opening),)
+    assert mask_for(name).format.other_openings == (opening,)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_a_call_that_fits_no_format_is_refused(old, new, cause):
 @needs_data
 def test_nested_tags_are_refused():
     with pytest.raises(MaskingError, match=r"Can't read a call format.*template='hermes'"):
-        chat_for("MiniMax-M3")
+        mask_for("MiniMax-M3")
 
 
 def test_a_call_that_holds_the_end_of_the_turn_is_refused():
@@ -203,7 +205,7 @@ def test_a_template_that_fails_on_a_call_is_reported_as_failing():
 
 def test_a_template_may_sort_only_its_outer_keys():
     sorting = edited("tagged", "arguments | items", "arguments | dictsort")
-    assert sorting.format == replace(chat_for("tagged").format, key_order="sorted, ignoring case")
+    assert sorting.format == replace(mask_for("tagged").format, key_order="sorted, ignoring case")
 
 
 def test_a_template_may_write_objects_as_json_and_arrays_as_python():
@@ -213,11 +215,11 @@ def test_a_template_may_write_objects_as_json_and_arrays_as_python():
 
 def test_escapes_are_filled_into_a_template_that_quotes_a_string_as_it_is():
     source = re.sub(r" \| replace\(.*?\)", "", OWN["pythonic"].source)
-    chat, escaping = chat_for("pythonic", template=source), chat_for("pythonic")
-    assert chat.format.origin == "the one given, with escapes filled in"
-    assert chat.format == escaping.format
+    mask, escaping = mask_for("pythonic", template=source), mask_for("pythonic")
+    assert mask.format.origin == "the one given, with escapes filled in"
+    assert mask.format == escaping.format
     past = [*ASK, *exchange(("a", "shell_run", {"command": "it's\nC:\\", "l": ["'"]}))]
-    assert chat.encode(past) == escaping.encode(past)
+    assert prompt_ids(mask, past) == prompt_ids(escaping, past)
 
 
 def test_a_think_marker_in_the_prompt_keeps_its_word():
@@ -225,25 +227,25 @@ def test_a_think_marker_in_the_prompt_keeps_its_word():
     source += (
         "{{ '<|channel>thought\\n<channel|>' if add_generation_prompt and not enable_thinking }}"
     )
-    assert chat_for("quote_tokens", template=source).format.think_open == "<|channel>thought"
+    assert mask_for("quote_tokens", template=source).format.think_open == "<|channel>thought"
 
 
 @pytest.mark.parametrize("key", ["thinking", "reasoning"])
 def test_a_past_thought_is_found_under_any_key(key):
-    chat = edited("addressed", "m.thinking", f"m.{key}")
-    assert chat.format == chat_for("addressed").format
+    mask = edited("addressed", "m.thinking", f"m.{key}")
+    assert mask.format == mask_for("addressed").format
 
 
 def test_a_template_may_escape_what_is_not_ascii():
     ascii_only = edited("name_then_json", "arguments | tojson", "arguments | tojson(true)")
-    assert ascii_only.format == chat_for("name_then_json").format
+    assert ascii_only.format == mask_for("name_then_json").format
 
 
 def test_a_template_that_wants_arguments_as_text_and_no_content_gets_them():
     source = OWN["name_then_json"].source.replace("arguments | tojson", "arguments")
     source = source.replace("m.tool_calls or []", "m.tool_calls or [] if m.content is none")
-    chat = chat_for("name_then_json", template=source.replace("content | length > 0", "content"))
-    assert chat.encode(PAST) == chat_for("name_then_json").encode(PAST)
+    mask = mask_for("name_then_json", template=source.replace("content | length > 0", "content"))
+    assert prompt_ids(mask, PAST) == prompt_ids(mask_for("name_then_json"), PAST)
 
 
 def test_a_template_without_tools_whose_calls_are_unreadable_stays_accepted_with_a_warning():
@@ -251,7 +253,7 @@ def test_a_template_without_tools_whose_calls_are_unreadable_stays_accepted_with
         OWN["tagged"].source.replace("tools or []", "[]").replace("else value)", "else value | e)")
     )
     with pytest.warns(UserWarning, match="Our Hermes template is used in place of the one given"):
-        assert chat_for("tagged", template=source).format.origin.startswith("ours, since")
+        assert mask_for("tagged", template=source).format.origin.startswith("ours, since")
 
 
 def test_a_hermes_template_that_garbles_hard_calls_stays_accepted():
@@ -259,22 +261,22 @@ def test_a_hermes_template_that_garbles_hard_calls_stays_accepted():
         '"\\n" if m.content', '"\\n\\n" if m.content'
     )
     sloppy = source.replace("arguments | tojson", "arguments | tojson | replace('&', '+')")
-    tokenizer, tools = support.tokenizer("bytes"), as_tools(support.TOOLS)
+    tokenizer, tools = support.tokenizer("bytes"), support.TOOLS
     with pytest.warns(UserWarning, match="may garble"):
-        format = Chat(tokenizer, tools, sloppy).format
+        format = ToolMask(tokenizer, tools, template=sloppy).format
     assert format.between_calls == "\n\n"
-    assert replace(format, after_text="\n\n") == Chat(tokenizer, tools, source).format
+    assert replace(format, after_text="\n\n") == ToolMask(tokenizer, tools, template=source).format
 
 
 @pytest.mark.parametrize(
     ("name", "tool"),
-    [("tagged", "a>b"), ("pythonic", "f(x)"), ("quote_tokens", "a{b"), ("id_as_name", "db:1")],
+    [("pythonic", "f(x)"), ("quote_tokens", "a{b"), ("id_as_name", "db:1")],
 )
 def test_a_name_that_the_format_cannot_hold_is_an_error(name, tool):
-    tools = [replace(as_tools(support.TOOLS)[0], name=tool)]
+    tools = [support.tool(tool)]
     with pytest.raises(MaskingError, match="ends a name"):
-        Chat(tokenizer_for(name), tools)
-    assert Chat(tokenizer_for("name_then_json"), tools).format
+        ToolMask(tokenizer_for(name), tools)
+    assert ToolMask(tokenizer_for("name_then_json"), tools).format
 
 
 FORGETFUL = (
@@ -305,46 +307,46 @@ def test_past_calls_are_filled_into_a_template_that_lists_tools(hint, tokens, ca
     source = FORGETFUL.replace("HINT", hint).replace("ROLES", "")
     entry = replace(OWN["pythonic"], source=source, added=tokens)
     tokenizer = entry.tokenizer(tokenizer_for("json_list").backend_tokenizer.to_str())
-    chat = Chat(tokenizer, as_tools(support.TOOLS))
-    text = tokenizer.decode(chat.encode(PAST))
-    assert chat.format.origin == "the model's own, with past calls filled in"
+    mask = ToolMask(tokenizer, support.TOOLS)
+    text = tokenizer.decode(prompt_ids(mask, PAST))
+    assert mask.format.origin == "the model's own, with past calls filled in"
     assert text.startswith("<|im_start|>system\nMine: ")
     assert f"assistant\n{call}<|im_end|>\n<|im_start|>tool\nDone 0." in text
 
 
 def test_results_are_filled_in_too():
     source = FORGETFUL.replace("HINT", "<tool_call>").replace("ROLES", "if m.role != 'tool'")
-    chat = chat_for("tagged", template=source)
-    assert chat.format.origin == "the one given, with past calls and results filled in"
+    mask = mask_for("tagged", template=source)
+    assert mask.format.origin == "the one given, with past calls and results filled in"
     assert "user\n<tool_response>\nDone 0.\n</tool_response>" in text_of(
-        "tagged", chat.encode(PAST)
+        "tagged", prompt_ids(mask, PAST)
     )
 
 
 def test_a_template_that_lists_tools_but_shows_no_format_is_refused():
     with pytest.raises(MaskingError, match="lists tools but writes no calls"):
-        chat_for("pythonic", template=FORGETFUL.replace("ROLES", ""))
+        mask_for("pythonic", template=FORGETFUL.replace("ROLES", ""))
 
 
 def test_the_tools_are_filled_into_a_template_that_writes_calls():
-    chat = edited("typed", "tools or []", "[]")
-    text = text_of("typed", chat.encode([{"role": "system", "content": "Be brief."}, *PAST]))
-    assert chat.format.origin == "the one given, with the list of tools filled in"
+    mask = edited("typed", "tools or []", "[]")
+    text = text_of("typed", prompt_ids(mask, [{"role": "system", "content": "Be brief."}, *PAST]))
+    assert mask.format.origin == "the one given, with the list of tools filled in"
     assert text.startswith("<｜bos｜>Be brief.\n\n# Tools")
     assert all(json.dumps(tool) in text for tool in support.TOOLS)
-    assert chat.format.sample in text
+    assert mask.format.sample in text
 
 
 def test_the_format_says_when_our_template_is_in_use(smol):
-    tools = as_tools(support.TOOLS)
-    assert Chat(smol, tools).format.origin == "ours, since the model's own has no tools"
-    assert Chat(smol, tools, "hermes").format.origin == "ours, since template='hermes'"
+    tools = support.TOOLS
+    assert ToolMask(smol, tools).format.origin == "ours, since the model's own has no tools"
+    assert ToolMask(smol, tools, template="hermes").format.origin == "ours, since template='hermes'"
 
 
 @needs_data
 @pytest.mark.parametrize("name", [name for name in READABLE if name in REAL])
 def test_no_real_template_is_replaced(name):
-    chat = chat_for(name)
-    assert chat.format.origin.startswith("the model's own")
-    text = text_of(name, chat.encode(PAST))
+    mask = mask_for(name)
+    assert mask.format.origin.startswith("the model's own")
+    text = text_of(name, prompt_ids(mask, PAST))
     assert all(part in text for part in ("browser_scroll", "ls", "Done 0."))

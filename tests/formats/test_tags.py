@@ -1,13 +1,13 @@
 """Each format's structural tag, compiled by xgrammar."""
 
 import json
+import re
 from functools import cache
 
 import pytest
 import xgrammar
 
 from masking import Choice, ToolMask
-from masking.formats.read_turn import without_thought
 from tests.formats.support import OWN, exchange, tokenizer_for
 from tests.support import ASK, TOOLS, tool
 
@@ -79,8 +79,10 @@ def written(name, *calls):
     history = [*ASK, *exchange(*((f"call0000{n}", *call) for n, call in enumerate(calls)))]
     text = tokenizer_for(name).decode(mask.prompt(history, "auto")["input_ids"][0])
     turn = text.rpartition(ASK[0]["content"])[2].partition(mask.format.after_user.header)[2]
-    turn = without_thought(mask.format, turn.partition("Done 0.")[0])
-    return turn.rpartition(mask.format.end_of_calls)[0]
+    turn, form = turn.partition("Done 0.")[0], mask.format
+    thought = rf"\s*(?:{re.escape(form.think_open)})?\s*{re.escape(form.think_close)}"
+    turn = re.sub(rf"\A(?:{re.escape(form.after_user.empty_think) or '(?!)'}|{thought})", "", turn)
+    return turn.rpartition(form.end_of_calls)[0]
 
 
 def judge(name, choice, mask=None):

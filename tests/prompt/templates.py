@@ -4,10 +4,9 @@ import copy
 
 import pytest
 
-from masking.formats.template import hermes_source, own_source
-from masking.prompt.chat import Chat
-from masking.tools.definitions import as_tools
+from masking import ToolMask
 from tests import support
+from tests.support import HERMES_SOURCE
 
 FOLDER = support.DATA / "chat_templates"
 HERMES_3 = FOLDER / "NousResearch-Hermes-3-Llama-3.1-8B-tool_use.jinja"
@@ -31,12 +30,12 @@ class Setup:
         self.kind, self.template = kind, template
         self.tokenizer = support.tokenizer(kind)
 
-    def chat(self, tools=support.TOOLS):
-        return Chat(self.tokenizer, as_tools(tools), self.template)
+    def mask(self, tools=support.TOOLS):
+        return ToolMask(self.tokenizer, tools, template=self.template)
 
     def reference(self, messages, tools=support.TOOLS, **keywords):
         if self.template is None:
-            source = own_source(self.tokenizer) if self.kind == "granite" else hermes_source()
+            source = self.tokenizer.chat_template if self.kind == "granite" else HERMES_SOURCE
         else:
             source = self.template if isinstance(self.template, str) else self.template.read_text()
         return self.tokenizer.apply_chat_template(

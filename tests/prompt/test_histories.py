@@ -329,4 +329,4 @@ def test_a_new_call_never_gets_an_id_that_its_history_has(way):
     twice = {"num_return_sequences": 2, "do_sample": True, "top_k": 1}
     (taken,) = new_ids("any")
     (second,) = new_ids(taken)
-    assert second != taken
+    assert second == f"{taken}_2"

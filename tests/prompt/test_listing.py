@@ -2,12 +2,11 @@ import json
 
 import pytest
 
-from masking.errors import MaskingError
-from masking.formats.template import Template, hermes_source
-from masking.tools.files import load_tools
+from masking import MaskingError, load_tools
 from tests import support
+from tests.drive import prompt_ids
 from tests.prompt.templates import HERMES_3, Setup
-from tests.support import ASK, DATA, needs_data, tool
+from tests.support import ASK, DATA, HERMES_SOURCE, needs_data, tool
 
 AWKWARD = {
     "a list of types": {"x": {"type": ["string", "null"], "maxLength": 7771}},
@@ -20,14 +19,14 @@ AWKWARD = {
 
 
 def text_of(setup, tools):
-    return setup.tokenizer.decode(setup.chat(tools).encode(ASK))
+    return setup.tokenizer.decode(prompt_ids(setup.mask(tools), ASK))
 
 
 @needs_data
 def test_every_real_tool_is_listed_once_and_in_order(setup):
     files = sorted((DATA / "catalogs").glob("*.json"))
     tools = [t for path in files for t in load_tools(path, prefix=f"{path.stem}_")]
-    text = setup.chat(tools)._listing.render(ASK, {})
+    text = text_of(setup, tools)
     places = [text.index(f'{t.name}", "description"') for t in tools]
     assert len(tools) == 405
     assert places == sorted(places)
@@ -59,13 +58,13 @@ def test_a_schema_that_the_template_cannot_take_at_all_moves_to_the_description(
     )
     odd = tool("a", {"odd": {"type": "string"}})
     shown = json.dumps("Runs a. Arguments: " + json.dumps(odd["function"]["parameters"]))
-    assert shown in text_of(Setup("bytes", picky + hermes_source()), [odd])
+    assert shown in text_of(Setup("bytes", picky + HERMES_SOURCE), [odd])
 
 
 def test_a_tool_that_the_template_refuses_is_named():
     picky = "{% for t in tools if 'rm' in t.function.name %}{{ 1 / 0 }}{% endfor %}"
     with pytest.raises(MaskingError, match="Tool 'rm' can't be listed"):
-        text_of(Setup("bytes", picky + hermes_source()), [tool("rm"), tool("ls")])
+        text_of(Setup("bytes", picky + HERMES_SOURCE), [tool("rm"), tool("ls")])
 
 
 @pytest.mark.parametrize(
@@ -79,31 +78,31 @@ def test_a_tool_that_the_template_refuses_is_named():
     ],
 )
 def test_other_ways_to_list_tools_give_the_same_ids_as_transformers(old, new):
-    setup = Setup("bytes", hermes_source().replace(old, new))
-    assert setup.chat().encode(ASK) == setup.reference(ASK)
+    setup = Setup("bytes", HERMES_SOURCE.replace(old, new))
+    assert prompt_ids(setup.mask(), ASK) == setup.reference(ASK)
 
 
 @pytest.mark.parametrize("variables", [{"wide": 2}, {"hide": True}])
 def test_variables_can_change_the_list(variables):
-    source = hermes_source().replace("(tool | tojson)", "(tool | tojson(indent=wide or none))")
+    source = HERMES_SOURCE.replace("(tool | tojson)", "(tool | tojson(indent=wide or none))")
     setup = Setup("bytes", source.replace("{% if tools %}", "{% if tools and not hide %}"))
-    chat = setup.chat()
-    assert chat.encode(ASK) == setup.reference(ASK)
-    assert chat.encode(ASK, variables) == setup.reference(ASK, **variables) != setup.reference(ASK)
+    mask = setup.mask()
+    assert prompt_ids(mask, ASK) == setup.reference(ASK)
+    assert (
+        prompt_ids(mask, ASK, variables)
+        == setup.reference(ASK, **variables)
+        != setup.reference(ASK)
+    )
 
 
-def test_the_template_sees_each_tool_once_and_never_many_at_a_time(monkeypatch):
-    chat = Setup("granite").chat([support.tool(f"t{i}") for i in range(1000)])
-    seen, render = [], Template.render
-
-    def spy(self, messages, tools, **extra):
-        seen.append(len(tools))
-        return render(self, messages, tools, **extra)
-
-    monkeypatch.setattr(Template, "render", spy)
-    chat.encode(ASK)
+def test_the_template_sees_each_tool_once_and_never_many_at_a_time():
+    source = "{{ saw(tools | length) if saw }}" + support.tokenizer("granite").chat_template
+    mask = Setup("granite", source).mask([support.tool(f"t{i}") for i in range(1000)])
+    seen = []
+    spy = {"saw": lambda count: seen.append(count) or ""}
+    prompt_ids(mask, ASK, spy)
     assert max(seen) < 40
     assert 1000 <= sum(seen) < 1100
     seen.clear()
-    chat.encode([{"role": "system", "content": "Another."}, *ASK])
+    prompt_ids(mask, [{"role": "system", "content": "Another."}, *ASK], spy)
     assert seen == [2]

@@ -1,13 +1,18 @@
 import copy
 import json
+import re
+from functools import cache
 
 import pytest
 from pydantic import BaseModel
 
-from masking.errors import MaskingError
-from masking.prompt.messages import normalise
+from masking import MaskingError, ToolMask
+from tests import support
+from tests.drive import (
+    prompt_ids,
+)
 from tests.prompt.templates import calls, says
-from tests.support import lines_run
+from tests.support import ASK, lines_run
 
 TEXT = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -18,6 +23,15 @@ RECORDS = [
     {"type": "video", "title": "Cats", "url": "a.example"},
     {"type": "text", "text": "Hi", "author": "b"},
 ]
+
+
+@cache
+def mask():
+    return ToolMask(support.tokenizer("bytes"), support.TOOLS)
+
+
+def prompt(messages):
+    return support.tokenizer("bytes").decode(prompt_ids(mask(), messages))
 
 
 class SdkMessage(BaseModel):
@@ -53,7 +67,9 @@ class SdkMessage(BaseModel):
 )
 def test_a_message_is_normalised_and_left_as_it_was(given, expected):
     before = copy.deepcopy(given)
-    assert normalise([given]) == [expected]
+    text = prompt([given, *ASK])
+    assert text == prompt([expected, *ASK])
+    assert f"\n{expected['content']}" in text
     assert given == before
 
 
@@ -75,7 +91,7 @@ def test_a_message_is_normalised_and_left_as_it_was(given, expected):
 )
 def test_a_bad_message_is_refused(messages, cause):
     with pytest.raises(MaskingError, match=cause):
-        normalise(messages)
+        prompt(messages)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +106,9 @@ def test_a_bad_message_is_refused(messages, cause):
 def test_a_turn_of_many_calls_is_paired_with_its_results_in_linear_time(turn):
     def work(count):
         ids = [f"call_{n}" for n in range(count)]
-        results = [{"role": "tool", "tool_call_id": id} for id in reversed(ids)]
+        results = [{"role": "tool", "tool_call_id": id, "content": id} for id in reversed(ids)]
         messages = [*turn([{"id": id, "name": "a"} for id in ids]), *results]
-        assert [result["tool_call_id"] for result in normalise(messages)[1:]] == ids
-        return lines_run(normalise, messages)
+        assert re.findall(r"call_\d+", prompt(messages)) == ids
+        return lines_run(prompt, messages)
 
     assert work(400) < 4.1 * work(100)
