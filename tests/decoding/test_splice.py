@@ -48,7 +48,7 @@ def added(turn, number, last, last_number):
 )
 @pytest.mark.parametrize("store", [False, True])
 def test_any_run_of_changes_forks_and_compactions_gives_the_fresh_logits(
-    kind, layers, sound, store, tmp_path, longest=220
+    kind, layers, sound, store, tmp_path
 ):
     """With one layer, keys and values don't depend on the head, so the splice has to be exact."""
     model, dice = build(kind, num_hidden_layers=layers), random.Random(store)
@@ -72,7 +72,7 @@ def test_any_run_of_changes_forks_and_compactions_gives_the_fresh_logits(
         else:
             conversation.compact(keep=dice.randrange(2))
         expected = cold(conversation, model, choice, mask)
-        turn = step(conversation, choice, words(number, dice.choice([5, 5, 5, longest])))
+        turn = step(conversation, choice, words(number, dice.choice([5, 5, 5, 220])))
         assert same(turn, expected), (number, action)
         spliced += turn.usage.spliced
         runs.append((conversation, choice))

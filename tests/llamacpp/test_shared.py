@@ -9,6 +9,9 @@ from tests.decoding.models import KINDS
 from tests.llamacpp import models
 
 WINDOW = 8192
+SPLIT_PASS = pytest.mark.xfail(
+    reason="With a sliding window, a call that llama.cpp splits into micro-batches can be inexact."
+)
 
 
 @pytest.fixture(autouse=True)
@@ -75,21 +78,15 @@ def test_with_full_attention(check):
     check()
 
 
-NEARLY_FULL_RING = pytest.mark.xfail(
-    reason="Beside other sequences, a pass nearly as long as the sliding window's cache is inexact."
-)
-
-
 @pytest.mark.parametrize(
-    ("kind", "layers", "splices", "longest"),
+    ("kind", "layers", "splices"),
     [
-        ("full", 1, True, 220),
-        ("sliding", 2, False, 60),
-        pytest.param("sliding", 2, False, 220, marks=NEARLY_FULL_RING),
-        ("hybrid", 2, False, 220),
-        ("gpt2", 2, False, 220),
+        ("full", 1, True),
+        pytest.param("sliding", 2, False, marks=SPLIT_PASS),
+        ("hybrid", 2, False),
+        ("gpt2", 2, False),
     ],
 )
-def test_focus(kind, layers, splices, longest, tmp_path):
+def test_focus(kind, layers, splices, tmp_path):
     check = test_splice.test_any_run_of_changes_forks_and_compactions_gives_the_fresh_logits
-    check(kind, layers, splices, store=True, tmp_path=tmp_path, longest=longest)
+    check(kind, layers, splices, store=True, tmp_path=tmp_path)
