@@ -59,7 +59,7 @@ def _read_json(path: str) -> Any:
         raise MaskingError(f"{path} nests too deeply to be read. Flatten its schemas.") from None
     except (ValueError, RuntimeError) as error:
         raise MaskingError(f"Can't read {path!r}: {error}.") from None
-    return values if values[1:] else values[0]
+    return values[0] if len(values) == 1 else values
 
 
 def _values(text: str, path: str) -> Iterator[Any]:
@@ -76,6 +76,6 @@ def _values(text: str, path: str) -> Iterator[Any]:
         return made
 
     decoder, end = json.JSONDecoder(object_pairs_hook=make_object), 0
-    while (start := _NOT_SPACE.search(text, end)) or not end:
-        value, end = decoder.raw_decode(text, start.start() if start else 0)
+    while start := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
         yield value

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import sqlite3
+from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from mcp import types
 from pydantic import BaseModel
 
 from masking import MaskingError
-from masking.prompt.results import render
 from tests.agent.support import OPEN, SCROLL, act, results, scripted
+from tests.prompt.templates import calls, says
 
 
 class Colour(enum.Enum):
@@ -48,6 +49,19 @@ class Slotted:
 class Stock(NamedTuple):
     sold: int
     left: int
+
+
+@cache
+def waiting():
+    return scripted("", messages=[says("user", "Go"), calls({"url": "a"})], ask=None)
+
+
+def shown(result):
+    """The text that the model gets for a result, and whether it is marked as an error."""
+    conversation = waiting().fork()
+    conversation.observe(conversation.pending[0], result)
+    message = conversation.messages[-1]
+    return message["content"], message.get("is_error", False)
 
 
 def mcp(texts, structured):
@@ -108,7 +122,7 @@ BLOB = types.EmbeddedResource(
     ],
 )
 def test_a_result_becomes_text(result, text):
-    assert render(result)[:2] == (text, False)
+    assert shown(result) == (text, False)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +142,7 @@ def test_a_result_becomes_text(result, text):
     ],
 )
 def test_a_failure_says_what_went_wrong(result, text):
-    assert render(result)[:2] == (text, True)
+    assert shown(result) == (f"Error: {text}", True)
 
 
 @pytest.mark.parametrize("factory", [None, sqlite3.Row])
@@ -136,7 +150,7 @@ def test_a_databases_rows_keep_the_names_of_their_columns(factory):
     database = sqlite3.connect(":memory:")
     database.row_factory = factory
     rows = database.execute("select 1 as id, 2 as id, 9 as stocked")
-    assert render(rows.fetchall() if factory else rows).text == (
+    assert shown(rows.fetchall() if factory else rows)[0] == (
         '[{"id": 1, "id (2)": 2, "stocked": 9}]'
     )
     database.close()
@@ -145,10 +159,10 @@ def test_a_databases_rows_keep_the_names_of_their_columns(factory):
 def test_a_table_of_pandas_is_shown_whole_and_with_its_labels():
     pandas = pytest.importorskip("pandas")
     table = pandas.DataFrame({"city": ["Oslo", "Cork"], "n": [1, 2]})
-    assert render(table).text == '[{"city": "Oslo", "n": 1}, {"city": "Cork", "n": 2}]'
-    assert render(table.set_index("city")).text == render(table).text
-    assert render(table.set_index("city")["n"]).text == '{"Cork": 2, "Oslo": 1}'
-    assert render(table["n"]).text == "[1, 2]"
+    assert shown(table)[0] == '[{"city": "Oslo", "n": 1}, {"city": "Cork", "n": 2}]'
+    assert shown(table.set_index("city"))[0] == shown(table)[0]
+    assert shown(table.set_index("city")["n"])[0] == '{"Cork": 2, "Oslo": 1}'
+    assert shown(table["n"])[0] == "[1, 2]"
 
 
 def varied(steps, seed, **options):
@@ -167,8 +181,8 @@ def test_variation_is_off_by_default_and_otherwise_follows_its_seed():
 
 def test_every_template_has_its_turn_in_each_round():
     templates = ["a {{ result }}", "b {{ result }}", "c {{ result }}"]
-    shown = results(varied(8, 0, variation_templates=templates))
-    assert sorted(shown[2:5]) == sorted(shown[5:8]) == ["a same", "b same", "c same"]
+    worded = results(varied(8, 0, variation_templates=templates))
+    assert sorted(worded[2:5]) == sorted(worded[5:8]) == ["a same", "b same", "c same"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from tests.agent.support import (
     RUN,
     SCROLL,
     act,
+    following,
+    mask_for,
     plain_mask,
     results,
     scripted,
@@ -27,8 +29,10 @@ from tests.support import TOOLS, tiny_model
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def load(path, like, **options):
-    return Conversation.load(path, like._model, options.pop("mask", like._mask), **options)
+def load(path, *turns, mask=None, **options):
+    """The saved conversation, with a new model that writes these turns."""
+    mask = mask or plain_mask()
+    return Conversation.load(path, following(*turns or [OPEN], mask=mask), mask, **options)
 
 
 @pytest.fixture
@@ -50,8 +54,9 @@ def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
         {"work": Choice.auto(deny="shell_kill", max_calls=2, narrow=narrow), "report": "none"},
         on_error={"work": "report"},
     )
+    turns = "On it.", SCROLL, SCROLL, f"{OPEN}\n{RUN}", "Failed."
     original = scripted(
-        *("On it.", SCROLL, SCROLL, f"{OPEN}\n{RUN}", "Failed."),
+        *turns,
         system="Be brief.",
         policy=Policy.reply_first(work),
         workspace=Workspace(tmp_path / "files", limit=500, recite_every=2),
@@ -65,7 +70,7 @@ def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
     original.compact()
     original.observe(original.step().calls[1], OSError("no"))
     original.save(path)
-    loaded = load(path, original)
+    loaded = load(path, *turns, mask=mask_for(original.workspace))
     assert snapshot(loaded) == snapshot(original)
     assert (loaded.key, loaded.room) == (original.key, original.room)
     loaded.save(again := tmp_path / "again.json")
@@ -105,7 +110,7 @@ def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_ord
     original = scripted("Hi", messages=history, workspace=path.parent / "files")
     original.save(path)
     tools = [*original.workspace.tools, *TOOLS]
-    loaded = load(path, original, mask=ToolMask(support.tokenizer("bytes"), tools))
+    loaded = load(path, mask=ToolMask(support.tokenizer("bytes"), tools))
     assert loaded.compact(keep=0).swapped == original.compact(keep=0).swapped == 1
     assert loaded.ids == original.ids
 
@@ -113,7 +118,7 @@ def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_ord
 def test_the_guard_holds_for_every_step_and_is_saved(path):
     original = scripted(RUN, policy=Choice.specified("browser_*", max_calls=1), max_masked_mass=0.5)
     original.save(path)
-    for conversation in load(path, original), original.fork(), original:
+    for conversation in load(path, RUN), original.fork(), original:
         assert [made.reason for made in conversation.step().rejected] == ["substitution"]
     assert original.step(Choice.specified("browser_close", max_calls=1), max_masked_mass=None).calls
 
@@ -122,35 +127,35 @@ def test_a_policys_function_has_to_be_given_again(path):
     original = scripted(OPEN, policy=lambda _: "required")
     original.save(path)
     with pytest.raises(MaskingError, match="Pass policy="):
-        load(path, original).step()
-    assert load(path, original).step("auto").calls
-    assert load(path, original, policy=lambda _: "required").step().calls
+        load(path).step()
+    assert load(path).step("auto").calls
+    assert load(path, policy=lambda _: "required").step().calls
 
 
 def test_another_policy_must_have_the_saved_state(path, simple):
-    assert load(path, simple, policy=Policy({"rest": "none"})).state == "rest"
+    assert load(path, policy=Policy({"rest": "none"})).state == "rest"
     scripted(OPEN, policy=Policy.reply_first()).save(path)
     with pytest.raises(MaskingError, match="state 'reply, then work'"):
-        load(path, simple, policy=Policy({"work": "none"}))
+        load(path, policy=Policy({"work": "none"}))
 
 
 def test_a_workspace_beside_the_file_moves_with_it(tmp_path):
     original = scripted(OPEN, workspace=Workspace(tmp_path / "a" / "files", limit=123))
     original.save(tmp_path / "a" / "run.json")
     shutil.move(tmp_path / "a", tmp_path / "b")
-    path = tmp_path / "b" / "run.json"
-    assert load(path, original).workspace.root == tmp_path / "b" / "files"
+    path, mask = tmp_path / "b" / "run.json", mask_for(tmp_path / "b" / "files")
+    assert load(path, mask=mask).workspace.root == tmp_path / "b" / "files"
     shutil.move(tmp_path / "b" / "files", tmp_path / "c")
     with pytest.raises(MaskingError, match="Pass workspace="):
-        load(path, original)
-    assert load(path, original, workspace=tmp_path / "c").workspace.limit == 123
+        load(path, mask=mask)
+    assert load(path, mask=mask, workspace=tmp_path / "c").workspace.limit == 123
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_reformatted_still_opens(path, simple, encoding):
     text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True, ensure_ascii=False)
     path.write_text(text, encoding=encoding, newline="\r\n")
-    assert snapshot(load(path, simple)) == snapshot(simple)
+    assert snapshot(load(path)) == snapshot(simple)
 
 
 def resealed(data, **changes):
@@ -178,12 +183,12 @@ def resealed(data, **changes):
 def test_a_damaged_file_is_refused(path, simple, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(MaskingError, match=f"run.json.*{message}"):
-        load(path, simple)
+        load(path)
 
 
 def test_a_bad_path_is_a_clear_error(tmp_path, simple):
     with pytest.raises(MaskingError, match="Can't read"):
-        load(tmp_path / "nothing.json", simple)
+        load(tmp_path / "nothing.json")
     with pytest.raises(MaskingError, match="Can't save"):
         simple.save(tmp_path)
     with pytest.raises(MaskingError, match="file's path"):
@@ -191,7 +196,7 @@ def test_a_bad_path_is_a_clear_error(tmp_path, simple):
     with pytest.raises(MaskingError, match="file's path"):
         simple.save("a\0b")
     with pytest.raises(MaskingError, match="model comes first"):
-        Conversation.load(tmp_path / "run.json", simple._mask, simple._model)
+        Conversation.load(tmp_path / "run.json", plain_mask(), following(OPEN))
 
 
 @pytest.mark.parametrize("focus", [False, True])
@@ -213,7 +218,7 @@ def test_with_another_catalog_it_warns_and_goes_on_as_after_use(path, tools, mes
     history = original.ids[json.loads(path.read_text())["parts"][0]["end"] :]
     mask = ToolMask(tokenizer, tools, focus=focus)
     with pytest.warns(UserWarning, match=f"run.json was saved with other tools: .*{message}") as w:
-        loaded = load(path, original, mask=mask)
+        loaded = load(path, mask=mask)
     assert w[0].filename == __file__
     original.use(mask)
     assert snapshot(loaded) == snapshot(original) and loaded.ids[-len(history) :] == history
@@ -221,7 +226,7 @@ def test_with_another_catalog_it_warns_and_goes_on_as_after_use(path, tools, mes
     loaded.observe(loaded.pending[0], "Opened.")
     loaded.save(path)
     with warnings.catch_warnings(action="error"):
-        assert load(path, original, mask=mask).ids == loaded.ids
+        assert load(path, mask=mask).ids == loaded.ids
 
 
 def test_a_policy_that_needs_a_missing_tool_has_to_be_replaced(path):
@@ -230,13 +235,13 @@ def test_a_policy_that_needs_a_missing_tool_has_to_be_replaced(path):
     mask = ToolMask(support.tokenizer("bytes"), TOOLS[1:])
     with pytest.warns(UserWarning, match="'browser_open' is missing"):
         with pytest.raises(MaskingError, match=r"policy's state 'work'.*'browser_open'"):
-            load(path, original, mask=mask)
-        assert load(path, original, mask=mask, policy="auto").messages == original.messages
+            load(path, mask=mask)
+        assert load(path, mask=mask, policy="auto").messages == original.messages
 
 
 def test_another_tokenizer_is_refused(path, simple):
     with pytest.raises(MaskingError, match="another tokenizer"):
-        load(path, simple, mask=plain_mask("sentencepiece"))
+        Conversation.load(path, following(OPEN), plain_mask("sentencepiece"))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -251,7 +256,7 @@ def test_a_process_killed_during_save_leaves_the_previous_file(path, simple):
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert snapshot(load(path, simple)) == before
+    assert snapshot(load(path)) == before
 
 
 def test_saving_again_keeps_the_files_permissions_and_leaves_nothing_behind(path, simple):
@@ -264,7 +269,7 @@ def test_saving_again_keeps_the_files_permissions_and_leaves_nothing_behind(path
 def test_an_answers_schema_is_saved_and_a_pydantic_model_is_asked_for(path):
     conversation = scripted("7", policy=Choice.none(answer={"type": "integer"}))
     conversation.save(path)
-    assert load(path, conversation).step().answer == 7
+    assert load(path, "7").step().answer == 7
     scripted("7", policy=Choice.none(answer=RootModel[int])).save(path)
     with pytest.raises(MaskingError, match=r"pydantic model.*policy="):
-        load(path, conversation).step()
+        load(path, "7").step()

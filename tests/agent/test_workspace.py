@@ -8,10 +8,21 @@ import pytest
 
 from masking import Choice, Conversation, MaskingError, ToolMask, Workspace
 from tests import support
-from tests.agent.support import OPEN, RUN, SCROLL, act, plain_mask, results, scripted, text_of
+from tests.agent.support import (
+    OPEN,
+    RUN,
+    SCROLL,
+    act,
+    mask_for,
+    plain_mask,
+    results,
+    scripted,
+    text_of,
+)
 from tests.prompt.templates import calls, says
 from tests.support import call
 
+HEADER = "\n<|im_start|>assistant\n"
 PAGE = "".join(f"line {n}: café\r\n" for n in range(30))
 
 
@@ -186,9 +197,10 @@ def test_compaction_swaps_old_results_and_every_byte_can_be_restored(workspace, 
     assert (compaction.step, compaction.swapped) == (3, 2)
     assert compaction.tokens_before == length > compaction.tokens_after == len(conversation.ids)
     assert "".join(map(chr, conversation.ids)).count("".join(map(chr, turns[0].ids))) == 3
-    assert conversation._mask._vocabulary.decode(
-        conversation._mask._chat.history(conversation.messages)
-    ).decode() == text_of(conversation)
+    prompt = mask_for(workspace).prompt(conversation.messages, "auto", prefill=False)
+    assert (
+        support.tokenizer("bytes").decode(prompt["input_ids"][0]) == text_of(conversation) + HEADER
+    )
     assert conversation.compact() is None
     assert conversation.compact(keep=0).swapped == 2
 
@@ -209,7 +221,7 @@ def test_a_call_id_does_not_repeat_when_compaction_brings_back_a_length(workspac
     act(conversation, PAGE)
     first = act(conversation, max_new_tokens=limit)
     (earlier,) = first.calls + first.rejected
-    header = conversation._mask._chat.header("user")
+    header = support.tokenizer("bytes").encode(HEADER)
     length = int(earlier.id.split("_")[1]) - len(header)
     conversation.compact()
     probe = conversation.fork()
@@ -286,7 +298,7 @@ def test_a_result_with_a_character_that_has_no_token_can_be_compacted(workspace)
 
 
 def test_what_a_killed_write_leaves_is_no_file_of_the_workspace(workspace, monkeypatch):
-    monkeypatch.setattr(os, "replace", os.link)  # These two leave the draft, as a kill would.
+    monkeypatch.setattr(os, "replace", os.link)  # These two leave what a kill would.
     monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)
     workspace.file_write("notes.md", "draft")
     assert len(os.listdir(workspace.root)) == 2

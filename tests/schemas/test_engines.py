@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
-from masking.tools.catalog import effective_schema
 from tests import strategies, support
 from tests.drive import hurried_model, passes, random_walk
 from tests.schemas import wild
@@ -57,13 +56,25 @@ def test_a_walk_ends_under_each_pattern_and_format(keyword, value, engine):
     assert all(mask.parse(random_walk(mask, choice, seed), choice).calls for seed in range(10))
 
 
+def schema_for_a_server(tool, extra_keys):
+    """The JSON Schema of the arguments in the tool's structural tag."""
+    mask = ToolMask(support.tokenizer("bytes"), tool, extra_keys=extra_keys)
+    parts = [mask.structural_tag(Choice.required(max_calls=1))]
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "json_schema":
+            return part["json_schema"]
+        if isinstance(part, dict | list):
+            parts += part.values() if isinstance(part, dict) else part
+    raise AssertionError("the tag has no schema")
+
+
 @pytest.mark.filterwarnings("ignore:.*which its schema forbids")
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_keywords_agrees_with_jsonschema(seed):
     rng, extra_keys = random.Random(seed), seed % 3 > 0
     schema = wild.schema(rng)
     probe, oracle = Argument(schema, extra_keys=extra_keys), strategies.validator(schema)
-    plain = strategies.validator(effective_schema(probe.tool, {}, extra_keys=extra_keys))
+    plain = strategies.validator(schema_for_a_server(probe.tool, extra_keys))
     for value in (wild.value(rng) for _ in range(30)):
         valid = probe.accepts(value)
         assert valid == oracle.is_valid(value) or not (valid or extra_keys), (schema, value)

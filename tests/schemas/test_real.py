@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from benchmarks.conformance import run, suite, systems
 from masking import Choice, ToolMask, load_tools
 from tests import strategies, support
-from tests.drive import passes, random_walk, turn_ids
+from tests.drive import passes, passes_ids, random_walk, turn_ids
 from tests.support import DATA, needs_data
 
 pytestmark = needs_data
@@ -66,11 +66,7 @@ def _passes_valid_arguments(mask, tokenizer, tool):
     def check(data):
         arguments = data.draw(strategies.arguments(tool.parameters))
         prompt, ids = turn_ids(mask, tokenizer, support.call(tool.name, arguments))
-        constraint = mask._bind("required")
-        state = constraint.start
-        for token in ids:
-            assert token in constraint.allowed(state), (tool.name, arguments)
-            state = constraint.step(state, token)
+        assert passes_ids(mask, "required", prompt, ids), (tool.name, arguments)
         assert mask.parse(prompt + ids).calls[0].arguments == arguments
 
     check()

@@ -55,7 +55,7 @@ def test_a_bad_prefix_is_refused(prefix, cause):
     [
         (b'[\n{"name": "a"},\n{"name": "b",}]', "line 3, column .* after tool 'b'"),
         (b'[{"name": "a"', "line 1"),
-        (b"", "line 1, column 1"),
+        (b"", "holds no tools"),
         (b"[]", "holds no tools"),
         (b'{"tools": null}', "not a list of tools"),
         (b'{"mcpServers": {}}', "tool 1 has no 'name'.*mcpServers"),
