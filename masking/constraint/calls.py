@@ -103,7 +103,8 @@ class AllowedTools:
             return reject("invalid_arguments", f"The arguments must be a JSON object, not {kind}.")
         for _, key in repeated.values():
             return reject("invalid_arguments", f"The key {key!r} is given more than once.")
-        if nests_deeper(arguments, _MAX_DEPTH - 1):
+        brackets = body.count(b"{") + body.count(b"[")
+        if brackets > _MAX_DEPTH and nests_deeper(arguments, _MAX_DEPTH - 1):
             return reject("invalid_arguments", f"The arguments nest over {_MAX_DEPTH} levels deep.")
         try:
             problem = catalog.problem(name, arguments, choice.narrow.get(name, {}))

@@ -11,6 +11,7 @@ their limits. Whatever is left out is validated afterwards.
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -24,24 +25,37 @@ Json = dict[str, Any]
 
 _INT64 = 2**63
 _LONGEST_NAME = 256
-_MOST_UNROLLED = 100
+_MOST_COPIES = 100
 _MOST_REPEATS = 128  # xgrammar 0.2.8 fails on more.
 
 
-def plain_schema(root: Node) -> Json:
-    """The schema of the values of `root`."""
+def plain_schema(
+    root: Node, *, sort_key: Callable[[str], str] | None = None, inline: bool = False
+) -> Json:
+    """The schema of the values of `root`.
+
+    Args:
+        sort_key: sorts each object's properties.
+        inline: write no `$ref`. A cycle, or one copy too many, then allows any value.
+    """
     uses = Counter(child for node in reachable(root) if not node.free for child in node.children())
     # A container that is used twice, as the entry to a cycle is, goes into `$defs`.
     shared = [node for node in uses if uses[node] > 1 and node.children() and not node.free]
     names = {node: f"d{i}" for i, node in enumerate(shared)}
+    copies = count()
 
-    def refer(node: Node) -> Json:
-        return {"$ref": f"#/$defs/{names[node]}"} if node in names else define(node)
+    def refer(node: Node, path: tuple[Node, ...]) -> Json:
+        if node not in names:
+            return define(node, path)
+        if not inline:
+            return {"$ref": f"#/$defs/{names[node]}"}
+        return {} if node in path or next(copies) >= _MOST_COPIES else define(node, (*path, node))
 
-    def define(node: Node) -> Json:
-        return {} if node.free else _any_of([write(shape) for shape in node.shapes])
+    def define(node: Node, path: tuple[Node, ...] = ()) -> Json:
+        child = partial(refer, path=path)
+        return {} if node.free else _any_of([write(shape, child) for shape in node.shapes])
 
-    def write(shape: Shape) -> Json:
+    def write(shape: Shape, refer: Callable[[Node], Json]) -> Json:
         match shape:
             case Choices():
                 return {"enum": list(shape.values)}
@@ -54,16 +68,18 @@ def plain_schema(root: Node) -> Json:
                 rest = refer(shape.rest) if shape.high > len(shape.prefix) else False
                 return {"type": "array", **prefix, "items": rest, **_counts(shape, "Items")}
             case Object():
+                keys = sorted(shape.writable, key=sort_key) if sort_key else shape.writable
+                properties = {key: refer(shape.properties[key]) for key in keys}
                 others = [refer(node) for _, node in shape.others]
                 return {
                     "type": "object",
-                    "properties": {key: refer(node) for key, node in shape.writable.items()},
+                    "properties": properties,
                     "required": [key for key in shape.properties if key in shape.required],
                     "additionalProperties": bool(others) and ({} in others or _any_of(others)),
                     **_counts(shape, "Properties"),
                 }
 
-    definitions = {name: define(node) for node, name in names.items()}
+    definitions = {} if inline else {name: define(node) for node, name in names.items()}
     return {**define(root), "$defs": definitions} if definitions else define(root)
 
 
@@ -78,28 +94,6 @@ def branches(schema: Json, definitions: Json) -> list[Json]:
     return [leaf for option in options for leaf in branches(option, definitions)] or [schema]
 
 
-def unrolled(root: Json) -> Json:
-    """A plain schema with each `$ref` inlined. A cycle, or one too many, allows any value."""
-    budget = count(_MOST_UNROLLED, -1)
-
-    def unroll(schema: Json, path: tuple[str, ...]) -> Json:
-        if "$ref" not in schema:
-            return _mapped(schema, lambda inner: unroll(inner, path))
-        name = schema["$ref"].rpartition("/")[2]
-        stop = name in path or next(budget) <= 0
-        return {} if stop else unroll(root["$defs"][name], (*path, name))
-
-    return unroll({key: value for key, value in root.items() if key != "$defs"}, ())
-
-
-def in_order(schema: Json, key: Callable[[str], str]) -> Json:
-    """A plain schema with each object's properties sorted."""
-    schema = _mapped(schema, lambda inner: in_order(inner, key))
-    if properties := schema.get("properties"):
-        schema["properties"] = {name: properties[name] for name in sorted(properties, key=key)}
-    return schema
-
-
 def pattern_without(schema: Json, banned: str) -> str | None:
     """A plain schema's pattern, if it has one that can do without the `banned` characters."""
     if "pattern" not in schema:
@@ -107,19 +101,6 @@ def pattern_without(schema: Json, banned: str) -> str | None:
     others = regular.outside(regular.merged((ord(c), ord(c)) for c in banned))
     language = _within(pattern(schema["pattern"]).language, others)
     return None if language is NOTHING else regular.source(language, _escape) or None
-
-
-def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """A copy of a plain schema, with each schema right inside it changed."""
-    copy = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in ("properties", "$defs"):
-            copy[keyword] = {name: change(inner) for name, inner in value.items()}
-        elif keyword in ("anyOf", "prefixItems"):
-            copy[keyword] = [*map(change, value)]
-        elif isinstance(value, dict):
-            copy[keyword] = change(value)
-    return copy
 
 
 def _any_of(schemas: list[Json]) -> Json:

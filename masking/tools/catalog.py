@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from masking.choice import Choice
 from masking.errors import MaskingError, did_you_mean
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
-from masking.schema.export import plain_schema
 from masking.schema.normal import Normal, normalise
 from masking.schema.shapes import Object, Relaxed
 from masking.tools.repair import repair
@@ -103,11 +102,6 @@ def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
 @lru_cache(maxsize=512)
 def _read(document: str) -> Subschema:
     return read(json.dumps(repair(json.loads(document))))
-
-
-def effective_schema(tool: Tool, narrow: Mapping[str, Any], *, extra_keys: bool) -> dict[str, Any]:
-    """The tool's schema as the mask reads it, merged, closed and narrowed, in plain JSON Schema."""
-    return plain_schema(prepare(tool, narrow, extra_keys).normal.root)
 
 
 @contextmanager

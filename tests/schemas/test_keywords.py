@@ -153,13 +153,13 @@ def test_enforced(name):
 
 @pytest.mark.parametrize("keyword", RELAXED)
 def test_relaxed_is_listed_and_validated_and_the_rest_holds(keyword):
-    schema, valid, slips, masked = RELAXED[keyword]
+    schema, valid, unmasked, masked = RELAXED[keyword]
     probe = Argument(schema)
     assert [(gap.path, gap.keyword) for gap in probe.gaps] == [
         (f"/properties/v/{keyword}", keyword)
     ]
     assert probe.takes(valid) and probe.accepts(valid)
-    assert probe.takes(slips) and not probe.accepts(slips)
+    assert probe.takes(unmasked) and not probe.accepts(unmasked)
     assert not probe.takes(masked)
 
 

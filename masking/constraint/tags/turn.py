@@ -15,11 +15,11 @@ from masking.constraint.tags.parameters import ParameterTags, is_json
 from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
 from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Opening
 from masking.schema import regular
-from masking.schema.export import Json, in_order, unrolled
+from masking.schema.export import Json, plain_schema
 from masking.schema.patterns import pattern
 from masking.schema.regular import ANYTHING, Regular
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Catalog, effective_schema
+from masking.tools.catalog import Catalog, prepare
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _SLOT_PATTERNS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
@@ -64,10 +64,9 @@ class Tags:
             return json.dumps(_ANY_OBJECT)
         catalog, form = self._catalog, self._format
         tool = catalog.tools[catalog.index[name]]
-        schema = effective_schema(tool, json.loads(narrow), extra_keys=catalog.extra_keys)
-        if form.key_order in _ORDERS:
-            schema = in_order(schema, _ORDERS[form.key_order])
-        return json.dumps(schema if is_json(form.notation) else unrolled(schema))
+        root = prepare(tool, json.loads(narrow), catalog.extra_keys).normal.root
+        sort_key, inline = _ORDERS.get(form.key_order), not is_json(form.notation)
+        return json.dumps(plain_schema(root, sort_key=sort_key, inline=inline))
 
     def _think(self, choice: Choice, prefilled: bool) -> Element:
         form, think = self._format, choice.think
