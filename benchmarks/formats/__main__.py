@@ -66,7 +66,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _table(outcomes: list[tuple[str, Outcome]]) -> str:
-    """One row for the models of each family and filling, and then those that aren't supported."""
+    """One row for the models of each family and origin, and then those that aren't supported."""
     rows: dict[tuple[bool, str, str], list[str]] = {}
     for model, (family, origin, problems) in outcomes:
         status = "fails a check" if origin else "refused"

@@ -110,7 +110,7 @@ class CompiledCatalog:
         self.width = max(len(usable) - int(usable[::-1].argmax()), max(ends) + 1)
         self.header = Header(form, vocabulary, self.ends)
         self.segments = segments = Segments(form, vocabulary)
-        self.scanner, self.parse_call = Scanner(form, segments), call_parser(form)
+        self.scanner, self.parse_call = Scanner(segments), call_parser(form)
         self.scanner.check_names(catalog.names)
         self.trie = lru_cache(None)(
             partial(NameTrie, catalog.names, vocabulary, sequel=segments.sequel)
@@ -120,9 +120,7 @@ class CompiledCatalog:
             engine, vocabulary, segments.delimiters, key_order, catalog.extra_keys, form
         )
         self.bind = lru_cache(_MAX_CHOICES)(partial(Constraint, self))
-        self.envelope = lru_cache(None)(
-            partial(Envelope, vocabulary, form, segments, self.scanner, self.ends)
-        )
+        self.envelope = lru_cache(None)(partial(Envelope, segments, self.scanner, self.ends))
         self.union = lru_cache(4 * _MAX_CHOICES)(TokenSet.union)
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
         # Narrowed grammars are new at every step, and mustn't push the others out.
@@ -318,8 +316,8 @@ class Constraint:
     @cached_property
     def _scanner(self) -> Scanner:
         """Beside an answer in a schema, only the allowed names can start a call."""
-        form, segments = self.compiled.format, self.compiled.segments
-        return Scanner(form, segments, self.names) if self._answer else self.compiled.scanner
+        compiled = self.compiled
+        return Scanner(compiled.segments, self.names) if self._answer else compiled.scanner
 
     @cached_property
     def _answer_graph(self) -> ArgumentGraph:

@@ -286,14 +286,14 @@ class _NamedCallParser(CallParser):
         if self._transcriber is None and self._at.phase is Phase.HEAD:
             data = self._at.held + data
             found = first_match(self._heads, data)
-            if found is None or found.which < 0:
-                self._at = SyntaxState(
-                    Phase.BROKEN if found else Phase.HEAD, data[1:] if found else data
-                )
+            if found is None:
+                self._at, data = SyntaxState(Phase.HEAD, data), b""
+            elif found.which < 0:
+                self._at, data = SyntaxState(Phase.BROKEN, data[1:]), b""
             else:
                 self._begin(found.which, data[: found.length])
                 events.append(CallStart(self.id, self._name))
-            data = data[found.length :] if self._transcriber and found else b""
+                data = data[found.length :]
         if self._transcriber:
             self._at, written = self._transcriber.read(self._at, data)
             self._json += written
@@ -324,16 +324,11 @@ class _NamedCallParser(CallParser):
             closing = [text.removesuffix(form.closer).rstrip() or text for text in closing]
         delimiters = Delimiters(after_name + before_key, closing[0], (), closing[1]).named(name)
         root = self._tools.root(name)
-        self._at, self._transcriber = (
-            SyntaxState(),
-            Transcriber(form, delimiters, root, eager=False),
-        )
+        transcriber = partial(Transcriber, form, delimiters, eager=False)
+        self._at, self._transcriber = SyntaxState(), transcriber(root)
         if is_untyped(form) and len(root.shapes) > 1:
             # One argument may decide another's type, so each branch gets to read them all.
-            branches = (Node([shape]) for shape in root.shapes)
-            self._per_branch = [
-                Transcriber(form, delimiters, each, eager=False) for each in branches
-            ]
+            self._per_branch = [transcriber(Node([shape])) for shape in root.shapes]
 
     def _look_for_end(self) -> None:
         """A call that has left its format is over at the next closer or opener."""

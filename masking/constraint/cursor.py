@@ -97,10 +97,8 @@ class Cursor(NamedTuple):
                 start = end + 1
         text, past = cursor.text + data[start:], cursor.past
         if cursor.in_value_string and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end():
-            past, text = (
-                _extend(past, whole[0], grammar.at(cursor.path).lengths),
-                text[whole.end() :],
-            )
+            past = _extend(past, whole[0], grammar.at(cursor.path).lengths)
+            text = text[whole.end() :]
         number = None if cursor.quoted else _MANTISSA.fullmatch(text)
         if number and grammar.at(cursor.path).any_digits:
             text = number[1] + number[2].translate(_HIDE_DIGITS)

@@ -12,7 +12,6 @@ from masking.constraint.scanner import Region, Scan, Scanner
 from masking.constraint.segments import Route, Segments
 from masking.constraint.tokens import TokenSet, token_tables
 from masking.formats.call_format import SLOT, SLOT_VALUES, CallFormat, SlotValue
-from masking.tokenizer.vocabulary import Vocabulary
 
 
 class EnvelopeNode:
@@ -210,8 +209,6 @@ class Envelope:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
-        form: CallFormat,
         segments: Segments,
         scanner: Scanner,
         ends: frozenset[int],
@@ -220,6 +217,7 @@ class Envelope:
         calls: bool,
         think: bool,
     ) -> None:
+        form, vocabulary = segments.format, segments.vocabulary
         self.vocabulary, self.scanner, self.ends = vocabulary, scanner, ends
         self.tables, self.tags = token_tables(vocabulary), frozenset(vocabulary.tags.values())
         self._segments = segments

@@ -65,12 +65,11 @@ class Scanner:
         name_end: the text that ends a `BARE_NAME`, in a format that has no opener.
     """
 
-    def __init__(
-        self, form: CallFormat, segments: Segments, names: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, segments: Segments, names: Sequence[str] | None = None) -> None:
         def marker(text: str) -> bytes:
             return segments.spelled_after("", text.strip()).encode()
 
+        form = segments.format
         text = self._text = Region.TEXT if names is None else Region.VALUE
         self.think_open, self.think_close = marker(form.think_open), marker(form.think_close)
         self.after_answer = marker(form.after_answer)

@@ -62,7 +62,7 @@ class Segments:
                 f"Nothing marks the end of a call in this template, as in {form.sample!r:.80}, so "
                 "it can't be masked. Pass another as template=."
             )
-        self.format, self._spell = form, vocabulary.as_tokenized
+        self.format, self.vocabulary, self._spell = form, vocabulary, vocabulary.as_tokenized
         tags = "".join(f"{re.escape(tag)}|" for tag in sorted(vocabulary.tags, key=len)[::-1])
         self._whole = re.compile(tags + SLOT.pattern)
         self._unit = re.compile(rf"{self._whole.pattern}|[^\W_]+|.", re.DOTALL)

@@ -123,15 +123,11 @@ class Transcriber:
         if notation.escapes != "none":
             self._quotes = {b'"': True, b"'": True} | self._quotes
 
-    def _learn_parameters(
-        self, form: CallFormat, given: Parameters, delimiters: Delimiters
-    ) -> None:
+    def _learn_parameters(self, form: CallFormat, given: Parameters, around: Delimiters) -> None:
         self._learn(given.scalars)
-        self._head = compiled(loosely(delimiters.empty), up_to_word(delimiters.before))
-        self._tail = compiled(
-            loosely(delimiters.after), up_to_word(given.between + given.before_key)
-        )
-        for literal in (given.between, delimiters.after):
+        self._head = compiled(loosely(around.empty), up_to_word(around.before))
+        self._tail = compiled(loosely(around.after), up_to_word(given.between + given.before_key))
+        for literal in (given.between, around.after):
             self._terminators += [text.encode()[:1] for text in (literal, literal.lstrip()) if text]
         others = [given.other, *(literals for _, literals in given.typed)]
         raw = Phase.VALUE if given.scalars.quote else Phase.UNTYPED if self._untyped else Phase.RAW

@@ -71,9 +71,8 @@ class Probe:
 
     def work_around(self, **fields: Any) -> None:
         """From now on, render with these fields of `Workarounds`."""
-        self.template = replace(
-            self.template, workarounds=replace(self.template.workarounds, **fields)
-        )
+        workarounds = replace(self.template.workarounds, **fields)
+        self.template = replace(self.template, workarounds=workarounds)
 
     def after_question(
         self, *messages: Message, tools: Sequence[Any] = (TOOL,), **variables: Any

@@ -324,13 +324,9 @@ def _find_basic_workarounds(probe: Probe) -> None:
 
 def _find_call_workarounds(probe: Probe, format: CallFormat) -> None:
     """Find the workarounds for several calls, text beside calls, and a result without a call."""
-    if (
-        NUMBER in format.before_name + format.after_name
-        and probe.template.workarounds.ids == "given"
-    ):
-        probe.work_around(
-            ids="counted"
-        )  # It finds a result's number by its id, which must be unique.
+    numbered = NUMBER in format.before_name + format.after_name
+    if numbered and probe.template.workarounds.ids == "given":
+        probe.work_around(ids="counted")  # It finds a result's number by its id, so ids are unique.
     one_call = format.between_calls is None
     spoken = probe.attempt(*exchange(CALL, content=REPLY))
     probe.work_around(one_call=one_call, text_apart=REPLY in spoken.partition(OUTPUT)[2])

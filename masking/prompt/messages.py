@@ -81,7 +81,7 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
         try:
             fields = _fields(given)
             new = _messages(fields, is_last=i == len(messages) - 1)
-        except _BadMessage as error:
+        except _Unfit as error:
             raise MaskingError(f"messages[{i}] {error}") from None
         except RecursionError:
             raise MaskingError(f"messages[{i}] is nested too deeply. Pass it as text.") from None
@@ -161,7 +161,7 @@ def _pair(calls: list[Message], results: Sequence[Message], earlier: set[str]) -
     return pairs
 
 
-class _BadMessage(MaskingError):
+class _Unfit(MaskingError):
     """An error in one message. Its text continues a sentence that starts with `messages[i]`."""
 
 
@@ -169,13 +169,13 @@ def _fields(given: object) -> dict[str, Any]:
     """A dict or an SDK's object as a new dict, without its empty fields."""
     fields = given.model_dump() if hasattr(given, "model_dump") else given
     if not isinstance(fields, Mapping):
-        raise _BadMessage(f"is {given!r:.60}. Pass a dict with a 'role' and 'content'.")
+        raise _Unfit(f"is {given!r:.60}. Pass a dict with a 'role' and 'content'.")
     # Pydantic validates an `Iterable` field, as OpenAI's types have, into a one-time iterator.
     lists = {key: list(value) for key, value in fields.items() if isinstance(value, Iterator)}
     if isinstance(given, MutableMapping):
         given.update(lists)  # So that the history still holds them at the next step.
     elif used := [key for key, items in lists.items() if not items]:
-        raise _BadMessage(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
+        raise _Unfit(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
     return {key: value for key, value in {**fields, **lists}.items() if value is not None}
 
 
@@ -193,9 +193,7 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     role = _ROLES.get(named) if isinstance(named, str) else None
     if role is None:
         what = "role" if "role" in fields or named in (None, "message") else "type"
-        raise _BadMessage(
-            f"has the {what} {fields.get(what)!r}. Use system, user, assistant or tool."
-        )
+        raise _Unfit(f"has the {what} {fields.get(what)!r}. Use system, user, assistant or tool.")
     message = {**_from_langchain(fields), "role": role}
     if not is_last:  # A turn that others follow is over, however it began.
         message = {key: value for key, value in message.items() if key not in _PREFILL_KEYS}
@@ -207,7 +205,7 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     body = [message.pop(key) for key in ("content", "parts", "refusal") if key in message]
     calls = message.pop("tool_calls", None) or []
     if not isinstance(calls, list | tuple):
-        raise _BadMessage(f"has tool_calls={calls!r:.60}. Pass a list of calls.")
+        raise _Unfit(f"has tool_calls={calls!r:.60}. Pass a list of calls.")
     calls = [
         _call(call) for call in (*calls, message.pop("function_call", None)) if call is not None
     ]
@@ -222,9 +220,7 @@ def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
     said = [part for part in said if part.get("tool_calls", [None])[0] not in calls]
     _merge(message, *said, {"tool_calls": calls})
     if "tool_calls" in message and role != "assistant":
-        raise _BadMessage(
-            f"has a tool call under the role {named!r}. Give it the role 'assistant'."
-        )
+        raise _Unfit(f"has a tool call under the role {named!r}. Give it the role 'assistant'.")
     return (
         [*results, message]
         if message["content"] or "tool_calls" in message or not results
@@ -256,16 +252,14 @@ def _check_keys(message: Message, is_empty: bool = False) -> None:
             continue
         # An assistant's `audio` is the spoken form of its text.
         if key in _MEDIA_KEYS and (is_empty or key != "audio" or message["role"] != "assistant"):
-            raise _BadMessage(
-                f"has {key!r}, but only text can go in the prompt. Describe it in words."
-            )
+            raise _Unfit(f"has {key!r}, but only text can go in the prompt. Describe it in words.")
         if key in _PREFILL_KEYS:
-            raise _BadMessage(
+            raise _Unfit(
                 f"has {key}={value!r:.20}, but a turn can't be continued: each starts with its "
                 "choice's prefill. Remove the message, and ask for that start in a user's."
             )
         if is_empty and holds_text:
-            raise _BadMessage(f"has {key!r} and no 'content'. Put its text under 'content'.")
+            raise _Unfit(f"has {key!r} and no 'content'. Put its text under 'content'.")
         warnings.warn(
             f"A message has the key {key!r}, which the model sees only if the chat template "
             "writes it. Put what it should read under 'content'.",
@@ -325,7 +319,7 @@ def _part(given: object) -> Message:
             failed = isinstance(response, Mapping) and response.keys() == {"error"}
             return _result(response, _id(result), result.get("name"), failed)
     kind = part.get("type", next(iter(part), None)) if is_record else type(part).__name__
-    raise _BadMessage(
+    raise _Unfit(
         f"has content of type {kind!r}, but only text can go in the prompt. "
         "Remove it, or describe it in words."
     )
@@ -359,7 +353,7 @@ def _result(content: object, call_id: Any, name: Any = None, failed: bool = Fals
         try:
             text, reported, _ = render(content)
         except MaskingError as error:
-            raise _BadMessage(f"has a result that can't be shown. {error}") from None
+            raise _Unfit(f"has a result that can't be shown. {error}") from None
         text, failed = f"Error: {text}" if reported else text, failed or reported
     if failed and not text.lower().startswith("error"):
         text = f"Error: {text}"
@@ -380,13 +374,11 @@ def _call(given: object) -> Message:
             if (arguments := next(values, None)) is None and (
                 lost := sorted(str(key) for key in other if _may_be_arguments(function[key]))
             ):
-                raise _BadMessage(
-                    f"calls {name!r} with {lost[0]!r}. Put the arguments in 'arguments'."
-                )
+                raise _Unfit(f"calls {name!r} with {lost[0]!r}. Put the arguments in 'arguments'.")
             known = {"id": call_id} if (call_id := _id(call)) else {}
             function = {"name": name, "arguments": _arguments(arguments, name)}
             return {**known, "type": "function", "function": function}
-    raise _BadMessage(
+    raise _Unfit(
         f"has a tool call without a name: {given!r:.60}. "
         "Write {'type': 'function', 'function': {'name': ..., 'arguments': {...}}}."
     )
@@ -408,7 +400,7 @@ def _arguments(given: object, name: str) -> dict[str, Any]:
     except (TypeError, ValueError):
         arguments = None
     if not isinstance(arguments, dict):
-        raise _BadMessage(
+        raise _Unfit(
             f"calls {name!r} with the arguments {given!r:.60}. "
             "Pass a dict, or the JSON text of an object."
         )

@@ -103,9 +103,8 @@ class Vocabulary:
         encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
         splits = [encoding.ids for encoding in encodings]
         together = list(chain.from_iterable(splits))
-        if self._renumber.keys().isdisjoint(together) and self._spells(
-            together, "".join(texts).encode()
-        ):
+        data = "".join(texts).encode()
+        if self._renumber.keys().isdisjoint(together) and self._spells(together, data):
             return splits
         return [self._exact(ids, text.encode()) for ids, text in zip(splits, texts, strict=True)]
 

@@ -22,7 +22,7 @@ from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog, prepare
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
-_SLOT_PATTERNS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
+_SLOTS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
 _SLOT = re.compile(f"({ID}|{NUMBER})")
 _ORDERS: dict[str, Callable[[str], str]] = {"sorted": str, "sorted, ignoring case": str.lower}
 
@@ -164,9 +164,7 @@ class Tags:
 
         def literal(text: str, *, last: bool = False) -> Element:
             pieces = _SLOT.split(self._spelled(text, last=last).replace(NAME, name))
-            return sequence(
-                *(parts.regex(_SLOT_PATTERNS[p]) if p in _SLOT_PATTERNS else p for p in pieces)
-            )
+            return sequence(*(parts.regex(_SLOTS[p]) if p in _SLOTS else p for p in pieces))
 
         end = literal(form.after_arguments, last=True)
         if form.parameters is None:
