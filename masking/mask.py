@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from masking.backends.models import Model, as_backend, load_tokenizer
+from masking.backends.models import Model, as_backend, load_tokenizer, runner_of
 from masking.backends.remote.hosted import tool_choice
-from masking.backends.session import Backend, Request, Session
-from masking.choice import Choice, ChoiceLike, as_choice
-from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
-from masking.errors import MaskingError, too_many_tools
+from masking.choice import Choice, ChoiceLike
+from masking.constraint import CompiledCatalog, Ids, parse_turn
+from masking.engine.builder import build_requests, lay_out
+from masking.engine.core import MaskParts, Progress
+from masking.errors import MaskingError
 from masking.formats.call_format import CallFormat
-from masking.prompt.call_ids import call_ids, turn_with_unused_ids, with_unused_ids
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
 from masking.tokenizer.vocabulary import Vocabulary, end_ids
@@ -32,11 +31,11 @@ if TYPE_CHECKING:
     import torch
     from transformers import BatchEncoding, LogitsProcessor, PreTrainedTokenizerBase
 
-    from masking.decoding.trace import Trace
+    from masking.engine.trace import Trace
     from masking.tools.search import Index
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Choices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
+OneOrMoreChoices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
 AnyIds: TypeAlias = "Sequence[int] | torch.Tensor"
 
 
@@ -73,18 +72,15 @@ class ToolMask:
     ) -> None:
         if not isinstance(focus, bool):
             raise MaskingError(f"focus is True or False, not {focus!r:.60}. A choice names tools.")
-        self._focus = focus
-        self._tokenizer = tokenizer
-        self._catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
-        self._chat = Chat(tokenizer, self._catalog.tools, template)
-        form = self._chat.format
+        catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
+        chat = Chat(tokenizer, catalog.tools, template)
+        form = chat.format
         ends = end_ids(tokenizer, (form.end, form.end_of_calls, *form.other_ends), eos_token_id)
-        vocabulary = self._vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
-        self._constraints = CompiledCatalog(
-            self._catalog, vocabulary, form, ends, engine, key_order
-        )
+        vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
+        compiled = CompiledCatalog(catalog, vocabulary, form, ends, engine, key_order)
+        self._parts = MaskParts(tokenizer, chat, compiled, focus)
         self._options: dict[str, Any] = {
-            "template": self._chat.given,
+            "template": chat.given,
             "key_order": key_order,
             "extra_keys": extra_keys,
             "engine": engine,
@@ -106,12 +102,12 @@ class ToolMask:
     @property
     def format(self) -> CallFormat:
         """What was read from the template. It prints as a sample call, and whose template it is."""
-        return self._chat.format
+        return self._parts.chat.format
 
     def prompt(
         self,
         messages: Messages | Sequence[Messages],
-        choice: Choices,
+        choice: OneOrMoreChoices,
         *,
         prefill: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
@@ -119,32 +115,34 @@ class ToolMask:
         """The chat template's rendering, then the prefill. A batch is padded on the left."""
         from masking.backends.transformers.tensors import left_padded
 
-        requests = self._requests(_histories(messages), choice, template_kwargs)
-        rows = [[*one.prompt, *(one.constraint.prefill if prefill else ())] for one in requests]
+        turns = (lay_out(self._parts, *turn, template_kwargs) for turn in _turns(messages, choice))
+        rows = [[*ids, *(constraint.prefill if prefill else ())] for ids, constraint in turns]
         return left_padded(rows, self._pad)
 
     def prefill(self, choice: ChoiceLike) -> str:
         """The prefill as text, for a server that offers nothing else."""
-        return self._vocabulary.decode(self._bind(choice).prefill).decode(errors="ignore")
+        return self._parts.vocabulary.decode(self._parts.bind(choice).prefill).decode(
+            errors="ignore"
+        )
 
-    def processor(self, choice: Choices) -> LogitsProcessor:
+    def processor(self, choice: OneOrMoreChoices) -> LogitsProcessor:
         """A logits processor for `generate`. A list gives one choice per prompt."""
         from masking.backends.transformers.processor import MaskProcessor
 
-        if isinstance(choice, list | tuple):
-            return MaskProcessor([self._bind(one) for one in choice], per_prompt=True)
-        return MaskProcessor([self._bind(choice)])
+        if isinstance(choice, Sequence) and not isinstance(choice, str):
+            return MaskProcessor([self._parts.bind(one) for one in choice], per_prompt=True)
+        return MaskProcessor([self._parts.bind(choice)])
 
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
-        constraint = self._bind(Choice.auto() if choice is None else choice)
+        constraint = self._parts.bind(Choice.auto() if choice is None else choice)
         return parse_turn(constraint, _one_sequence(ids), self._pad)
 
     def generate(
         self,
         model: Model,
         messages: Messages | Sequence[Messages],
-        choice: Choices,
+        choice: OneOrMoreChoices,
         *,
         template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
@@ -154,11 +152,12 @@ class ToolMask:
         It takes `prompt`'s keywords and `max_masked_mass`. The rest mean what they mean to
         transformers. Tokens that the mask forces need no forward pass of their own.
         """
-        histories = _histories(messages)
-        requests = self._requests(histories, choice, template_kwargs)
-        turns = self._session_for(model, requests).generate(requests, **options)
-        used, each = [*map(call_ids, histories)], len(turns) // len(histories)
-        turns = [turn_with_unused_ids(turn, used[n // each]) for n, turn in enumerate(turns)]
+        backend, asked = as_backend(model, cache_bytes=0), _turns(messages, choice)
+        requests = build_requests(
+            backend, self._parts, asked, options, template_kwargs=template_kwargs
+        )
+        last_events = dict(backend.engine().run(requests))
+        turns = [last_events[request] for request in requests]
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
 
     def stream(
@@ -171,25 +170,32 @@ class ToolMask:
         **options: Any,
     ) -> Iterator[Event]:
         """`generate` for one conversation, as events. The last one is the `Turn`."""
-        history = _one_history(messages)
-        request = replace(
-            self._request(history, self._bind(choice), template_kwargs), streamed=True
+        backend, asked = as_backend(model, cache_bytes=0), [(_one_history(messages), choice)]
+        requests = build_requests(
+            backend,
+            self._parts,
+            asked,
+            options,
+            template_kwargs=template_kwargs,
+            streamed=True,
+            single=True,
         )
-        events = self._session_for(model, [request]).stream(request, **options)
-        return with_unused_ids(events, call_ids(history))
+        events = backend.engine().run(requests)
+        return (event for _, event in events if not isinstance(event, Progress))
 
     def allowed(self, ids: AnyIds, choice: ChoiceLike) -> torch.Tensor:
         """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
         from masking.backends.transformers.tensors import allowed
 
-        return allowed(_one_sequence(ids), self._bind(choice))
+        return allowed(_one_sequence(ids), self._parts.bind(choice))
 
     def trace(self, model: Model, ids: AnyIds, choice: ChoiceLike) -> Trace:
         """For each token of the last turn, what the model wanted against what was allowed."""
-        from masking.decoding.trace import trace
+        from masking.engine.trace import trace
 
-        runner = self._backend(model).runner()
-        return trace(runner, _one_sequence(ids).tolist(), self._bind(choice), self._pad)
+        runner = runner_of(backend := as_backend(model, cache_bytes=0))
+        backend.accept(self._parts)
+        return trace(runner, _one_sequence(ids).tolist(), self._parts.bind(choice), self._pad)
 
     def rank(
         self,
@@ -200,11 +206,14 @@ class ToolMask:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[tuple[str, float]]:
         """The allowed tools, best first, with the model's probability of each whole name."""
-        from masking.decoding.rank import rank
+        from masking.engine.rank import rank
 
-        request = self._request(_one_history(messages), self._bind(choice), template_kwargs)
-        self._check_lists(self._session(model, None), [request])
-        return rank(self._backend(model).runner(), request.prompt, request.constraint)
+        runner = runner_of(backend := as_backend(model, cache_bytes=0))
+        asked = [(_one_history(messages), choice)]
+        request, *_ = build_requests(
+            backend, self._parts, asked, {}, template_kwargs=template_kwargs
+        )
+        return rank(runner, request.prompt, request.constraint)
 
     def search(self, text: str, k: int = 8) -> list[str]:
         """The names of the `k` tools whose words best match `text`, best first. No model runs."""
@@ -212,91 +221,62 @@ class ToolMask:
 
     def check(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
-        return self._constraints.gaps()
+        return self._parts.compiled.gaps()
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
-        constraint = self._bind(choice)
+        constraint = self._parts.bind(choice)
         return constraint.compiled.tags.of(constraint.choice, constraint.names)
 
     def tool_choice(self, choice: ChoiceLike) -> str | dict[str, Any]:
         """The choice as OpenAI's `tool_choice`, with its globs resolved."""
-        return tool_choice(self._bind(choice))
+        return tool_choice(self._parts.bind(choice))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **self._options), (self._tokenizer, self._catalog.tools)
+        return partial(type(self), **self._options), (
+            self._parts.tokenizer,
+            self._parts.catalog.tools,
+        )
 
     def __repr__(self) -> str:
-        return f"<ToolMask of {len(self._catalog.tools)} tools>"
+        return f"<ToolMask of {len(self._parts.catalog.tools)} tools>"
 
     @property
     def _pad(self) -> int:
-        pad: int | None = self._tokenizer.pad_token_id
-        return self._constraints.end if pad is None else pad
+        pad: int | None = self._parts.tokenizer.pad_token_id
+        return self._parts.compiled.end if pad is None else pad
 
     @cached_property
     def _index(self) -> Index:
         from masking.tools.search import Index  # bm25s is slow to import.
 
-        return Index(self._catalog.tools)
-
-    def _bind(self, choice: Any) -> Constraint:
-        return self._constraints.bind(as_choice(choice))
-
-    def _backend(self, model: Model) -> Backend:
-        return as_backend(model, self._tokenizer, self._vocabulary)
-
-    def _session(self, model: Model, key: str | None) -> Session:
-        return self._backend(model).session(self._chat, self._vocabulary, key)
-
-    def _session_for(self, model: Model, requests: list[Request]) -> Session:
-        session = self._session(model, None)
-        self._check_lists(session, requests)
-        return session
-
-    def _check_lists(self, session: Session, requests: list[Request]) -> None:
-        """Under focus, refuse a list of tools with which a prompt doesn't fit the window."""
-        window = session.window if self._focus else None
-        for request in requests:
-            names, length = request.constraint.names, len(request.prompt)
-            if window and names and length >= window:
-                head = request.head or len(self._chat.over(names).opening(None))
-                raise too_many_tools(len(names), head, length - head, window)
-
-    def _requests(
-        self,
-        histories: list[list[Message]],
-        choice: Choices,
-        template_kwargs: Mapping[str, Any] | None,
-    ) -> list[Request]:
-        choices = choice if isinstance(choice, list | tuple) else [choice] * len(histories)
-        if len(choices) != len(histories):
-            raise MaskingError(
-                f"There are {len(choices)} choice(s) for {len(histories)} conversation(s). "
-                "Pass one choice for all, or a list with one for each."
-            )
-        pairs = zip(histories, [self._bind(one) for one in choices], strict=True)
-        return [self._request(one, bound, template_kwargs) for one, bound in pairs]
-
-    def _request(
-        self, history: list[Message], bound: Constraint, template_kwargs: Mapping[str, Any] | None
-    ) -> Request:
-        chat = self._chat.over(bound.names) if self._focus else self._chat
-        think = bool(bound.choice.think)
-        prompt = chat.encode(history, template_kwargs, think=think)
-        bound = bound.after(prompt)
-        if not (self._focus and chat.has_head):
-            return Request(prompt, bound)
-        system = history[0]["content"] if history[0]["role"] == "system" else None
-        variables = {**(chat.think_variables if think else {}), **(template_kwargs or {})}
-        head = chat.opening(system, variables)
-        # The system text can also depend on later messages, and then the head is no prefix.
-        is_prefix = head and prompt[: len(head)] == head
-        return Request(prompt, bound, head=len(head) if is_prefix else None)
+        return Index(self._parts.catalog.tools)
 
 
-def _histories(messages: Any) -> list[list[Message]]:
-    return [read_messages(one) for one in (messages if _is_batch(messages) else [messages])]
+def parts_of(mask: ToolMask) -> MaskParts:
+    """The insides of a mask, for the layers that are built on it."""
+    if not isinstance(mask, ToolMask):
+        raise MaskingError(
+            f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
+        )
+    return mask._parts
+
+
+def like(mask: ToolMask, tools: Any, **changes: Any) -> ToolMask:
+    """A mask of these tools, with the tokenizer and the options of another."""
+    return ToolMask(parts_of(mask).tokenizer, tools, **mask._options | changes)
+
+
+def _turns(messages: Any, choice: OneOrMoreChoices) -> list[tuple[list[Message], ChoiceLike]]:
+    """Each conversation of a batch, or the only one, with its choice."""
+    histories = [read_messages(one) for one in (messages if _is_batch(messages) else [messages])]
+    choices: Any = choice if isinstance(choice, list | tuple) else [choice] * len(histories)
+    if len(choices) != len(histories):
+        raise MaskingError(
+            f"There are {len(choices)} choice(s) for {len(histories)} conversation(s). "
+            "Pass one choice for all, or a list with one for each."
+        )
+    return list(zip(histories, choices, strict=True))
 
 
 def _one_history(messages: Any) -> list[Message]:

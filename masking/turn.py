@@ -151,11 +151,3 @@ class CallEnd:
 
 
 Event: TypeAlias = TextDelta | ReasoningDelta | CallStart | ArgumentsDelta | CallEnd | Turn
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A pause in a backend's work, when `done` of the prompt's `total` tokens have been read."""
-
-    done: int
-    total: int

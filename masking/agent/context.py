@@ -16,40 +16,14 @@ from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
 from masking.agent.workspace import require_file_tools
 from masking.constraint import Constraint
+from masking.engine.core import MaskParts
 from masking.errors import MaskingError, did_you_mean
-from masking.mask import ToolMask
-from masking.prompt.chat import Chat
 from masking.prompt.messages import read_messages
 from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
-from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Catalog
 from masking.turn import RejectedCall, ToolCall, Turn
 
 SYSTEM = "system"
 """The breakpoint at the end of the system prompt and the tools."""
-
-
-class MaskParts(NamedTuple):
-    """What a conversation uses of a `ToolMask`."""
-
-    chat: Chat
-    catalog: Catalog
-    vocabulary: Vocabulary
-    focus: bool
-
-    @classmethod
-    def of(cls, mask: ToolMask) -> MaskParts:
-        if not isinstance(mask, ToolMask):
-            raise MaskingError(
-                f"mask must be a ToolMask, not a {type(mask).__name__}. The model comes first."
-            )
-        return cls(mask._chat, mask._catalog, mask._vocabulary, mask._focus)
-
-    def keeps(self, listed: frozenset[str] | None) -> frozenset[str] | None:
-        """What this mask lists of the tools that a conversation has listed so far."""
-        return (
-            frozenset(filter(self.catalog.index.__contains__, listed or ())) if self.focus else None
-        )
 
 
 class Mark(NamedTuple):

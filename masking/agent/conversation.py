@@ -8,29 +8,34 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 from uuid import uuid4
 
 from masking.agent import saved
-from masking.agent.context import SYSTEM, Context, MaskParts
+from masking.agent.context import SYSTEM, Context
 from masking.agent.loop import Outcome, Run, RunEvent
 from masking.agent.observations import Observations, Variation
 from masking.agent.policy import Chooser, Policy, as_policy
 from masking.agent.stats import Compaction, Stats, total
 from masking.agent.window import Window
 from masking.agent.workspace import Folder, Workspace, as_workspace, require_file_tools
-from masking.backends.models import Model
-from masking.backends.session import OutOfRoom, Request
+from masking.backends.models import Model, as_backend
 from masking.choice import ChoiceLike
 from masking.constraint import Constraint
+from masking.engine.builder import WindowFull, build_requests
+from masking.engine.core import Backend, CacheKey, DraftBudget, Pin, Progress
 from masking.errors import MaskingError
 from masking.formats.template import HERMES
-from masking.mask import ToolMask
-from masking.prompt.call_ids import with_unused_ids
+from masking.mask import ToolMask, like, parts_of
 from masking.prompt.transcript import Transcript
 from masking.tools.toolbox import Tools
-from masking.turn import CallEnd, Event, Progress, ToolCall, Turn
+from masking.turn import CallEnd, Event, ToolCall, Turn
+
+# So that a conversation computes little more than its context, drafts that the model refuses have a
+# budget. It starts at this many tokens, and grows with those that are computed and kept.
+_FIRST_DRAFTS = 32
 
 
 class Conversation:
@@ -39,7 +44,7 @@ class Conversation:
     Whatever raises leaves the conversation as it was. Use one from one thread at a time.
 
     Args:
-        model: a transformers model, a `Local` or a `Server`.
+        model: a transformers model, a `Local`, a `LlamaCpp` or a `Server`.
         messages: a history to start from. Calls that it leaves unanswered are `pending`.
         policy: picks the choice when `step` is given none: a `Policy`, a function from the
             conversation to a choice, or one choice. By default, `Choice.auto()`.
@@ -69,7 +74,7 @@ class Conversation:
         template_kwargs: Mapping[str, Any] | None = None,
         max_masked_mass: float | None = None,
     ) -> None:
-        parts = MaskParts.of(mask)
+        parts = parts_of(mask)
         policy = as_policy("auto" if policy is None else policy)
         policy.check(mask)
         workspace = None if workspace is None else as_workspace(workspace)
@@ -80,19 +85,21 @@ class Conversation:
             raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
         if max_masked_mass is not None and not _is_share(max_masked_mass):
             raise MaskingError(f"max_masked_mass must be from 0 to 1, not {max_masked_mass!r:.60}.")
-        self._model, self._mask, self._salt = model, mask, cache_salt
+        self._model, self._salt = model, cache_salt
         self._guard = None if max_masked_mass is None else float(max_masked_mass)
-        self._session = mask._session(model, self._key)
+        self._draft_budget = DraftBudget(_FIRST_DRAFTS)
+        # The cache of the last step, and one that is shared with the forks made since then.
+        self._pin, self._fork_pin = Pin(), Pin()
+        self._forked_at: frozenset[int] = frozenset()  # How many parts the transcript had.
         self._context = Context(
             parts,
             policy,
             Observations(workspace, Variation(variation, variation_templates)),
-            Window(window, compacts=bool(workspace), most=self._session.known_window),
+            Window(window, bool(workspace), _backend(model, parts.focus)),
             system,
             messages,
             template_kwargs,
         )
-        self._keep_marks()
 
     @property
     def ids(self) -> list[int]:
@@ -174,7 +181,7 @@ class Conversation:
         tools: Tools = (),
         *,
         max_steps: int = 50,
-        max_rejections: int | None = None,
+        max_rejections: int | None = 3,
         approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         **options: Any,
@@ -184,6 +191,7 @@ class Conversation:
         Args:
             tools: functions, or `{name: callable}`. The workspace's are there already.
             max_rejections: end after so many turns in a row in which no call could be run.
+                None goes on until `max_steps`.
             approve: is asked before each call runs, and returns True to let it. Anything false
                 refuses it, and so does a string, which the model reads as the reason.
             on_event: gets each event of `stream`, each `Observation` and each `Compaction`.
@@ -198,7 +206,7 @@ class Conversation:
         tools: Tools = (),
         *,
         max_steps: int = 50,
-        max_rejections: int | None = None,
+        max_rejections: int | None = 3,
         approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         concurrent: bool = False,
@@ -220,26 +228,26 @@ class Conversation:
         full for a step. The next step computes the context again from the first swap on.
         """
         self._measure()
-        if compaction := self._context.compact(keep):
-            self._keep_marks()
-        return compaction
+        return self._context.compact(keep)
 
     def use(self, mask: ToolMask) -> None:
         """Go on with another catalog, for the same tokenizer and template. The policy must fit it.
 
         Under focus, the history's cache is kept. Without, the next step computes it all again.
         """
-        parts = MaskParts.of(mask)
+        parts = parts_of(mask)
         self._context.policy.check(mask)
         self._measure()
+        gains_focus = parts.focus and not self._context.mask.focus
         self._context.use(parts)
-        self._mask = mask
-        self._keep_marks()
+        if gains_focus:
+            self._context.window = replace(
+                self._context.window, backend=_backend(self._model, True)
+            )
 
     def mark(self, name: str) -> None:
         """Set a breakpoint here, to `fork` from later."""
         self._context.mark(name)
-        self._session.mark(self.ids, _head(self._context.transcript))
 
     def fork(
         self, at: str | None = None, *, workspace: Workspace | str | os.PathLike[str] | None = None
@@ -262,6 +270,7 @@ class Conversation:
         # soon has the system prompt, so forks from there can spread out.
         if len(context.transcript.parts) == context.marks[SYSTEM].parts:
             key = uuid4().hex
+        self._forked_at |= {len(context.transcript.parts)}
         return copy(self)._take_over(context, key)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -285,13 +294,13 @@ class Conversation:
             policy: in place of the saved one. A policy's functions aren't saved.
             workspace: where the workspace is now, if it has moved.
         """
-        file = saved.SavedFile(path, MaskParts.of(mask))
+        file = saved.SavedFile(path, parts_of(mask))
         if file.needs_our_template:
-            make, arguments = mask.__reduce__()
-            mask = make(*arguments, template=HERMES)
-        file.check_template(MaskParts.of(mask))
+            mask = like(mask, parts_of(mask).catalog.tools, template=HERMES)
+        file.check_template(parts_of(mask))
         conversation = cls(model, mask, cache_salt=cache_salt, **file.settings(policy, workspace))
-        return conversation._restore(file)
+        file.restore(conversation._context)
+        return conversation
 
     def _step(
         self, choice: ChoiceLike | None, streamed: bool, options: dict[str, Any]
@@ -308,39 +317,49 @@ class Conversation:
     def _bind(self, choice: ChoiceLike | None) -> Constraint:
         # The policy chooses first, since its function may change the mask with `use`.
         choice = self._context.policy.choose(self.state, self) if choice is None else choice
-        return self._mask._bind(choice)
+        return self._context.mask.bind(choice)
 
     def _events(
         self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]
     ) -> Generator[Event | Progress, None, None]:
         """Nothing changes until the model's turn is complete, and then all changes at once."""
         window = self._measure()
-        read = self._context.before_step(constraint)
-        prompt, head = read.prompt(), _head(read)
-        reread = read.latest_request() if head else range(0)
-        request = Request(
-            prompt,
-            constraint.after(prompt),
-            window.room_for_turn(len(prompt)),
-            streamed,
-            head,
-            reread,
+        read, backend = self._context.before_step(constraint), window.backend
+        kept = self._forked_at.union(mark.parts for mark in self._context.marks.values())
+        ends = accumulate(len(part.ids) for part in read.parts)
+        key = CacheKey(
+            route=self._key,
+            pin=self._pin,
+            fork_pin=self._fork_pin,
+            checkpoints=tuple(end for parts, end in enumerate(ends, 1) if parts in kept),
         )
-        calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
         try:
-            for event in with_unused_ids(self._session.work(request, **options), read.call_ids):
-                if isinstance(event, CallEnd):
-                    calls[event.call.id] = event.call
-                if isinstance(event, Turn):
-                    if self._context.transcript is not before:
-                        raise MaskingError(
-                            "The conversation changed during this step. Take it again."
-                        )
-                    calls |= {call.id: call for call in event.rejected}
-                    self._context.add_turn(read, event, calls.values(), constraint)
-                yield event
-        except OutOfRoom:
+            (request,) = build_requests(
+                backend,
+                self._context.mask,
+                [(read, constraint.choice)],
+                options,
+                window=window.size and window.size - 1,  # A turn that is cut off is given an end.
+                key=key,
+                draft_budget=self._draft_budget,
+                streamed=streamed,
+                single=True,
+            )
+        except WindowFull:
             raise window.full(read.length) from None
+        calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
+        for _, event in backend.engine(short_steps=True).run([request]):
+            if isinstance(event, CallEnd):
+                calls[event.call.id] = event.call
+            if isinstance(event, Turn):
+                if event.finish == "length" and request.clipped:
+                    raise window.full(read.length)
+                if self._context.transcript is not before:
+                    raise MaskingError("The conversation changed during this step. Take it again.")
+                calls |= {call.id: call for call in event.rejected}
+                self._context.add_turn(read, event, calls.values(), constraint)
+                self._fork_pin, self._forked_at = Pin(), frozenset()
+            yield event
 
     def _step_of_run(
         self, choice: ChoiceLike | None = None, **options: Any
@@ -356,36 +375,23 @@ class Conversation:
     def _compact_if_due(self, transcript: Transcript) -> Iterator[Compaction]:
         self._measure()
         if compaction := self._context.compact_if_due(transcript):
-            self._keep_marks()
             yield compaction
 
     def _measure(self) -> Window:
-        """The window, with the model's own size in it. A server is asked for that once."""
-        self._context.window = replace(self._context.window, most=self._session.window)
+        """The window, once the model's own size is known. A server is asked for that once."""
+        self._context.window.backend.accept(self._context.mask)
         return self._context.window
-
-    def _keep_marks(self) -> None:
-        """Have the cache keep each breakpoint within reach."""
-        for transcript in map(self._context.at_mark, self._context.marks):
-            self._session.mark(transcript.ids(), _head(transcript))
 
     def _take_over(self, context: Context, key: str) -> Conversation:
         """Turn this copy of a conversation into its fork."""
-        self._context, self._key = context, key
-        self._session = self._session.fork(self.ids, key, _head(context.transcript))
-        return self
-
-    def _restore(self, file: saved.SavedFile) -> Conversation:
-        file.restore(self._context)
-        self._keep_marks()
+        self._context, self._key, self._pin = context, key, copy(self._pin)
+        self._draft_budget = DraftBudget(_FIRST_DRAFTS)
         return self
 
 
-def _head(transcript: Transcript) -> int | None:
-    """Under focus, how many ids a backend may swap. With 0, each list gets a cache of its own."""
-    if transcript.listed is None:
-        return None
-    return transcript.head if transcript.chat.has_head else 0
+def _backend(model: Model, focus: bool) -> Backend:
+    """A bare model gets room for the heads that focus swaps. Its history is pinned in any case."""
+    return as_backend(model) if focus else as_backend(model, cache_bytes=0)
 
 
 def _is_share(value: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -16,11 +15,12 @@ from typing import Literal, TypeAlias
 
 from masking.agent.context import Context
 from masking.agent.stats import Compaction
+from masking.engine.core import Progress
 from masking.errors import MaskingError
 from masking.tools.toolbox import Toolbox, Tools
-from masking.turn import Event, Progress, ToolCall, Turn
+from masking.turn import Event, ToolCall, Turn
 
-Reason: TypeAlias = Literal["reply", "final", "max_steps", "rejections"]
+Ending: TypeAlias = Literal["reply", "final", "max_steps", "rejections"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Observation:
 class Outcome:
     """How a run ended."""
 
-    reason: Reason
+    reason: Ending
     turn: Turn | None
     """The last turn, unless the run took no step."""
     steps: int
@@ -51,7 +51,6 @@ Callback: TypeAlias = Callable[[RunEvent], object] | None
 Approver: TypeAlias = Callable[[ToolCall], object] | None
 _Bound: TypeAlias = tuple[ToolCall, Callable[[], object]]
 
-_WORTH_A_WARNING = 3  # Turns in a row in which no call could be run.
 _LEFT_RUNNING = "The run was cancelled while the tool ran. It goes on, but its result is lost."
 
 
@@ -199,17 +198,11 @@ class Run:
         workspace, catalog = self._context.observations.workspace, self._context.mask.catalog
         return Toolbox(self._tools, catalog.tools, workspace.tools if workspace else ())
 
-    def _reason_to_end(self, steps: int, rejections: int) -> Reason | None:
+    def _reason_to_end(self, steps: int, rejections: int) -> Ending | None:
         if self._context.state in self._context.policy.final:
             return "final"
         if rejections == self._max_rejections:
             return "rejections"
-        if self._max_rejections is None and rejections == _WORTH_A_WARNING:
-            warnings.warn(
-                f"The model has made only rejected or refused calls for {rejections} turns, and "
-                "the run goes on until max_steps. Pass max_rejections= to end it sooner.",
-                stacklevel=2,
-            )
         return "max_steps" if steps == self._max_steps else None
 
     def _refusal(self, verdict: object) -> MaskingError | None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.errors import MaskingError, did_you_mean
-from masking.mask import ToolMask
+from masking.mask import ToolMask, parts_of
 from masking.prompt.transcript import CallAndResult, Exchange
 
 Chooser: TypeAlias = Callable[[Any], ChoiceLike]
@@ -107,11 +107,12 @@ class Policy:
         """Raise if the policy doesn't fit the mask's tools. A `Conversation` does this for you."""
         if not isinstance(mask, ToolMask):
             raise MaskingError(f"check takes a ToolMask, not a {type(mask).__name__}.")
-        tools = mask._catalog.names
+        parts = parts_of(mask)
+        tools = parts.catalog.names
         allowed: dict[str, Iterable[str]] = {}
         for name, choice in self.choices.items():
             try:
-                allowed[name] = tools if callable(choice) else mask._bind(choice).names
+                allowed[name] = tools if callable(choice) else parts.bind(choice).names
             except MaskingError as error:
                 raise MaskingError(f"In the policy's state {name!r}: {error}") from None
         for source, trigger, _, pattern in self.transitions():

@@ -19,11 +19,12 @@ from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter, ValidationError
 
-from masking.agent.context import SYSTEM, Context, Mark, MaskParts
+from masking.agent.context import SYSTEM, Context, Mark
 from masking.agent.policy import Chooser, Policy, Transition, Trigger
 from masking.agent.stats import Compaction, Tokens, Way
 from masking.agent.workspace import Workspace, write_atomically
 from masking.choice import Choice, ChoiceLike, Mode
+from masking.engine.core import MaskParts
 from masking.errors import MaskingError
 from masking.prompt.transcript import CallAndResult, Entry, Part, Role
 from masking.tokenizer.vocabulary import Vocabulary

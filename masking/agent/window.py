@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from masking.engine.builder import window_of
+from masking.engine.core import Backend
+from masking.engine.options import DEFAULT_LIMIT
 from masking.errors import MaskingError, too_many_tools
 from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 
-_LONG_TURN = 1024  # As many tokens as `ToolMask.generate` allows by default.
 _SHORTEST_TURN = 16  # Room for a header and a few words.
 
 
@@ -17,8 +19,7 @@ class Window:
     asked: int | None
     compacts: bool
     """Whether `compact` is a way out."""
-    most: int | None = None
-    """The model's own size, once it is known. A server has to be asked."""
+    backend: Backend
 
     def __post_init__(self) -> None:
         if self.asked is not None and (type(self.asked) is not int or self.asked < 1):
@@ -26,7 +27,7 @@ class Window:
 
     @property
     def size(self) -> int | None:
-        return min(filter(None, (self.asked, self.most)), default=None)
+        return window_of(self.backend, self.asked)
 
     def is_nearly_full(self, used: int) -> bool:
         """Whether it is time to compact."""
@@ -34,7 +35,7 @@ class Window:
 
     def is_cramped(self, used: int) -> bool:
         """Whether a turn of ordinary length might not fit."""
-        return self.size is not None and self.size - used < min(self.size // 10, _LONG_TURN)
+        return self.size is not None and self.size - used < min(self.size // 10, DEFAULT_LIMIT)
 
     def is_worth_compacting(self, before: int, after: int) -> bool:
         """Each compaction costs the cache, so one that frees little waits until it must be."""
@@ -62,10 +63,6 @@ class Window:
                 "Make the mask with focus=True, to list only the tools that a step allows."
             )
         raise too_many_tools(len(new.listed), new.head, new.length - new.head, self.size)
-
-    def room_for_turn(self, prompt: int) -> int | None:
-        """The most ids that can follow a prompt, less one to end a turn that is cut off."""
-        return None if self.size is None else self.size - prompt - 1
 
     def full(self, used: int) -> MaskingError:
         return MaskingError(

@@ -7,32 +7,36 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from masking.backends.llamacpp.file import is_gguf
 from masking.backends.llamacpp.tokenizer import read_tokenizer
-from masking.backends.remote.server import Server
-from masking.backends.remote.session import Remote
-from masking.backends.session import Backend
+from masking.engine.core import Backend
 from masking.errors import MaskingError
-from masking.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from masking.backends.llamacpp.backend import LlamaCpp
-    from masking.backends.transformers.backend import Local
+    from masking.engine.runner import Runner
 
-Model: TypeAlias = "PreTrainedModel | Local | LlamaCpp | Server"
+Model: TypeAlias = "PreTrainedModel | Backend"
 
 
-def as_backend(model: Model, tokenizer: Any, vocabulary: Vocabulary) -> Backend:
-    """The only place that asks which kind a model is. Only a local one imports torch."""
-    if isinstance(model, Server):
-        return Remote(model._client)
-    from masking.backends.llamacpp.backend import LlamaCpp
+def as_backend(model: Model, **keywords: Any) -> Backend:
+    """A back end as it is, or a `Local` with these keywords for a bare transformers model."""
+    if isinstance(model, Backend):
+        return model
+    from masking.backends.transformers.backend import Local  # Only a local model needs torch.
 
-    if isinstance(model, LlamaCpp):
-        return model._backend.accepting(vocabulary)
-    from masking.backends.transformers.backend import Transformers
+    return Local(model, **keywords)
 
-    return Transformers(model, tokenizer)
+
+def runner_of(backend: Backend) -> Runner:
+    """For what reads a model's logits outside of a turn."""
+    from masking.engine.local import LocalBackend
+
+    if not isinstance(backend, LocalBackend):
+        raise MaskingError(
+            "This needs a local language model's logits, which a Server doesn't show. "
+            "Load one with transformers.AutoModelForCausalLM.from_pretrained(name)."
+        )
+    return backend.runner
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 
@@ -10,34 +9,36 @@ from tqdm import tqdm
 
 from masking.choice import Choice, Mode
 from masking.cli.setup import describe, load_backend, load_mask, printable, progress, read_tools
+from masking.engine.builder import build_requests
+from masking.engine.core import Progress
 from masking.errors import MaskingError
-from masking.turn import Event, Progress, Turn
+from masking.mask import parts_of
+from masking.prompt.messages import read_messages
+from masking.turn import Event, Turn
 
 
 def run(args: argparse.Namespace) -> None:
     choice = _choice(args)
     tools = read_tools(args.tools)
     mask = load_mask(args, tools, focus=args.focus or args.top is not None)
-    from masking.prompt.messages import read_messages
-
     # Whatever is wrong with the tools or the choice is said before the model loads.
     mask.check()
     if args.top is not None:
-        allowed = set(mask._bind(choice).names)
+        allowed = set(parts_of(mask).bind(choice).names)
         best = [name for name in mask.search(args.request, len(tools)) if name in allowed]
         choice = _among(best[: args.top], choice)
         progress(printable(f"Focusing on {', '.join(choice.patterns)}"))
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages = read_messages([*system, {"role": "user", "content": args.request}])
-    request = mask._request(messages, mask._bind(choice), None)
-    if args.window is not None:
-        request = replace(request, room=args.window - len(request.prompt))
-        request.fit(args.max_new_tokens, 0)
+    parts_of(mask).bind(choice)
 
-    model = load_backend(args)
-    progress(f"Reading a prompt of {len(request.prompt):,} tokens")
+    backend = load_backend(args)
     options = {"max_new_tokens": args.max_new_tokens, "max_masked_mass": args.max_masked_mass}
-    turn = _watch(mask._session_for(model, [request]).work(request, **options))
+    (request,) = build_requests(
+        backend, parts_of(mask), [(messages, choice)], options, window=args.window, single=True
+    )
+    progress(f"Reading a prompt of {len(request.prompt):,} tokens")
+    turn = _watch(event for _, event in backend.engine(short_steps=True).run([request]))
     print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
 
 
@@ -74,6 +75,5 @@ def _choice(args: argparse.Namespace) -> Choice:
     if args.allow:
         return Choice.specified(args.allow, **keywords)
     if args.mode == "specified":
-        warnings.warn("--mode specified without --allow allows every tool.", stacklevel=1)
-        return Choice.specified("*", **keywords)
+        raise MaskingError("--mode specified needs --allow. For any tool, use --mode required.")
     return Choice.required(**keywords)

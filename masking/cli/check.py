@@ -20,10 +20,11 @@ _EMPTY_REQUEST = [{"role": "user", "content": ""}]
 def run(args: argparse.Namespace) -> None:
     tools = read_tools(args.tools)  # Before the slow imports, so that a bad file fails at once.
     mask = load_mask(args, tools)
+    from masking.mask import parts_of
     from masking.prompt.chat import Chat
 
     def length(listed: Sequence[Tool]) -> int:
-        return len(Chat(mask._tokenizer, listed, args.template).encode(_EMPTY_REQUEST))
+        return len(Chat(parts_of(mask).tokenizer, listed, args.template).encode(_EMPTY_REQUEST))
 
     gaps = mask.check()
     report = {

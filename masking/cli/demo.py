@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from masking.backends.models import load_tokenizer
+from masking.backends.models import load_tokenizer, runner_of
 from masking.choice import Choice
 from masking.cli.setup import describe, labelled, load_backend, progress
 from masking.constraint import Constraint
-from masking.mask import ToolMask
+from masking.mask import ToolMask, parts_of
 from masking.tools.files import load_tools
 
 REQUEST = "Fetch the page at https://example.com."
@@ -34,31 +34,33 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(args.tokenizer or args.model)
     mask = ToolMask(tokenizer, tools)
     # Indexing the vocabulary takes a moment, once per process. Keep that out of the steps' times.
-    mask._constraints.warm_up()
+    parts = parts_of(mask)
+    parts.compiled.warm_up()
     model = load_backend(args)
-    cache = mask._backend(model).runner()
+    model.accept(parts)
+    runner = runner_of(model)
+    cache = runner.new_cache()
     messages = [{"role": "user", "content": REQUEST}]
 
     # No choice changes the prompt, so one KV cache serves them all.
     (prompt,) = mask.prompt(messages, "auto", prefill=False)["input_ids"].tolist()
     progress(f"Reading the prompt of {len(prompt)} tokens, once for all choices")
-    cache.score(prompt[:-1])
-    bound = {choice: mask._bind(choice) for choice in (*CHOICES, UNFIT)}
+    runner.score(cache, prompt[:-1])
     seconds: list[float] = []
 
     def generate(choice: Choice, masked: bool = True) -> list[int]:
         """Greedily, and a token at a time, so that each step of the mask can be timed."""
         ids: list[int] = mask.prompt(messages, choice)["input_ids"][0].tolist()
-        runner, processor = cache.branch(len(cache)), mask.processor(choice)
+        own, processor = cache.fork(), mask.processor(choice)
         for _ in range(_MAX_NEW_TOKENS):
-            scores: Any = runner.score(ids[len(runner) :])
+            scores: Any = runner.score(own, ids[len(own) :])
             if masked:
                 so_far: Any = torch.tensor([ids], device=scores.device)
                 started = perf_counter()
                 scores = processor(so_far, scores)
                 seconds.append(perf_counter() - started)
             ids.append(int(scores.argmax()))
-            if ids[-1] in bound[choice].compiled.ends:
+            if ids[-1] in parts.compiled.ends:
                 break
         return ids
 
@@ -71,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
             f"\n{choice!r}", labelled("prefill", repr(mask.prefill(choice))), sep="\n", flush=True
         )
         turn = mask.parse(generate(choice), choice)
-        for name in _name_steps(bound[choice], turn.ids):
+        for name in _name_steps(parts.bind(choice), turn.ids):
             print(labelled("allowed", name))
         print(*describe(turn), sep="\n")
 

@@ -32,7 +32,6 @@ def run(args: argparse.Namespace) -> None:
             args.model,
             exact=args.exact,
             window=args.window,
-            upstream=args.server is not None,
         )
         _start_log()
         # A forward pass gives up the GIL at each operation. While another thread parses a request,

@@ -10,6 +10,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from masking.engine.options import is_extra, set_in
 from masking.errors import MaskingError
 from masking.tools.catalog import Tool
 from masking.tools.files import load_tools
@@ -18,7 +19,7 @@ from masking.turn import Turn
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from masking.backends.models import Model
+    from masking.engine.core import Backend
     from masking.mask import ToolMask
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -47,7 +48,7 @@ def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = Fals
     )
 
 
-def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Model:
+def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend:
     """`--model` on a server, in llama.cpp or in transformers, with those flags that were given.
 
     Args:
@@ -69,10 +70,9 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Model:
         return Server(args.server, args.model)
     if not is_gguf(args.model):
         from masking.backends.transformers.backend import Local
-        from masking.backends.transformers.settings import drop_slow_defaults
 
         model = load_model(args.model, args.device)
-        if stepwise and (dropped := drop_slow_defaults(model)):
+        if stepwise and (dropped := _drop_slow_defaults(model)):
             warnings.warn(
                 f"Ignoring {', '.join(dropped)} in the model's generation config, under which a "
                 "turn could be neither streamed nor stopped.",
@@ -88,6 +88,19 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Model:
     progress(f"Loading {args.model} in llama.cpp")
     layers = 0 if args.device else None
     return LlamaCpp(args.model, gpu_layers=layers, **given("window", "cache_dir", "cache_bytes"))
+
+
+def _drop_slow_defaults(model: PreTrainedModel) -> list[str]:
+    """Take out of its generation config, and name, what would hand each turn to `generate`."""
+    config = model.generation_config
+    dropped = [
+        name
+        for name, value in set_in(config).items()
+        if is_extra(name, value) or (name == "num_return_sequences" and value != 1)
+    ]
+    for name in dropped:
+        setattr(config, name, None)
+    return dropped
 
 
 def load_model(name: str, device: str | None) -> PreTrainedModel:

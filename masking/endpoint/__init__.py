@@ -1,5 +1,5 @@
-"""`masking serve`: OpenAI's chat completions over a `ToolMask` and a backend.
+"""`masking serve`: HTTP APIs over one engine.
 
-A request passes `gate`, and `app` hands it to the `scheduler`. That has the `service` read it
-(`request`) and build its prompt (`history`), and runs its turns, which `reply` puts into words.
+A request passes `gate`, and `app` has a dialect such as `chat` read its body into a query. The
+`service` builds the engine's requests from that, and the dialect writes their events back.
 """

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes, and each request's way from its body to the end of its reply."""
 
 from __future__ import annotations
 
@@ -6,87 +6,161 @@ import asyncio
 import json
 import time
 import traceback
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
+from masking.backends.remote.server import Server
 from masking.backends.remote.transport import Refusal
+from masking.endpoint.async_engine import AsyncEngine
+from masking.endpoint.chat import ChatCompletions
+from masking.endpoint.dialect import Dialect, token_counts
 from masking.endpoint.errors import ApiError
-from masking.endpoint.gate import Gate, error_response, json_response, log, note_error
-from masking.endpoint.reply import Json, Reply
-from masking.endpoint.scheduler import Run, Scheduler
-from masking.endpoint.service import Service
+from masking.endpoint.gate import error_response, json_response, log, note_error
+from masking.endpoint.service import Job, Service
+from masking.engine.core import Request
 from masking.errors import MaskingError
+from masking.turn import Event, Turn
 
+DIALECTS: list[type[Dialect]] = [ChatCompletions]
 MAX_BODY = 2**22
+# To read a body of megabytes takes seconds of Python and hundreds of megabytes. So bodies over
+# this size are read one at a time, and the others don't wait for them.
+LARGE_BODY = 2**18
+MAX_RUNNING, MAX_RUNNING_UPSTREAM, MAX_WAITING = 16, 256, 64
 KEEP_ALIVE = 5.0  # The longest silence in a stream, in seconds.
 
 
-def make_app(service: Service, scheduler: Scheduler, key: str | None) -> ASGIApp:
-    # FastAPI's own pages of documentation would load scripts from the internet.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    model = {"id": service.name, "object": "model", "created": int(time.time())}
-    model |= {"owned_by": "masking", "max_model_len": service.window}
+class App:
+    """The routes over one service and one engine. `asgi` is the application."""
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        return json_response({"status": "ok"})
+    def __init__(self, service: Service) -> None:
+        self.service, self.upstream = service, isinstance(service.backend, Server)
+        running = MAX_RUNNING_UPSTREAM if self.upstream else MAX_RUNNING
+        self.engine = AsyncEngine(service.backend.engine(max_running=running, short_steps=True))
+        self.at_work: set[_Exchange] = set()
+        self._most, self._closed = running + MAX_WAITING, False
+        self._readers = ThreadPoolExecutor(self._most), ThreadPoolExecutor(1)
+        model = {"id": service.name, "object": "model", "created": int(time.time())}
+        model |= {"owned_by": "masking", "max_model_len": service.window}
+        routes = [
+            Route("/health", partial(_constant, {"status": "ok"})),
+            Route("/v1/models", partial(_constant, {"object": "list", "data": [model]})),
+            # As in a completion, any name means the one that we serve.
+            Route("/v1/models/{name:path}", partial(_constant, model)),
+            *(Route(one.path, partial(self._respond, one), methods=["POST"]) for one in DIALECTS),
+        ]
+        self.asgi = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+        self.asgi.router.redirect_slashes = False
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+    def admit(self, exchange: _Exchange, size: int) -> ThreadPoolExecutor:
+        """Count a request as at work, and give the threads that are to read its body."""
+        if self._closed:
+            raise _shutting_down()
+        if len(self.at_work) >= self._most:
+            message = f"The server has {self._most} requests already. Try again shortly."
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        self.at_work.add(exchange)
+        return self._readers[size > LARGE_BODY]
 
-    @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        return json_response(model)  # As in a completion, any name means the one that we serve.
+    async def close(self, grace: float) -> None:
+        """Give the requests so many seconds to finish, and then fail the rest."""
+        self._closed = True
+        if self.at_work:
+            await asyncio.wait([exchange.ended for exchange in self.at_work], timeout=grace)
+        for exchange in list(self.at_work):
+            exchange.end(_shutting_down())
 
-    @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Response:
-        return await _Exchange(request, service).respond(scheduler)
-
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = (
-            f"{error.detail}. This server has POST /v1/chat/completions, GET /v1/models and "
-            "GET /health. End the base URL in /v1, and have the client use chat completions."
-        )
-        return error_response(ApiError(error.status_code, message), request.scope)
-
-    return Gate(app, key)
+    async def _respond(self, dialect: type[Dialect], http: HttpRequest) -> Response:
+        return await _Exchange(self, http, dialect).respond()
 
 
 class _Exchange:
-    """One request for a completion, from its body to the end of its reply."""
+    """One HTTP request. What is to be sent waits in a queue, so a slow reader holds up nobody."""
 
-    def __init__(self, request: Request, service: Service) -> None:
-        self._request, self._service, self._log = request, service, request.scope["log"]
+    def __init__(self, app: App, http: HttpRequest, dialect: type[Dialect]) -> None:
+        self.ended = asyncio.get_running_loop().create_future()
+        self._app, self._http, self._speaks, self._log = app, http, dialect, http.scope["log"]
+        self._outbox: asyncio.Queue[str | Exception | None] = asyncio.Queue()  # None ends it.
+        self._requests: list[Request] = []
 
-    async def respond(self, scheduler: Scheduler) -> Response:
+    async def respond(self) -> Response:
         try:
-            run = scheduler.start(self._service.prepare, await self._body())
-            self._watcher = asyncio.create_task(self._stop_at_hang_up(run))
-            job = await run.job()
-            reply = Reply(job, self._service.name)
-            self._log.update(prompt=reply.usage()["prompt_tokens"], ignored=job.request.ignored())
-            if job.request.stream:
+            body = await self._body()
+            readers = self._app.admit(self, len(body))
+            self._reading = asyncio.wrap_future(readers.submit(self._read, body))
+            self._reading.add_done_callback(self._start)
+            self._watcher = asyncio.create_task(self._end_at_hang_up())
+            opening = await self._take()
+            if self._dialect.query.stream:
                 headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-                return StreamingResponse(
-                    self._stream(run, reply), 200, headers, "text/event-stream"
-                )
-            while piece := await run.piece():
-                reply.add(piece)
-            self._note_end(reply)
-            return json_response(reply.whole())
+                return StreamingResponse(self._stream(opening), 200, headers, "text/event-stream")
+            while await self._take() is not None:
+                pass
+            return json_response(self._dialect.whole())
         except Exception as error:
-            return error_response(self._as_api_error(error), self._request.scope)
+            failure = self._failure(error)
+            return json_response(self._speaks.error(failure), failure.status)
+
+    def end(self, error: Exception | None = None) -> None:
+        """Give up its place and whatever still runs, and send this last."""
+        if not self.ended.done():
+            self.ended.set_result(None)
+            self._app.at_work.discard(self)
+            self._reading.cancel()
+            for request in self._requests:
+                self._app.engine.abort(request)
+            self._outbox.put_nowait(error)
+
+    def _read(self, body: bytes) -> Job:
+        self._dialect = self._speaks(body, self._app.service.name)
+        return self._app.service.prepare(self._dialect.query)
+
+    def _start(self, reading: asyncio.Future[Job]) -> None:
+        if self.ended.done():
+            return
+        try:
+            job = reading.result()
+            self._requests, first = job.requests, job.requests[0]
+            self._log.update(prompt=token_counts(first, {})[0], ignored=self._dialect.query.ignored)
+            self._outbox.put_nowait(self._dialect.opening(first))
+            for request in job.requests:
+                self._app.engine.add(request, partial(self._hear, job))
+        except Exception as error:
+            self.end(error)
+
+    def _hear(self, job: Job, request: Request, event: Event | Exception) -> None:
+        dialect = self._dialect
+        try:
+            if isinstance(event, Exception):
+                raise event
+            if piece := self._app.service.piece(job, request, event):
+                self._outbox.put_nowait(dialect.event(request.copy, piece))
+            if isinstance(piece, Turn):
+                dialect.turns[request.copy] = piece
+            if len(dialect.turns) == len(job.requests):
+                self._note_end(request)
+                self._outbox.put_nowait(dialect.closing())
+                self.end()
+        except Exception as error:
+            self.end(error)
+
+    async def _take(self) -> str | None:
+        item = await self._outbox.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
 
     async def _body(self) -> bytes:
         """A page can post a form or plain text to any address, but JSON only with CORS."""
-        headers = self._request.headers
+        headers = self._http.headers
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             message = "Send the body as JSON, with the header Content-Type: application/json."
             raise ApiError(415, message, code="unsupported_media_type")
@@ -95,77 +169,76 @@ class _Exchange:
         if int(headers.get("content-length", 0)) > MAX_BODY:
             raise too_large
         body = bytearray()
-        async for chunk in self._request.stream():
+        async for chunk in self._http.stream():
             body += chunk
             if len(body) > MAX_BODY:
                 raise too_large
         return bytes(body)
 
-    async def _stop_at_hang_up(self, run: Run) -> None:
+    async def _end_at_hang_up(self) -> None:
         """After the body, the only message left comes when the client goes or the reply ends."""
-        while (await self._request.receive())["type"] != "http.disconnect":
+        while (await self._http.receive())["type"] != "http.disconnect":
             pass
-        run.stop(_hung_up())
+        self.end(ClientDisconnect())
 
-    async def _stream(self, run: Run, reply: Reply) -> AsyncIterator[str]:
+    async def _stream(self, text: str | None) -> AsyncIterator[str]:
         try:
-            yield _events(reply.opening())
-            while True:
+            while text is not None:
+                yield text
                 try:
                     async with asyncio.timeout(KEEP_ALIVE) as silence:
-                        piece = await run.piece()
+                        text = await self._take()
                 except TimeoutError:
-                    if not silence.expired():  # It is the work's own failure.
+                    if not silence.expired():  # It is the turn's own failure.
                         raise
-                    yield ": keep-alive\n\n"
-                    continue
-                if piece is None:
-                    break
-                yield _events(reply.add(piece))
-            self._note_end(reply)
-            yield _events(reply.closing()) + "data: [DONE]\n\n"
+                    text = ": keep-alive\n\n"
         except asyncio.CancelledError:
-            note_error(_hung_up(), self._request.scope)
+            self._failure(ClientDisconnect())
             raise
         except Exception as error:
-            failure = self._as_api_error(error)
-            note_error(failure, self._request.scope)
-            yield _events([failure.body()])
+            yield f"data: {json.dumps(self._speaks.error(self._failure(error)))}\n\n"
 
-    def _note_end(self, reply: Reply) -> None:
-        usage = reply.usage()
-        self._log.update(
-            cached=usage["prompt_tokens_details"]["cached_tokens"],
-            completion=usage["completion_tokens"],
-            finish=[turn.finish for turn in reply.turns],
-        )
-        if any(turn.usage and turn.usage.spliced for turn in reply.turns):
+    def _note_end(self, request: Request) -> None:
+        turns = [turn for _, turn in sorted(self._dialect.turns.items())]
+        _, cached, written = token_counts(request, self._dialect.turns)
+        self._log.update(cached=cached, completion=written, finish=[turn.finish for turn in turns])
+        if any(turn.usage and turn.usage.spliced for turn in turns):
             self._log.update(cache="spliced")
 
-    def _as_api_error(self, error: Exception) -> ApiError:
+    def _failure(self, error: Exception) -> ApiError:
+        """What the client is told of an exception. It is noted in the log."""
         match error:
             case ApiError():
-                return error
-            case ClientDisconnect():
-                return _hung_up()
+                failure = error
+            case ClientDisconnect():  # Only the log sees it. The status is nginx's.
+                failure = ApiError(499, "The client hung up.", code="hung_up")
             case Refusal(status=400 | 413 | 422):  # After a 502, a client would try again in vain.
-                return ApiError(400, str(error), code="upstream_refused")
-            case MaskingError() if self._service.upstream:
-                return ApiError(502, str(error), code="upstream_failed")
+                failure = ApiError(400, str(error), code="upstream_refused")
+            case MaskingError() if self._app.upstream:
+                failure = ApiError(502, str(error), code="upstream_failed")
             case MaskingError():
-                return ApiError(500, str(error), code="generation_failed")
-        # The exception's own message may quote the request.
-        kind = type(error).__name__
-        log.error("%s at\n%s", kind, "".join(traceback.format_tb(error.__traceback__)).rstrip())
-        return ApiError(
-            500, f"The server failed with a {kind}. See its log.", code="internal_error"
-        )
+                failure = ApiError(500, str(error), code="generation_failed")
+            case _:  # The exception's own message may quote the request.
+                kind, trace = type(error).__name__, traceback.format_tb(error.__traceback__)
+                log.error("%s at\n%s", kind, "".join(trace).rstrip())
+                message = f"The server failed with a {kind}. See its log."
+                failure = ApiError(500, message, code="internal_error")
+        note_error(failure, self._http.scope)
+        return failure
 
 
-def _hung_up() -> ApiError:
-    """Only the log sees it. The status is nginx's."""
-    return ApiError(499, "The client hung up.", code="hung_up")
+async def _constant(body: object, _: HttpRequest) -> Response:
+    return json_response(body)
 
 
-def _events(chunks: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+async def _no_route(http: HttpRequest, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = (
+        f"{error.detail}. This server has POST /v1/chat/completions, GET /v1/models and "
+        "GET /health. End the base URL in /v1, and have the client use chat completions."
+    )
+    return error_response(ApiError(error.status_code, message), http.scope)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Try again later.", code="shutting_down")

@@ -1,8 +1,6 @@
-"""From a request's tools and `tool_choice` to a constraint."""
+"""From a query's tools and `tool_choice` to a constraint."""
 
 import json
-from collections.abc import Callable
-from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -10,9 +8,10 @@ from cachetools import LRUCache
 
 from masking.choice import Choice, as_choice
 from masking.constraint import Constraint
+from masking.endpoint.dialect import Query
 from masking.endpoint.errors import blaming, invalid
-from masking.endpoint.request import ChatRequest
-from masking.mask import ToolMask
+from masking.engine.core import MaskParts
+from masking.mask import ToolMask, like, parts_of
 from masking.tools.catalog import Tool, prepare
 from masking.tools.definitions import MAX_NAME
 
@@ -30,17 +29,14 @@ class Masks:
     """
 
     def __init__(self, plain: ToolMask) -> None:
-        self.plain, self._lock = plain, Lock()
-        self._make: Callable[[Any], ToolMask] = partial(
-            ToolMask, plain._tokenizer, **plain._options
-        )
-        self._kept: LRUCache[str, tuple[ToolMask, int]] = LRUCache(
+        self._plain, self._lock = plain, Lock()
+        self._kept: LRUCache[str, tuple[MaskParts, int]] = LRUCache(
             _MAX_CHARACTERS, getsizeof=lambda entry: entry[1]
         )
 
-    def of(self, tools: list[dict[str, Any]]) -> ToolMask:
+    def of(self, tools: list[dict[str, Any]]) -> MaskParts:
         if not tools:
-            return self.plain
+            return parts_of(self._plain)
         with blaming("tools"):
             catalog = json.dumps(tools)
         with self._lock:
@@ -52,27 +48,27 @@ class Masks:
                 self._kept[catalog] = entry
         return entry[0]
 
-    def _checked(self, tools: list[dict[str, Any]]) -> ToolMask:
+    def _checked(self, tools: list[dict[str, Any]]) -> MaskParts:
         """The library reads a schema at its tool's first call, which is too late for a 400."""
         with blaming("tools"):
-            mask = self._make(tools)
-            catalog = mask._catalog
+            mask = parts_of(like(self._plain, tools))
+            catalog = mask.catalog
             for tool in catalog.tools:
                 prepare(tool, {}, catalog.extra_keys)
         return mask
 
 
-def constrain(mask: ToolMask, request: ChatRequest) -> Constraint:
+def constrain(mask: MaskParts, query: Query) -> Constraint:
     """A tool is allowed if both `tool_choice` and the patterns under `masking` allow it."""
-    bind, ours = mask._bind, request.masking
+    bind, ours = mask.bind, query.masking
     with blaming("tool_choice"):
-        asked = as_choice(request.tool_choice)
-        if not request.tools and (asked.patterns or asked.mode == "required"):
+        asked = as_choice(query.tool_choice)
+        if not query.tools and (asked.patterns or asked.mode == "required"):
             raise invalid("tool_choice", "It asks for a call, but the request has no tools.")
         # A name's wildcards are escaped, and a very long one would take minutes to compile.
         if any(len(pattern) > 3 * MAX_NAME for pattern in asked.patterns):
             raise invalid("tool_choice", f"No tool has a name of over {MAX_NAME} characters.")
-        names = set(bind(asked).names) if request.tools else set()
+        names = set(bind(asked).names) if query.tools else set()
     if names and ours.allow is not None:
         with blaming("masking.allow"):
             names &= set(bind(Choice.auto(ours.allow)).names if ours.allow else ())
@@ -84,17 +80,13 @@ def constrain(mask: ToolMask, request: ChatRequest) -> Constraint:
         raise invalid("masking", "Its allow and deny leave no tool that tool_choice can call.")
 
     with blaming("masking.think"):
-        bind(Choice.none(think=request.think))
+        bind(Choice.none(think=query.think))
     with blaming("response_format"):
-        text_only = bind(Choice.none(think=request.think, answer=request.answer))
+        text_only = bind(Choice.none(think=query.think, answer=query.answer))
     if not names:
         return text_only
-    # In OpenAI's API a named function is called once, and clients of structured output count on it.
-    named = isinstance(request.tool_choice, dict) and request.tool_choice["type"] == "function"
-    usual = 1 if named else None
-    max_calls = (ours.max_calls or usual) if request.parallel_tool_calls else 1
-    options = {"max_calls": max_calls, "think": request.think, "narrow": ours.narrow}
+    options = {"max_calls": query.max_calls, "think": query.think, "narrow": ours.narrow}
     with blaming("masking.narrow"):
         if must_call:
             return bind(Choice.specified(names, **options))
-        return bind(Choice.auto(names, answer=request.answer, **options))
+        return bind(Choice.auto(names, answer=query.answer, **options))

@@ -7,9 +7,8 @@ import socket
 
 import uvicorn
 
-from masking.endpoint.app import make_app
-from masking.endpoint.gate import is_loopback
-from masking.endpoint.scheduler import Scheduler
+from masking.endpoint.app import App
+from masking.endpoint.gate import Gate, is_loopback
 from masking.endpoint.service import Service
 from masking.errors import MaskingError
 
@@ -47,9 +46,9 @@ class HttpServer(uvicorn.Server):
     """`run([listener])` serves until a signal comes, or until `should_exit` is set."""
 
     def __init__(self, service: Service, key: str | None) -> None:
-        self._scheduler = Scheduler(service.upstream)
+        self._app = App(service)
         config = uvicorn.Config(
-            make_app(service, self._scheduler, key),
+            Gate(self._app.asgi, key),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -61,4 +60,4 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await asyncio.gather(self._scheduler.close(GRACE), super().shutdown(sockets))
+        await asyncio.gather(self._app.close(GRACE), super().shutdown(sockets))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from masking.errors import MaskingError
-from masking.prompt.call_ids import call_ids, quoting
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, with_results
 from masking.prompt.results import find_url
@@ -228,7 +227,7 @@ class Transcript:
         """The ids of these messages after one with this role. Results need their calls' `past`."""
         messages = [entry.message for entry in entries]
         if past and past[-1].role == "assistant":
-            messages = quoting(messages, self.chat.written_ids(past[-1].ids))
+            messages = _quoting(messages, self.chat.written_ids(past[-1].ids))
         earlier = (entry.message for part in reversed(past) for entry in reversed(part.entries))
         return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
 
@@ -256,6 +255,24 @@ class Transcript:
 def _lists_nothing(transcript: Transcript) -> bool:
     """Without tools, some templates write no system message, and so no gap after one."""
     return transcript.listed == frozenset() or not transcript.head
+
+
+def call_ids(messages: Iterable[Message]) -> set[str]:
+    """The ids of all calls in these messages. A rejected call's is only in its result."""
+    found = set()
+    for message in messages:
+        found |= {str(call.get("id")) for call in message.get("tool_calls", ())}
+        found.add(str(message.get("tool_call_id")))
+    return found
+
+
+def _quoting(messages: list[Message], written: list[str]) -> list[Message]:
+    """`messages`, whose first results quote the ids that the model itself wrote in its calls."""
+    results = list(takewhile(lambda message: message["role"] == "tool", messages))
+    if len(results) != len(written):
+        return messages
+    quoted = ({**result, "tool_call_id": id} for result, id in zip(results, written, strict=True))
+    return [*quoted, *messages[len(results) :]]
 
 
 def _extended(

@@ -23,7 +23,7 @@ from masking.backends.llamacpp.file import ModelFile, created
 from masking.errors import MaskingError
 
 Logits: TypeAlias = npt.NDArray[np.float32]
-State: TypeAlias = npt.NDArray[np.uint8]
+_Serialised: TypeAlias = npt.NDArray[np.uint8]
 
 _BATCH = 512  # Tokens in one call of llama.cpp. An interrupt is noticed between two calls.
 _BATCH_ON_A_CPU = 128  # Attention then takes memory for this many tokens times the context.
@@ -49,7 +49,7 @@ class Chain:
     start: int
     stop: int
     slot: int | None = None
-    parked: State | None = None
+    parked: _Serialised | None = None
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -62,7 +62,7 @@ class _Token(NamedTuple):
     """Where the logits after it are to be written."""
 
 
-class Context:
+class LlamaContext:
     """Any number of threads can share one. A chain's cells are freed when it is unreferenced.
 
     Attributes:
@@ -105,13 +105,13 @@ class Context:
         self._wasted = 0  # How often since then a token has read a cell that isn't its own.
         self._parking = _PARKING_ON_A_GPU if file.on_gpu else _PARKING_ON_A_CPU
 
-    def feed(self, chains: Sequence[Chain], chunks: Sequence[Sequence[int]], keep: int) -> Logits:
-        """Extend each chain. Gives the logits after its last `keep` ids: [chains, keep, width]."""
-        logits = np.empty((len(chains), keep, self.file.width), np.float32)
+    def feed(self, rows: Sequence[tuple[Chain, Sequence[int], int]]) -> list[Logits]:
+        """Extend each chain by its ids. Gives the logits after its last so many: [keep, width]."""
+        logits = [np.empty((keep, self.file.width), np.float32) for _, _, keep in rows]
         tokens = [
-            _Token(chain, token, logits[row, column] if column >= 0 else None)
-            for row, (chain, chunk) in enumerate(zip(chains, chunks, strict=True))
-            for column, token in enumerate(chunk, keep - len(chunk))
+            _Token(chain, token, own[column] if column >= 0 else None)
+            for own, (chain, ids, keep) in zip(logits, rows, strict=True)
+            for column, token in enumerate(ids, keep - len(ids))
         ]
         for start in range(0, len(tokens), self._batch):
             with self._lock:
@@ -138,18 +138,17 @@ class Context:
             self._api.llama_memory_seq_cp(self._memory, part.slot, chain.slot, -1, -1)
             chain.stop += count
 
-    def state(self, chain: Chain) -> State:
+    def state(self, chain: Chain) -> _Serialised:
         """llama.cpp's own serialisation of a chain."""
         with self._lock:
             if not self._gather([chain]):
                 raise self._full()
             return self._read_state(chain)
 
-    def from_state(self, state: State, start: int, stop: int) -> Chain | None:
-        """The chain that was serialised, or None if llama.cpp refuses it."""
-        chain = Chain(start, stop, parked=state)
+    def restore(self, chain: Chain) -> bool:
+        """Bring in a chain that is parked as a saved `state`. False if llama.cpp refuses that."""
         with self._lock:
-            return chain if self._gather([chain]) else None
+            return self._gather([chain])
 
     def _decode(self, tokens: Sequence[_Token]) -> None:
         chains = list(dict.fromkeys(token.chain for token in tokens))
@@ -285,7 +284,7 @@ class Context:
         chain.parked, chain.slot = self._read_state(chain), None
         self._free_unreferenced()
 
-    def _read_state(self, chain: Chain) -> State:
+    def _read_state(self, chain: Chain) -> _Serialised:
         state = np.empty(self._api.llama_state_seq_get_size(self._context, chain.slot), np.uint8)
         address = _pointer(state, ctypes.c_uint8)
         self._api.llama_state_seq_get_data(self._context, address, len(state), chain.slot)

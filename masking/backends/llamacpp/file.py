@@ -153,8 +153,6 @@ def _checked_path(path: str | os.PathLike[str]) -> str:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MaskingError(f"Can't read {path!r}: {cause}. Give the path of a GGUF file.") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise MaskingError(f"{path!r} is a Git LFS pointer. Fetch the model with `git lfs pull`.")
     if not start.startswith(b"GGUF"):
         raise MaskingError(
             f"{path!r} is not a GGUF file: it starts with {start[:8]!r}. llama.cpp's "

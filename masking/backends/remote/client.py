@@ -15,7 +15,7 @@ from masking.errors import MaskingError
 _AFFINITY_HEADERS = ("x-session-id", "x-smg-routing-key")
 
 
-class Reply(NamedTuple):
+class ReplyPart(NamedTuple):
     """Part or all of a reply."""
 
     ids: list[int]
@@ -30,12 +30,11 @@ class Client:
 
     Attributes:
         defaults: the fields of every completion request.
-        windows: the server's window, by the ids of each sample that it has been checked with.
     """
 
     def __init__(self, transport: Transport, model: str, defaults: dict[str, Any]) -> None:
         self.transport, self.model, self.defaults = transport, model, defaults
-        self.windows: dict[tuple[int, ...], int | None] = {}
+        self._windows: dict[tuple[int, ...], int | None] = {}  # By the ids of each sample.
 
     def __repr__(self) -> str:
         return f"Server({self.transport.url!r}, {self.model!r})"
@@ -43,7 +42,7 @@ class Client:
     def verify(self, sample: Sample) -> int | None:
         """Make sure, once, that the server has the sample's tokenizer. Returns its window."""
         known = tuple(sample.ids)
-        if known not in self.windows:
+        if known not in self._windows:
             same = same_tokenizer(self.transport, {**self.defaults, "model": self.model}, sample)
             if same is None:
                 raise self._no_ids()
@@ -52,45 +51,40 @@ class Client:
                     f"{self!r} has another tokenizer than the mask: it has other ids for a sample "
                     "text. Build the mask with the tokenizer of the model that it serves."
                 )
-            self.windows[known] = window_of(self.transport, self.model)
-        return self.windows[known]
+            self._windows[known] = window_of(self.transport, self.model)
+        return self._windows[known]
 
     def complete(
-        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None
-    ) -> Reply:
-        """A whole reply. `fields` go into the request; without "response_format" it is unmasked."""
+        self, prompt: list[int], fields: Mapping[str, Any], key: str | None, streamed: bool
+    ) -> Iterator[ReplyPart]:
+        """A reply in parts. `fields` go into the request; without "response_format" it is unmasked.
 
-        def attempt() -> Reply:
-            parts = list(self._attempt(prompt, fields, key))
-            return parts[-1]._replace(ids=[i for part in parts for i in part.ids])
-
-        return self.transport.retry(attempt)
-
-    def stream(
-        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None = None
-    ) -> Iterator[Reply]:
-        """A reply as it comes. What was handed on is final, so a retry must repeat it."""
+        Ids that were handed on are final, and a retry must repeat them. Unless `streamed`, they
+        all come in the last part, and the empty ones before it only let the reader stop.
+        """
         handed: list[int] = []
         for tried in count(1):
+            ids: list[int] = []
             try:
-                at = 0
                 for part in self._attempt(prompt, fields, key):
-                    old = handed[at : at + len(part.ids)]
-                    at += len(part.ids)
-                    if part.ids[: len(old)] != old or (part.finish and at < len(handed)):
+                    ids += part.ids
+                    shorter = part.finish and len(ids) < len(handed)
+                    if shorter or ids[: len(handed)] != handed[: len(ids)]:
                         raise MaskingError(
                             f"The stream from {self!r} was dropped, and its retry differs. "
                             "Start the turn again, or use generate, which can always retry."
                         )
-                    handed += part.ids[len(old) :]
-                    yield part._replace(ids=part.ids[len(old) :])
+                    new = ids[len(handed) :] if streamed or part.finish else []
+                    handed += new
+                    yield ReplyPart(new, part.finish, part.cached)
                 return
             except Fault as fault:
                 self.transport.pause(fault, tried)
+                yield ReplyPart([])
 
     def _attempt(
         self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None
-    ) -> Iterator[Reply]:
+    ) -> Iterator[ReplyPart]:
         body = {**self.defaults, **fields, "model": self.model, "prompt": list(prompt)}
         body |= {
             "return_token_ids": True,
@@ -114,11 +108,11 @@ class Client:
                     # Text can lag behind its ids, but never run ahead of them.
                     if choice.get("text") and choice.get("token_ids") is None:
                         raise self._no_ids()
-                    yield Reply(ids)
+                    yield ReplyPart(ids)
         if finish not in ("stop", "length"):
             ending = f"the finish_reason {self.transport.quote(finish)}" if finish else "no end"
             raise Fault(f"a dropped stream, which had {ending}")
-        yield Reply([], finish, cached)
+        yield ReplyPart([], finish, cached)
 
     def _no_ids(self) -> MaskingError:
         return MaskingError(

@@ -7,12 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from masking.backends.remote.client import Client
-from masking.backends.remote.sampling import check_extra_body, check_salt
+from masking.backends.remote.engine import RemoteEngine
+from masking.backends.remote.fields import check_extra_body, check_options, check_salt
+from masking.backends.remote.identity import Sample
 from masking.backends.remote.transport import Transport
+from masking.engine.core import Backend, MaskParts
+from masking.engine.options import Options
 from masking.errors import MaskingError
 
+_MAX_RUNNING = 64
 
-class Server:
+
+class Server(Backend):
     """A model behind vLLM or SGLang. It goes wherever `generate` or `Conversation` takes a model.
 
     Any number of threads and conversations can share one.
@@ -26,6 +32,8 @@ class Server:
         retries: how often to try again after a timeout, a 429, a 5xx or a dropped stream.
         extra_body: more fields for every completion request, such as {"priority": 1}.
     """
+
+    prefills_calls = False  # A structural tag can't be entered in the middle of a call.
 
     def __init__(
         self,
@@ -49,6 +57,15 @@ class Server:
         key = os.environ.get("MASKING_API_KEY") if api_key is None else api_key
         defaults = check_extra_body(extra_body) | check_salt(cache_salt)
         self._client = Client(Transport(base_url, key, timeout, retries), model, defaults)
+
+    def check(self, options: Options) -> None:
+        check_options(options)
+
+    def accept(self, mask: MaskParts) -> None:
+        self.window = self._client.verify(Sample(*mask.chat.fingerprint, mask.vocabulary))
+
+    def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> RemoteEngine:
+        return RemoteEngine(self._client, max_running or _MAX_RUNNING)
 
     def close(self) -> None:
         """Close the connections. Leaving a `with` block does this too."""

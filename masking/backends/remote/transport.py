@@ -55,8 +55,10 @@ class Transport:
     def __init__(self, base_url: str, api_key: str | None, timeout: float, retries: int) -> None:
         try:
             import httpx
-        except ImportError:
-            raise MaskingError("Server needs httpx. Install it: pip install httpx") from None
+            import httpx_sse  # noqa: F401
+        except ImportError as error:
+            remedy = "In a checkout of tool-masking, run pip install '.[server]'."
+            raise MaskingError(f"Server needs {error.name}. {remedy}") from None
         self.url, login = _split(base_url)
         if not isinstance(api_key, str | None):
             raise MaskingError(f"api_key must be a string, not {type(api_key).__name__}.")
@@ -85,22 +87,19 @@ class Transport:
     def get(self, path: str) -> Any:
         """One try: the JSON of the reply."""
         with self._request(path, None, {}) as response:
-            return self._decode(response.read())
+            return self._decode(_text(response))
 
     def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Iterator[Any]:
         """One try: the JSON of each server-sent event, or of the one plain reply."""
+        from httpx_sse import EventSource
+
         with self._request(path, body, headers) as response:
             if "event-stream" not in response.headers.get("content-type", ""):
-                yield self._decode(response.read())
+                yield self._decode(_text(response))
                 return
-            # httpx's own `iter_lines` also splits at U+2028, which JSON needn't escape.
-            rest = b""
-            for data in response.iter_bytes():
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    field, _, value = line.partition(b":")
-                    if field == b"data" and value.strip() not in (b"", b"[DONE]"):
-                        yield self._decode(value)
+            for event in EventSource(response).iter_sse():
+                if event.data not in ("", "[DONE]"):
+                    yield self._decode(event.data)
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """The result of the first try that meets no `Fault`."""
@@ -143,7 +142,7 @@ class Transport:
                 if not r.is_success:
                     wait = r.headers.get("retry-after", "")
                     seconds = float(wait) if wait.replace(".", "", 1).isdecimal() else 0.0
-                    raise self._refusal(r.status_code, _complaint(r.read()), seconds)
+                    raise self._refusal(r.status_code, _complaint(_text(r)), seconds)
                 yield r
             return
         except httpx.TimeoutException:
@@ -152,7 +151,7 @@ class Transport:
             cause = f"a failed or dropped connection, {self.quote(error)}"
         raise Fault(cause)  # Out here it isn't chained to httpx's error, which holds the headers.
 
-    def _decode(self, data: bytes) -> Any:
+    def _decode(self, data: str) -> Any:
         try:
             message = json.loads(data)
         except (ValueError, RecursionError):
@@ -164,7 +163,7 @@ class Transport:
                 raise self._refusal(500, _complaint(data))
             case dict():
                 return message
-        raise Fault(f"a reply that is no JSON object, {self.quote(data.decode(errors='replace'))}")
+        raise Fault(f"a reply that is no JSON object, {self.quote(data)}")
 
     def _refusal(self, status: int, complaint: str, retry_after: float = 0.0) -> Exception:
         cause = f"HTTP {status}, {self.quote(complaint)}"
@@ -194,7 +193,12 @@ def _however_escaped(secret: str) -> re.Pattern[str]:
     return re.compile("".join(map(forms, secret)))
 
 
-def _complaint(body: bytes) -> str:
+def _text(response: httpx.Response) -> str:
+    response.read()
+    return response.text
+
+
+def _complaint(body: str) -> str:
     """The message in an error's body, wherever this server puts it."""
     try:
         match json.loads(body):
@@ -207,7 +211,7 @@ def _complaint(body: bytes) -> str:
                 return str(text)
     except (ValueError, RecursionError):
         pass
-    return body.decode(errors="replace")
+    return body
 
 
 def _split(base_url: str) -> tuple[str, tuple[str, str] | None]:

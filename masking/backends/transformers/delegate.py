@@ -1,130 +1,152 @@
-"""Generation through `model.generate`, for the options that our own loop doesn't have."""
+"""Choosing a turn's tokens with `model.generate`, for the options that our engine doesn't have."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
-from itertools import groupby
 from traceback import walk_tb
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import LogitsProcessorList
+from transformers import DynamicCache, GenerationMixin, LogitsProcessorList
 
-from masking.backends.transformers.cache import KVCache
-from masking.backends.transformers.layers import copy_past, is_plain
+from masking.backends.transformers.cache import TorchCache, is_plain
 from masking.backends.transformers.processor import MaskProcessor
-from masking.backends.transformers.settings import Settings
-from masking.decoding.apply import apply_masks
-from masking.decoding.loop import Allowance, Happening
-from masking.decoding.options import Options
-from masking.decoding.readings import Reading, read_logits
-from masking.decoding.runner import Runner
-from masking.decoding.sampler import penalise
-from masking.decoding.writer import Writer
-from masking.errors import MaskingError
-from masking.turn import Event
+from masking.engine.core import Request
+from masking.engine.options import NAMES, Options, config_names
+from masking.engine.runner import Runner
+from masking.engine.sampler import penalise
+from masking.errors import MaskingError, did_you_mean
 
-_POSITIONS_AT_ONCE = 64  # Bounds the copies of logits in memory.
+# With these, transformers can't start from a filled cache, or feeds the prompt again on top of it.
+_OWN_CACHE = {
+    *("cache", "past_key_values", "use_cache", "cache_implementation", "prefill_chunk_size"),
+    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
+    *("custom_generate", "token_healing"),
+}
+_FOR_GENERATE = (
+    *inspect.signature(GenerationMixin.generate).parameters,
+    *("cache", "past_key_values", "assistant_tokenizer", "trust_remote_code"),
+)
+_INPUTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "position_ids")
+_WARPERS = ("temperature", "top_k", "top_p", "min_p")
 
 
-class Delegate:
-    """A `Decoder` whose events come once `model.generate` has returned."""
-
-    takes_spliced = False
-
-    def __init__(self, settings: Settings, tokenizer: Any, *, resumes: bool) -> None:
-        self.options = settings.options
-        self._settings, self._tokenizer, self._resumes = settings, tokenizer, resumes
-
-    def start(self, cache: Runner, prompts: Sequence[Sequence[int]]) -> int | None:
-        return len(prompts[0]) - 1 if self._resumes and len(prompts) == 1 else None
-
-    def run(
-        self, cache: Runner, writers: Sequence[Writer], allowance: Allowance
-    ) -> Iterator[Happening]:
-        assert isinstance(cache, KVCache)
-        self._check_assistant(cache.model)
-        if len(writers) == 1 and self._resumes:
-            yield from ((0, event) for event in self._resume(cache, writers[0]))
-            return
-        output, held = self._generate(cache, writers)
-        prompts = _prompt_cache(cache, writers, getattr(output, "cache", None), held)
-        sequences = getattr(output, "sequences", output)  # `custom_generate` may give just those.
-        for index, writer in enumerate(writers):
-            ids = _turn(writer, sequences[index, held.shape[1] :])
-            own = prompts.branch(len(writer.prompt), index) if prompts else cache.branch(0)
-            for event in _replay(writer, ids, own, {}, self.options):
-                yield index, event
-
-    def _resume(self, cache: KVCache, writer: Writer) -> Iterator[Event]:
-        """Generate one turn on top of `cache`, and leave what was computed in it."""
-        known: dict[int, torch.Tensor] = {}  # Raw logits, by their position in the turn.
-        start = [*writer.prompt, *writer.prefill]
-        if unfed := start[len(cache) : -1]:
-            logits = cache.score(unfed, max(1, len(writer.prefill)))
-            known.update(zip(range(len(writer.prefill)), logits, strict=False))
-        past = copy_past(cache.past)
-        if self.options.num_beams > 1:
-            past.reorder_cache(torch.zeros(self.options.num_beams, dtype=torch.long))
-            output, _ = self._generate(cache, [writer], cache=past)
-        else:
-            extra = {"cache": past, "output_logits": True}
-            output, _ = self._generate(cache, [writer], **extra)
-            known.update(enumerate((row[0] for row in output.logits), len(writer.prefill)))
-            fed = output.sequences[0, : int(past.get_seq_length())].tolist()
-            cache.adopt(past, [fed], np.ones((1, len(fed)), dtype=bool))
-        ids = _turn(writer, output.sequences[0, len(start) :])
-        yield from _replay(writer, ids, cache, known, self.options)
-
-    def _generate(
-        self, cache: KVCache, writers: Sequence[Writer], /, **extra: Any
-    ) -> tuple[Any, Any]:
-        """What `model.generate` returns, and the attention mask of the left-padded prompts."""
-        first, copies = writers[0], self.options.num_return_sequences
-        distinct = writers[::copies]
-        starts = [[*writer.prompt, *writer.prefill] for writer in distinct]
-        width = max(map(len, starts))
-        # The repetition penalty sees padding, so it is a token that the mask bans anyway.
-        constraint = first.constraint
-        unused = (
-            constraint.compiled.vocabulary.control - first.ends - constraint.compiled.header.anchors
+def check_options(model: Any, options: Options) -> None:
+    """Refuse what would bypass the mask, and what transformers would refuse only after a pass."""
+    extra = options.extra
+    paged = str(extra.get("cache_implementation")).startswith("paged")
+    if paged or "continuous_batching_config" in extra:
+        raise MaskingError(
+            "Continuous batching (a paged cache) never calls a logits processor, so nothing "
+            "would be masked. Leave it off, and pass a list of conversations for a batch."
         )
-        pad = min(unused, default=constraint.compiled.end)
-        ids = torch.tensor([[pad] * (width - len(start)) + start for start in starts])
-        held = np.arange(width) >= np.array([[width - len(start)] for start in starts])
-        mask = MaskProcessor([writer.constraint for writer in distinct])
-        keywords = self._settings.given | extra
-        if self._settings.uses("stop_strings"):
-            keywords.setdefault("tokenizer", self._tokenizer)
-        processors = list(keywords.get("logits_processor") or ())
-        if self.options.frequency_penalty or self.options.presence_penalty:
-            turns = [width - len(writer.prefill) for writer in distinct]
-            processors.append(_Penalties(torch.tensor(turns, device=cache.device), self.options))
-        keywords |= {
-            "input_ids": ids.to(cache.device),
-            "attention_mask": torch.from_numpy(held).long().to(cache.device),
-            # Last, so that no other processor can lift a ban.
-            "logits_processor": LogitsProcessorList([*processors, mask]),
-            "max_new_tokens": first.most - len(first.prefill),
-            "max_length": None,
-            "eos_token_id": sorted(first.ends),
-            "pad_token_id": pad,
-            "return_dict_in_generate": True,
-        }
-        with _seeded(self.options.seed, cache.device), _naming_bad_options():
-            return cache.model.generate(**keywords), held.repeat(copies, axis=0)
-
-    def _check_assistant(self, model: Any) -> None:
-        assistant = self._settings.values.get("assistant_model")
-        if assistant is None:
-            return
+    known = {*config_names(), *_FOR_GENERATE, *vars(model.generation_config)}
+    for name in extra:
+        if name in _INPUTS:
+            raise MaskingError(
+                f"The prompt is made from the messages, so {name} can't be passed. For your own "
+                "inputs, use model.generate(..., logits_processor=[mask.processor(choice)])."
+            )
+        if name not in known and name not in inspect.signature(model.forward).parameters:
+            near = did_you_mean(name, [*config_names(), *NAMES])
+            raise MaskingError(f"{name!r} is no generation option. {near}")
+    if assistant := extra.get("assistant_model"):
         sizes = {each.config.get_text_config().vocab_size for each in (model, assistant)}
-        if len(sizes) > 1 or self._settings.uses("assistant_tokenizer"):
+        if len(sizes) > 1 or "assistant_tokenizer" in extra:
             raise MaskingError(
                 "The assistant model has another tokenizer, whose ids the mask can't read. Use an "
                 "assistant with the model's own vocabulary, or prompt_lookup_num_tokens."
             )
+
+
+def generate(
+    runner: Runner,
+    model: Any,
+    device: torch.device,
+    requests: list[Request],
+    caches: list[TorchCache] | None,
+) -> list[list[int]]:
+    """Each request's turn, from one call. `caches` are left with the prompts, where that can be."""
+    first, options = requests[0], requests[0].options
+    distinct = list({id(request.prompt): request for request in requests}.values())
+    starts = [[*request.prompt, *request.prefill] for request in distinct]
+    width, keywords = max(map(len, starts)), _keywords(first)
+    if caches and len(requests) == 1 and _OWN_CACHE.isdisjoint(options.extra):
+        if unread := first.prompt[len(caches[0]) : -1]:
+            runner.score(caches[0], unread)
+        keywords["cache"], caches = caches[0].fork().past, None
+        if beams := options.extra.get("num_beams"):
+            keywords["cache"].reorder_cache(torch.zeros(beams, dtype=torch.long))
+    processors = list(keywords.get("logits_processor") or ())
+    if options.frequency_penalty or options.presence_penalty:
+        turns = [width - len(request.prefill) for request in distinct]
+        processors.append(_Penalties(torch.tensor(turns, device=device), options))
+    # Last, so that no other processor can lift a ban.
+    processors.append(MaskProcessor([request.constraint for request in distinct]))
+    padding = torch.tensor([[width - len(start)] for start in starts])
+    padded = [[keywords["pad_token_id"]] * (width - len(start)) + start for start in starts]
+    keywords |= {
+        "input_ids": torch.tensor(padded, device=device),
+        "attention_mask": (torch.arange(width) >= padding).long().to(device),
+        "logits_processor": LogitsProcessorList(processors),
+    }
+    with _seeded(options.seed, device), _naming_bad_options():
+        output = model.generate(**keywords)
+    rows = {id(request.prompt): row for row, request in enumerate(distinct)}
+    past: Any = getattr(output, "cache", None)
+    if caches and _holds_prompts(past, width):
+        beams = len(past.layers[0].keys) // len(distinct)  # Each of them holds its prompt.
+        for request, cache in zip(requests, caches, strict=True):
+            row = rows[id(request.prompt)]
+            start, end = int(padding[row]) + len(cache), int(padding[row]) + len(request.prompt) - 1
+            if cache.croppable:
+                cache.extend(past, row * beams, slice(start, end))
+                cache.ids = request.prompt[:-1]
+    sequences = getattr(output, "sequences", output)  # `custom_generate` may give just those.
+    copies = options.num_return_sequences
+    return [_turn(r, sequences[rows[id(r.prompt)] * copies + r.copy, width:]) for r in requests]
+
+
+def _keywords(request: Request) -> dict[str, Any]:
+    """The options in transformers' terms. All are spelled out, to override the model's own."""
+    options, compiled = request.options, request.constraint.compiled
+    names = (
+        "do_sample",
+        "num_return_sequences",
+        "repetition_penalty",
+        *_WARPERS * options.do_sample,
+    )
+    keywords = {**options.others, **{name: getattr(options, name) for name in names}}
+    if not (options.stop_strings or "token_healing" in options.extra):
+        del keywords["tokenizer"]
+    # The repetition penalty sees padding, so it is a token that the mask bans anyway.
+    unused = compiled.vocabulary.control - request.ends - compiled.header.anchors
+    return keywords | {
+        "stop_strings": list(options.stop_strings) or None,
+        "max_new_tokens": request.limit - len(request.prefill),
+        "max_length": None,
+        "eos_token_id": sorted(request.ends),
+        "pad_token_id": min(unused, default=compiled.end),
+        "return_dict_in_generate": True,
+    }
+
+
+def _holds_prompts(past: Any, width: int) -> bool:
+    plain = type(past) is DynamicCache and not past.offloading and all(map(is_plain, past.layers))
+    return bool(plain and past.get_seq_length() >= width)
+
+
+def _turn(request: Request, generated: torch.Tensor) -> list[int]:
+    """A row of the output, without the padding that follows its end or its stop."""
+    constraint, ids, state = request.constraint, [], request.constraint.start
+    for token in (*request.prefill, *generated.tolist()):
+        if token not in constraint.allowed(state):
+            break
+        ids.append(token)
+        if token in request.ends and len(ids) > len(request.prefill):
+            break
+        state = constraint.step(state, token)
+    return ids
 
 
 class _Penalties:
@@ -160,78 +182,3 @@ def _naming_bad_options() -> Iterator[None]:
         if not frame.f_globals.get("__name__", "").startswith("transformers."):
             raise
         raise MaskingError(f"transformers refused the generation options: {error}") from error
-
-
-def _prompt_cache(
-    empty: KVCache, writers: Sequence[Writer], past: Any, held: Any
-) -> KVCache | None:
-    """The prompts' keys and values from the cache that `model.generate` used, if it has them."""
-    if not is_plain(past) or past.get_seq_length() < held.shape[1]:
-        return None
-    past = copy_past(past)  # It may be the caller's own.
-    # All beams of one prompt hold that prompt, whatever their order.
-    rows = len(past.layers[0].keys)
-    past.reorder_cache(torch.arange(len(writers)) * rows // len(writers))
-    past.crop(held.shape[1] - past.get_seq_length())
-    cache = empty.branch(0)
-    cache.adopt(past, [[*writer.prompt, *writer.prefill] for writer in writers], held)
-    return cache
-
-
-def _turn(writer: Writer, generated: torch.Tensor) -> list[int]:
-    """A row of the output, without the padding that follows its end or its stop."""
-    ids = list(writer.prefill)
-    state = reduce(writer.constraint.step, ids, writer.constraint.start)
-    for token in generated.tolist():
-        if token not in writer.constraint.allowed(state):
-            break
-        ids.append(token)
-        if writer.ends_with(token, len(ids)):
-            break
-        state = writer.constraint.step(state, token)
-    return ids
-
-
-def _replay(
-    writer: Writer, ids: list[int], cache: Runner, known: dict[int, torch.Tensor], options: Options
-) -> Iterator[Event]:
-    """Hand a finished turn to its writer. `cache` holds a start of the prompt and that turn."""
-    steps, state = [], writer.constraint.start
-    for position, token in enumerate(ids):
-        steps.append(writer.step_at(state, position))
-        state = writer.constraint.step(state, token)
-    watched = [position for position, step in enumerate(steps) if step.watched]
-    if missing := [position for position in watched if position not in known]:
-        cache = cache.branch(len(writer.prompt) + missing[0] - 1)
-        known |= _score(cache, [*writer.prompt, *ids], len(writer.prompt), missing)
-    readings = [Reading(token) for token in ids]
-    for start in range(0, len(watched), _POSITIONS_AT_ONCE):
-        positions = watched[start : start + _POSITIONS_AT_ONCE]
-        some, logits = [steps[at] for at in positions], torch.stack([known[at] for at in positions])
-        tokens = torch.tensor([ids[at] for at in positions], device=logits.device)
-        masked = apply_masks(logits, [step.allowed for step in some])
-        own = (
-            apply_masks(row[None], [step.unnarrowed])
-            for row, step in zip(logits, some, strict=True)
-            if step.unnarrowed is not None
-        )
-        read = read_logits(some, tokens, logits, masked, own, options)
-        for position, reading in zip(positions, read, strict=True):
-            readings[position] = reading
-    for reading in readings:
-        if not writer.done:
-            yield from writer.write(reading, cache.branch)
-    if not writer.done:
-        yield from writer.close(stopped=True)
-
-
-def _score(
-    cache: Runner, ids: Sequence[int], offset: int, positions: Sequence[int]
-) -> dict[int, torch.Tensor]:
-    """The raw logits at these positions of the turn at `offset`, in one pass for each run."""
-    known: dict[int, torch.Tensor] = {}
-    for _, group in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
-        run = [position for _, position in group]
-        logits = cache.score(ids[len(cache) : offset + run[-1]], len(run))
-        known.update(zip(run, logits, strict=True))
-    return known

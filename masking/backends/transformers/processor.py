@@ -11,7 +11,7 @@ import torch
 from transformers import LogitsProcessor
 
 from masking.constraint import OVER, Constraint, Ids, Span, State
-from masking.decoding.apply import apply_masks
+from masking.engine.apply import apply_masks
 from masking.errors import MaskingError
 
 _ID = np.dtype(np.int64).itemsize

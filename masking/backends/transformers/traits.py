@@ -30,6 +30,7 @@ class Traits:
     """They are read from a model's config and modules, without running it.
 
     Attributes:
+        window: the most tokens in a context, with what a scaled rotation adds to them.
         rotary: whether it computes rotary positions, so that it can be fed any position.
         capacity: the size of its table of positions, if it has one, as GPT-2 does.
         long_after: under LongRoPE, the length past which all positions are rotated differently.
@@ -42,7 +43,7 @@ class Traits:
     def __init__(self, model: Any) -> None:
         self.core = core = language_model(model)
         config = core.config.get_text_config()
-        self.window: int | None = getattr(config, "max_position_embeddings", None)
+        positions: int | None = getattr(config, "max_position_embeddings", None)
         rope = getattr(config, "rope_parameters", None) or {}
         # The parameters stand alone, or under each type of layer.
         kinds = {
@@ -52,12 +53,30 @@ class Traits:
         }
         self.rotary = bool(kinds)
         self.long_after = kinds.get("longrope", {}).get("original_max_position_embeddings")
-        self.drifts_after = self.window if "dynamic" in kinds else None
-        self.capacity = None if self.rotary else _position_table(core, self.window)
+        self.drifts_after = positions if "dynamic" in kinds else None
+        self.capacity = None if self.rotary else _position_table(core, positions)
+        # These two are switched on by editing a config, whose length then stays the original one.
+        scaled = [
+            int(
+                (one.get("original_max_position_embeddings") or positions)
+                * (one.get("factor") or 1)
+            )
+            for name, one in kinds.items()
+            if name in ("dynamic", "yarn") and positions
+        ]
+        self.window = self.capacity or max([positions or 0, *scaled]) or None
         self.own_generate = type(core).generate is not GenerationMixin.generate
         adapter = getattr(model, "active_peft_config", None)
         whole = ("is_prompt_learning", "alora_invocation_tokens", "xlora_depth")
         self.reads_whole_input = any(getattr(adapter, name, None) for name in whole)
+
+    def rotation_changes(self, shorter: int, longer: int) -> bool:
+        """Whether LongRoPE rotates the keys of contexts of these two lengths differently."""
+        return self.long_after is not None and shorter <= self.long_after < longer
+
+    def needs_fresh_cache(self, length: int) -> bool:
+        """Whether a context of this length gives other logits if it is fed in other pieces."""
+        return self.reads_whole_input or length > (self.drifts_after or length)
 
 
 def _position_table(core: Any, window: int | None) -> int | None:

@@ -1,19 +1,17 @@
-"""How far the mask overruled the model on a name or on arguments, and what the model wanted."""
+"""The substitution guard: how far the mask overruled the model, and what the model wanted."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import torch
 
-from masking.constraint import Constraint, TokenSet
-from masking.decoding.apply import apply_masks
-from masking.decoding.runner import Runner
+from masking.constraint import Constraint, State
 
-Branch: TypeAlias = Callable[[int], Runner]
-"""Gives a cache of its own with at most that many of the first ids of the prompt and the turn."""
+Unmasked: TypeAlias = Callable[[list[int]], Iterator[int]]
+"""Gives what the model writes after these first ids of a turn, greedy and without the mask."""
 
 _LONGEST_WISH = 24  # In tokens. An invented name or value that runs on for longer is cut off.
 _END_OF_VALUE = re.compile(rb'[^\s:"]["\n,}<]')
@@ -30,10 +28,10 @@ class Pressure(NamedTuple):
     """Whether it is likelier than every allowed token too."""
 
 
-def pressure_table(
+def pressure(
     logits: torch.Tensor, masked: torch.Tensor, within: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Each row's `Pressure`, still on the device: [rows, 3]. `read_pressure` takes a row of it.
+) -> Pressure:
+    """The pressure at one position, from its raw and its masked logits.
 
     With `within`, the logits under a wider mask, only the tokens that this allows are counted.
     """
@@ -42,18 +40,9 @@ def pressure_table(
         raw = raw * ~within.isneginf()
     banned = raw * masked.isneginf()
     top, token = banned.max(-1)
-    return torch.stack([banned.sum(-1), token.float(), (top >= raw.amax(-1)).float()], dim=1)
-
-
-def read_pressure(row: Sequence[float]) -> Pressure:
-    """A row of `pressure_table`."""
-    return Pressure(min(1.0, row[0]), int(row[1]), bool(row[2]))
-
-
-def measure(logits: torch.Tensor, allowed: Sequence[TokenSet]) -> list[Pressure]:
-    """The pressure at each position, from its raw logits."""
-    table = pressure_table(logits, apply_masks(logits, allowed))
-    return [read_pressure(row) for row in table.tolist()]
+    # fp32 holds every token id exactly, so one transfer brings all three.
+    mass, wanted, first = torch.stack([banned.sum(), token.float(), top >= raw.max()]).tolist()
+    return Pressure(min(1.0, mass), int(wanted), bool(first))
 
 
 class Veto(NamedTuple):
@@ -63,7 +52,42 @@ class Veto(NamedTuple):
     message: str
 
 
-class Watched(ABC):
+class Guard:
+    """Follows each call's name, and then its arguments under `narrow`.
+
+    Attributes:
+        mass: the largest masked mass of any of those so far.
+    """
+
+    def __init__(self, constraint: Constraint, limit: float | None) -> None:
+        self.mass = 0.0
+        self._constraint, self._limit = constraint, limit
+        self._part: _Watched | None = None
+        self._vetoed = False
+
+    def follow(
+        self, ids: list[int], before: State, after: State, at: Pressure | None, unmasked: Unmasked
+    ) -> Veto | None:
+        """Note the last of a turn's `ids`. If that ends a name or its arguments, judge them."""
+        if before.in_name and not isinstance(self._part, _WatchedName):
+            self._part, self._vetoed = _WatchedName(self._constraint), False
+        part = self._part
+        if part is None or not part.covers(before):
+            return None
+        part.add(ids[-1], at)
+        self.mass = max(self.mass, part.mass)
+        if part.covers(after):
+            return None
+        self._part = part.successor()
+        if self._limit is None or part.mass <= self._limit or self._vetoed:
+            return None
+        earlier = ids[: -len(part.ids)]
+        veto = part.judge(self._limit, lambda start: unmasked([*earlier, *start]))
+        self._vetoed = veto is not None
+        return veto
+
+
+class _Watched(ABC):
     """A part of a call while it is written, with the pressure at each of its positions."""
 
     def __init__(self, constraint: Constraint) -> None:
@@ -72,45 +96,59 @@ class Watched(ABC):
         self._pressures: dict[int, Pressure] = {}
         self._kept = 1.0
 
-    def add(self, token: int, pressure: Pressure | None) -> None:
-        """Note the next token, and the pressure at its position if there can be any."""
+    def add(self, token: int, at: Pressure | None) -> None:
         self.ids.append(token)
-        if pressure and pressure.mass and self._counts():
-            self._pressures[len(self.ids) - 1] = pressure
-            self._kept *= 1 - pressure.mass
+        if at and at.mass and self._counts():
+            self._pressures[len(self.ids) - 1] = at
+            self._kept *= 1 - at.mass
 
     @property
     def mass(self) -> float:
         """1 - prod(1 - m) over the positions so far, where m is the banned tokens' probability."""
         return 1 - self._kept
 
-    def judge(self, limit: float, before: Sequence[int], branch: Branch) -> Veto | None:
-        """Whether it is a substitution. `before` is the context up to it.
-
-        A position where the model only wanted other tokens for the same thing doesn't count.
-        """
+    def judge(self, limit: float, unmasked: Unmasked) -> Veto | None:
+        """A veto if the mass is over the limit, not counting mere differences of spelling."""
         pressures = dict(self._pressures)
         while (mass := min(1.0, sum((shares := _shares(pressures)).values()))) > limit:
             # Greedy decoding would leave at the first position where a banned token is on top.
-            # If there is none, the model's second thought is where most of the mass was lost.
+            # If there is none, take the position where most of the mass was lost.
             at = max(shares, key=lambda at: 2.0 if pressures[at].first else shares[at])
             start = [*self.ids[:at], pressures.pop(at).token]
-            if found := self._compare(at, _unmasked(start, before, branch)):
+            wishes = accumulate(unmasked(start), lambda ids, token: [*ids, token], initial=start)
+            if found := self._compare(at, wishes):
                 figures = f"masked mass {mass:.2f}, over the limit of {limit:g}"
                 return Veto(found.name, f"{found.message} ({figures}).")
         return None
 
+    def successor(self) -> "_Watched | None":
+        """The part of the call that is watched next."""
+        return None
+
     def _counts(self) -> bool:
-        """Whether the last position does."""
+        """Whether the pressure at the last position adds to the mass."""
         return True
 
     @abstractmethod
+    def covers(self, state: State) -> bool:
+        """Whether the token after `state` belongs to this part."""
+
+    @abstractmethod
     def _compare(self, at: int, wishes: Iterator[list[int]]) -> Veto | None:
-        """What differs, as the wish grows from position `at`. None if nothing does."""
+        """Compare what was written with the model's unmasked continuation from position `at`.
+
+        Each of `wishes` is one token longer than the last. Returns None if both spell the same.
+        """
 
 
-class Name(Watched):
+class _WatchedName(_Watched):
     """A tool's name, from the token that opens its quote."""
+
+    def covers(self, state: State) -> bool:
+        return state.in_name
+
+    def successor(self) -> _Watched:
+        return _WatchedArguments(self._constraint, self._constraint.name_tokens.read(self.ids).text)
 
     def _counts(self) -> bool:
         # A model that wants another token for the quote alone hasn't chosen a tool.
@@ -130,12 +168,15 @@ class Name(Watched):
         return Veto(wanted.text or None, steered)
 
 
-class Arguments(Watched):
+class _WatchedArguments(_Watched):
     """A call's arguments under `narrow`. Only what the tool's own schema allows is counted."""
 
     def __init__(self, constraint: Constraint, tool: str) -> None:
         super().__init__(constraint)
         self._tool = tool
+
+    def covers(self, state: State) -> bool:
+        return self._constraint.allowed_without_narrow(state) is not None
 
     def _compare(self, at: int, wishes: Iterator[list[int]]) -> Veto | None:
         vocabulary = self._constraint.compiled.vocabulary
@@ -155,19 +196,10 @@ class Arguments(Watched):
         return Veto(self._tool, f"{steered} steered it to other arguments")
 
 
-def _unmasked(start: list[int], before: Sequence[int], branch: Branch) -> Iterator[list[int]]:
-    """`start`, and then `start` with ever more of what the model writes, unmasked and greedy."""
-    yield start
-    ids, cache = start, branch(len(before) + len(start) - 1)
-    while True:
-        ids = [*ids, int(cache.score([*before, *ids][len(cache) :]).argmax())]
-        yield ids
-
-
 def _shares(pressures: dict[int, Pressure]) -> dict[int, float]:
     """What each position adds to the mass."""
     shares, left = {}, 1.0
-    for position, pressure in pressures.items():
-        shares[position] = left * pressure.mass
+    for position, at in pressures.items():
+        shares[position] = left * at.mass
         left -= shares[position]
     return shares

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 
 from masking.constraint import Constraint
-from masking.decoding.runner import Runner, shared_length
+from masking.engine.runner import KVCache, Runner
 from masking.errors import MaskingError
+from masking.tokenizer.vocabulary import shared_length
 
-Node: TypeAlias = tuple[int, ...]
+_Path: TypeAlias = tuple[int, ...]
 """The first tokens of a name. The logits after them score every token that can follow."""
 
 _NODES_PER_PASS = 256  # Bounds the logits in memory: 256 rows of 150,000 are 150 MB.
 
 
-def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
+def rank(runner: Runner, prompt: Sequence[int], constraint: Constraint) -> list[tuple[str, float]]:
     """The allowed names, best first, with the normalised probability of their whole token paths."""
-    cache.check_width(constraint.compiled.width)
     paths = {name: constraint.name_tokens.ids(name) for name in constraint.names}
     if not paths:
         raise MaskingError(
@@ -32,21 +32,21 @@ def rank(cache: Runner, prompt: Sequence[int], constraint: Constraint) -> list[t
     shared = shared_length(first, last)
     paths = {name: path[shared:] for name, path in paths.items()}
     context = [*prompt, *constraint.name_tokens.before, *first[:shared]]
-    scores = _path_scores(cache, context, paths.values())
+    scores = _path_scores(runner, context, paths.values())
     totals = torch.tensor([scores[path] for path in paths.values()], dtype=torch.float64)
     ranked = zip(paths, totals.softmax(0).tolist(), strict=True)
     return sorted(ranked, key=lambda pair: -pair[1])
 
 
-def _path_scores(cache: Runner, context: Sequence[int], paths: Iterable[Node]) -> dict[Node, float]:
+def _path_scores(runner: Runner, context: list[int], paths: Iterable[_Path]) -> dict[_Path, float]:
     """The log-probability of every path after `context`, and of each of its prefixes."""
-    children: dict[Node, set[int]] = {}
+    children: dict[_Path, set[int]] = {}
     for path in paths:
         for depth, token in enumerate(path):
             children.setdefault(path[:depth], set()).add(token)
-    scores: dict[Node, float] = {(): 0.0}
+    scores: dict[_Path, float] = {(): 0.0}
     # In sorted order, every node comes after its parent and next to its relatives.
-    for nodes, logits in _walk(cache, context, sorted(children)):
+    for nodes, logits in _walk(runner, context, sorted(children)):
         edges = [(row, token) for row, node in enumerate(nodes) for token in children[node]]
         rows, tokens = zip(*edges, strict=True)
         logprobs = logits.float().log_softmax(-1)[list(rows), list(tokens)].tolist()
@@ -56,34 +56,33 @@ def _path_scores(cache: Runner, context: Sequence[int], paths: Iterable[Node]) -
 
 
 def _walk(
-    cache: Runner, context: Sequence[int], nodes: Sequence[Node]
-) -> Iterable[tuple[Sequence[Node], torch.Tensor]]:
+    runner: Runner, context: list[int], nodes: Sequence[_Path]
+) -> Iterable[tuple[Sequence[_Path], torch.Tensor]]:
     """Groups of nodes with the logits after each. The first node is the root."""
-    yield nodes[:1], cache.score(context)
-    if cache.takes_trees:
+    cache = runner.new_cache()
+    yield nodes[:1], runner.score(cache, context)
+    if runner.takes_trees:
         for start in range(1, len(nodes), _NODES_PER_PASS):
             group = nodes[start : start + _NODES_PER_PASS]
-            yield group, _score_tree(cache, group)
+            yield group, _score_tree(runner, cache, group)
     else:
-        cache.checkpoint()
         for chain in _chains(nodes[1:]):
-            cache.rewind(len(context))
-            yield chain, cache.score([*context[len(cache) :], *chain[-1]], len(chain))
+            yield chain, runner.score(cache.fork(), list(chain[-1]), len(chain))
 
 
-def _score_tree(cache: Runner, group: Sequence[Node]) -> torch.Tensor:
+def _score_tree(runner: Runner, cache: KVCache, group: Sequence[_Path]) -> torch.Tensor:
     """One pass in which each node's last token attends to the context and its own ancestors."""
     nodes = [*(group[0][:depth] for depth in range(1, len(group[0]))), *group]
     column = {node: i for i, node in enumerate(nodes)}
     sees = np.zeros((len(nodes), len(nodes)), dtype=bool)
     for row, node in enumerate(nodes):
         sees[row, [column[node[: depth + 1]] for depth in range(len(node))]] = True
-    return cache.score_tree([node[-1] for node in nodes], sees, len(group))
+    return runner.score_tree(cache, [node[-1] for node in nodes], sees, len(group))
 
 
-def _chains(nodes: Iterable[Node]) -> list[list[Node]]:
+def _chains(nodes: Iterable[_Path]) -> list[list[_Path]]:
     """Sorted nodes, in runs where each is the child of the one before."""
-    chains: list[list[Node]] = []
+    chains: list[list[_Path]] = []
     for node in nodes:
         if chains and chains[-1][-1] == node[:-1]:
             chains[-1].append(node)

@@ -1,7 +1,7 @@
-"""Guesses at how a call's arguments go on, from their schema and the request.
+"""Drafts of how a call's arguments go on, from their schema and the request.
 
 The likelihoods are rough, and were tuned on other requests than the benchmark reports. A wrong
-guess costs time and nothing else.
+draft costs time and nothing else.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from masking.constraint import ArgumentPosition
-from masking.decoding.hints import Hints, escaped, stems
+from masking.engine.draft.hints import Hints, escaped, stems
 from masking.schema.shapes import Array, Choices, Number, Object, Scalar, Shape, String
 
-Guess: TypeAlias = tuple[str, float]
+Continuation: TypeAlias = tuple[str, float]
 """Text, and how likely it is if all before it was right."""
 
 _OPENERS: dict[type, str] = {String: '"', Array: "[", Object: '{"'}
@@ -63,8 +63,8 @@ class _Field(NamedTuple):
         )
 
 
-class Arguments:
-    """One position in a call's arguments.
+class ArgumentDrafter:
+    """Drafts JSON from one position in a call's arguments.
 
     Args:
         last: the arguments of the turn's last call, if that was to the same tool.
@@ -83,7 +83,7 @@ class Arguments:
         for step in cursor.path:
             self._fields.append(self._fields[-1].child(step))
 
-    def ahead(self) -> Iterator[Guess]:
+    def ahead(self) -> Iterator[Continuation]:
         """The text that is likely to come, as far as the end of the arguments or the next value."""
         levels, quoted = self._cursor.levels, self._cursor.quoted
         read = self._cursor.text.decode(errors="ignore")
@@ -106,7 +106,7 @@ class Arguments:
             started = read[len(separator) :]
             yield from self._member(written, "") if at is None else self._value(started)
 
-    def _value(self, started: str) -> Iterator[Guess]:
+    def _value(self, started: str) -> Iterator[Continuation]:
         field = self._fields[-1]
         for value, likelihood in self._candidates(field, started):
             if value.startswith(started):
@@ -119,7 +119,7 @@ class Arguments:
             # Tokenizers split a number from the space before it only if they see a digit.
             yield (field.opening, 0.95) if field.opening else ("0", 0)
 
-    def _candidates(self, field: _Field, started: str) -> Iterator[Guess]:
+    def _candidates(self, field: _Field, started: str) -> Iterator[Continuation]:
         """Whole values as JSON, the likeliest first."""
         if isinstance(field.shape, Array | Object):
             return
@@ -152,7 +152,7 @@ class Arguments:
             return self._hints.numbers, 0.65
         return list(map(_json, self._hints.phrases)), 0.55
 
-    def _after(self, value: str) -> Iterator[Guess]:
+    def _after(self, value: str) -> Iterator[Continuation]:
         """What follows a finished value."""
         levels = self._cursor.levels
         for level, field in reversed(list(zip(levels, self._fields, strict=False))):
@@ -168,7 +168,7 @@ class Arguments:
                 yield "]", 0.6
         yield self._hints.closer, 1
 
-    def _member(self, written: frozenset[str], started: str) -> Iterator[Guess]:
+    def _member(self, written: frozenset[str], started: str) -> Iterator[Continuation]:
         """The next key, of which `started` is there, and the start of its value."""
         field = self._fields[-1]
         others = [(key, 0.6) for key in field.keys if key not in written]
@@ -177,7 +177,7 @@ class Arguments:
                 yield text[len(started) :], 1 if started[1:] else likelihood
                 return
 
-    def _keys(self, field: _Field, written: frozenset[str]) -> Iterator[Guess]:
+    def _keys(self, field: _Field, written: frozenset[str]) -> Iterator[Continuation]:
         """The keys that are likely still to come, in order."""
         if isinstance(field.last, dict):
             yield from ((key, 0.95) for key in field.last if key not in written)

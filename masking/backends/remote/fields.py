@@ -5,25 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from masking.decoding.options import COUNTS, Options
+from masking.engine.core import Request
+from masking.engine.options import Options
 from masking.errors import MaskingError
 
 _SALT = re.compile(r"[^@/\\\0]{1,128}")
-_FIELDS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "min_new_tokens": "min_tokens",
-    "seed": "seed",
-    "frequency_penalty": "frequency_penalty",
-    "presence_penalty": "presence_penalty",
-}
-_KNOWN = (*COUNTS, *_FIELDS, "do_sample", "stop", "cache_salt", "prefill")
-# Code that was written for a local model passes these, and none of them changes a turn.
-_INERT = ("pad_token_id", "bos_token_id", "use_cache")
-_OFF = (("num_beams", 1), ("logprobs", False))
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+_LOCAL_ONLY = ("logprobs", "max_masked_mass", "eos_token_id", "stop_strings")
 # In extra_body, these would be overwritten without a word, or change what a reply means.
 _OURS = (
     *("model", "prompt", "response_format", "stop_token_ids", "max_tokens", "temperature"),
@@ -31,28 +22,36 @@ _OURS = (
 )
 
 
-def read_options(keywords: Mapping[str, Any]) -> Options:
-    """The options of one call. Decoding is greedy unless `do_sample` or a temperature is given."""
-    given = {name: value for name, value in keywords.items() if not _is_inert(name, value)}
-    if unknown := [name for name in given if name not in _KNOWN]:
+def check_options(options: Options) -> None:
+    """Refuse what a completion request can't carry. Whether a server caches is its own business."""
+    local = [name for name in _LOCAL_ONLY if getattr(options, name) != getattr(Options, name)]
+    for name in local + [n for n in options.extra if n not in ("min_new_tokens", "use_cache")]:
         raise MaskingError(
-            f"{unknown[0]} can't be used with a Server, which takes {', '.join(_KNOWN)}. "
+            f"{name} can't be used with a Server, which shows no logits and runs its own loop. "
             "For a field of the server's own API, pass extra_body to Server."
         )
-    check_salt(given.get("cache_salt"))
-    return Options.read(given, {"do_sample": "temperature" in given})
+    check_salt(options.cache_salt)
 
 
-def sampling_fields(options: Options, copy: int) -> dict[str, Any]:
-    """The request's fields for one of `num_return_sequences` copies."""
-    fields = {field: getattr(options, name) for name, field in _FIELDS.items()}
+def request_fields(request: Request) -> dict[str, Any]:
+    """The fields of a completion request, but for its model and its prompt."""
+    options, constraint = request.options, request.constraint
+    fields = {name: getattr(options, name) for name in _AS_THEY_ARE} | {
+        "min_tokens": options.extra.get("min_new_tokens"),
+        "max_tokens": request.limit - len(request.prefill),
+        "response_format": constraint.compiled.tags.of(
+            constraint.choice, constraint.names, request.prefill
+        ),
+        "stop_token_ids": sorted(request.ends),
+        "cache_salt": options.cache_salt,
+    }
     if not options.do_sample:
-        fields["temperature"] = 0.0
+        fields |= {"temperature": 0.0, "top_p": options.top_p or None}
     if options.top_k == 0:
         fields["top_k"] = -1  # How both servers say "off".
-    if options.seed is not None:
-        fields["seed"] += copy
-    return {n: v for n, v in fields.items() if v is not None} | check_salt(options.cache_salt)
+    if request.seed is not None:
+        fields["seed"] = request.seed % 2**63  # vLLM takes -1 for no seed, and nothing wider.
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def check_salt(salt: object) -> dict[str, Any]:
@@ -79,7 +78,3 @@ def check_extra_body(fields: Mapping[str, Any] | None) -> dict[str, Any]:
             "generation options, such as temperature or max_new_tokens, to generate or step."
         )
     return copied
-
-
-def _is_inert(name: str, value: object) -> bool:
-    return value is None or name in _INERT or (name, value) in _OFF

@@ -1,6 +1,6 @@
 """Computed prefixes in a folder, so that the next process needn't compute them again.
 
-Each is one safetensors file with its ids, the runner's state and a checksum of both. There is no
+Each is one safetensors file with its ids, the cache's state and a checksum of both. There is no
 index and no lock: a file appears whole or not at all, so processes can share a folder.
 """
 
@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +21,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from masking.decoding.runner import Runner, shared_length
+from masking.engine.core import CacheKey
+from masking.engine.runner import KVCache, Runner
 from masking.errors import MaskingError
+from masking.tokenizer.vocabulary import shared_length
 
 DEFAULT_DISK_BYTES = 2**33
 _VERSION = 1
@@ -34,8 +36,8 @@ _LEAST_NEW, _LEAST_SHARE = 256, 0.25
 _UNREADABLE = (OSError, SafetensorError, ValueError, TypeError, RuntimeError)
 
 
-class _Match(NamedTuple):
-    usable: int
+class _File(NamedTuple):
+    shared: int
     ids: list[int]
     path: Path
 
@@ -45,46 +47,36 @@ class Disk:
 
     Args:
         identity: text that differs wherever the same ids could give another cache.
-        new_runner: gives an empty runner for a head of this length.
     """
 
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        budget: int,
-        identity: str,
-        new_runner: Callable[[int | None], Runner],
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], budget: int, identity: str) -> None:
         self.folder, self.budget = _writable(folder), budget
         self._identity = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
-        self._new_runner = new_runner
 
-    def find(
-        self, prompt: Sequence[int], head: int | None, salt: str | None, beyond: int
-    ) -> Runner | None:
+    def find(self, runner: Runner, prompt: list[int], key: CacheKey, beyond: int) -> KVCache | None:
         """The longest start of `prompt` but its last token, if that is worth reading a file."""
-        runner = self._new_runner(head)
-        for usable, ids, path in self._matches(prompt[:-1], head, salt, runner.croppable):
-            if usable < beyond + _LEAST_NEW // 2:
+        for shared, ids, path in self._matches(prompt[:-1], runner.new_cache(key.head), key.salt):
+            if shared < beyond + _LEAST_NEW // 2:
                 break
-            state = _read(path)
-            if state is not None and runner.load(ids, state):
+            cache, state = runner.new_cache(key.head), _read(path)
+            if state is not None and cache.load(len(ids), state):
                 with suppress(OSError):
                     path.touch()
-                runner.rewind(runner.usable(usable, len(prompt)))
-                return runner if len(runner) > beyond else None
+                cache.ids = ids
+                usable = cache.usable(shared, len(prompt))
+                return cache.fork(usable) if usable > beyond else None
             _delete(path)
         return None
 
-    def put(self, runner: Runner, head: int | None, salt: str | None) -> None:
-        """Keep what `runner` holds, if enough of it is new. A failure only costs a warning."""
-        ids = runner.ids[0]
+    def put(self, cache: KVCache, salt: str | None) -> None:
+        """Keep what `cache` holds, if enough of it is new. A failure only costs a warning."""
+        ids = cache.ids
         if len(ids) < _LEAST_NEW:
             return
-        held = max((m.usable for m in self._matches(ids, head, salt, runner.croppable)), default=0)
+        held = max((file.shared for file in self._matches(ids, cache, salt)), default=0)
         if len(ids) - held < max(_LEAST_NEW, _LEAST_SHARE * len(ids)):
             return
-        state = runner.dump()
+        state = cache.dump()
         if state is None:
             return self._warn("this model's cache has a part that can't be saved")
         tensors = {"ids": torch.tensor(ids), **state}
@@ -92,7 +84,7 @@ class Disk:
             return self._warn(f"a prefix takes more than the limit of {self.budget:,} bytes")
         try:
             self._make_room(size)
-            self._write(f"{self._family(head, salt)}-{_hashed(ids)}{_WHOLE}", tensors)
+            self._write(f"{self._family(cache.head, salt)}-{_hashed(ids)}{_WHOLE}", tensors)
             self._make_room(0)
         except (OSError, SafetensorError) as error:
             self._warn(str(getattr(error, "strerror", None) or error))
@@ -101,18 +93,16 @@ class Disk:
         """How the names start of all files that one request may use."""
         return _hashed([_VERSION, self._identity, head, salt])
 
-    def _matches(
-        self, ids: Sequence[int], head: int | None, salt: str | None, croppable: bool
-    ) -> list[_Match]:
-        """The files that hold a start of `ids`: the longest start first, then the smallest file."""
+    def _matches(self, ids: list[int], like: KVCache, salt: str | None) -> list[_File]:
+        """The files for such a cache, by the longest start of `ids` and then the least size."""
         matches = []
-        for path in self.folder.glob(f"{self._family(head, salt)}-*{_WHOLE}"):
+        for path in self.folder.glob(f"{self._family(like.head, salt)}-*{_WHOLE}"):
             with suppress(*_UNREADABLE), safe_open(path, "pt") as file:
                 held = file.get_tensor("ids").tolist()
-                shared = shared_length(held, list(ids))
-                if croppable or shared == len(held):
-                    matches.append(_Match(shared, held, path))
-        return sorted(matches, key=lambda match: (-match.usable, len(match.ids)))
+                shared = shared_length(held, ids)
+                if like.croppable or shared == len(held):
+                    matches.append(_File(shared, held, path))
+        return sorted(matches, key=lambda match: (-match.shared, len(match.ids)))
 
     def _write(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)  # It may have been cleared away.
@@ -160,7 +150,7 @@ def _writable(folder: str | os.PathLike[str]) -> Path:
 
 
 def _read(path: Path) -> dict[str, torch.Tensor] | None:
-    """A runner's state, or None if the file isn't as it was written."""
+    """A cache's state, or None if the file isn't as it was written."""
     with suppress(*_UNREADABLE), safe_open(path, "pt") as file:
         names = file.keys()
         tensors = {name: file.get_tensor(name) for name in names}

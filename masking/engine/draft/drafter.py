@@ -1,4 +1,4 @@
-"""Guesses at tokens that are likely but not forced, for the model to verify in the same pass."""
+"""Drafts of tokens that are likely but not forced, for the model to verify in the same pass."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from masking.constraint import ArgumentPosition, Constraint, State, TokenSet
-from masking.decoding.guess import Arguments, Guess
-from masking.decoding.hints import Hints, escaped, stems
-from masking.decoding.respell import respell
+from masking.engine.draft.arguments import ArgumentDrafter, Continuation
+from masking.engine.draft.hints import Hints, escaped, stems
+from masking.engine.draft.respell import respell
 from masking.formats.call_format import ID, NAME, NUMBER
 from masking.formats.writer import before_slot
 from masking.tokenizer.vocabulary import common_start
 
-_TAIL = 2048  # Bytes of the turn that a guess looks at.
+_TAIL = 2048  # Bytes of the turn that a draft looks at.
 _LOOKAHEAD = 32  # Characters. Enough for the tokenizer to settle on the first token.
-_ECHO = 16  # Text that has repeated this many characters is likely to go on repeating.
+_NGRAM = 16  # Text that has repeated this many characters is likely to go on repeating.
 _LONG_STRING = 96  # Characters. Past that, a string is a document rather than a phrase.
 _MOST_NAMES = 64  # Among more, words in common with the request say too little.
-_NEAR = 64  # Characters within which a guess is lined up with what was written.
+_NEAR = 64  # Characters within which a draft is lined up with what was written.
 
 
 class _Draft(NamedTuple):
@@ -39,38 +39,34 @@ class _Draft(NamedTuple):
 
 
 class Drafter:
-    """Guesses for one turn. Each pass `start`s a draft, then `guess`es and `add`s its tokens.
+    """The drafts of one turn. Each pass calls `start`, then `draft` and `add` for each token."""
 
-    Args:
-        worthwhile: the likelihood below which a draft isn't continued.
-    """
-
-    def __init__(self, prompt: Sequence[int], constraint: Constraint, worthwhile: float) -> None:
+    def __init__(self, prompt: Sequence[int], constraint: Constraint) -> None:
         self._constraint = constraint
-        self._worthwhile = worthwhile
         self._vocabulary = constraint.compiled.vocabulary
         self._hints = Hints(prompt, constraint)
         self._read = 0
         self._written = self._drafted = _Draft(constraint.start)
-        self._likelihood = 1.0
+        self._likelihood = self._least = 1.0
 
-    def start(self, ids: Sequence[int]) -> None:
+    def start(self, ids: Sequence[int], min_likelihood: float) -> None:
         """Drop the last draft, and begin one after `ids`, the turn so far."""
+        self._least = min_likelihood
         for token in ids[self._read :]:
             self._written = self._extended(self._written, token)
         self._read, self._drafted, self._likelihood = len(ids), self._written, 1.0
 
     def add(self, token: int) -> None:
-        """Put a forced or guessed token on the draft."""
+        """Put a forced or drafted token on the draft."""
         self._drafted = self._extended(self._drafted, token)
 
-    def guess(self, state: State, allowed: TokenSet) -> int | None:
+    def draft(self, state: State, allowed: TokenSet) -> int | None:
         """The likeliest next token, or None if the draft would then be too unlikely to pay."""
         token, likelihood = self._in_name(state) or self._first_token(_first(self._ahead(state)))
         if token is None or token not in allowed:
             return None
         self._likelihood *= likelihood
-        return token if self._likelihood >= self._worthwhile else None
+        return token if self._likelihood >= self._least else None
 
     def _extended(self, draft: _Draft, token: int) -> _Draft:
         before, text, call, earlier, last = draft
@@ -84,13 +80,13 @@ class Drafter:
                 call, earlier = b"", (earlier + call)[-_TAIL:]
         return _Draft(state, (text + piece)[-_TAIL:], call, earlier, last)
 
-    def _first_token(self, guesses: list[Guess]) -> tuple[int | None, float]:
-        text = "".join(piece for piece, _ in guesses).encode(errors="ignore")
+    def _first_token(self, pieces: list[Continuation]) -> tuple[int | None, float]:
+        text = "".join(piece for piece, _ in pieces).encode(errors="ignore")
         if not text:
             return None, 0
         token, joint = self._vocabulary.encode(text)[0], 1.0
         length = len(self._vocabulary.pieces[token])
-        for piece, likelihood in guesses:
+        for piece, likelihood in pieces:
             if length > 0:
                 joint *= likelihood
             length -= len(piece.encode(errors="ignore"))
@@ -109,7 +105,7 @@ class Drafter:
                 return token, likelihood
         return None
 
-    def _ahead(self, state: State) -> Iterable[Guess]:
+    def _ahead(self, state: State) -> Iterable[Continuation]:
         constraint, form = self._constraint, self._constraint.compiled.format
         turn = self._drafted.text.decode(errors="ignore")
         if position := constraint.position(state):
@@ -117,12 +113,12 @@ class Drafter:
         if not constraint.choice.think and self._drafted.text == self._no_thought:
             opening = before_slot(form.before_calls + form.before_name)
             return [(self._vocabulary.as_tokenized(opening), 0.6)]
-        if self._drafted.earlier:  # After a call the turn mostly ends, which needs no guess.
+        if self._drafted.earlier:  # After a call the turn mostly ends, which needs no draft.
             closing = form.after_calls.rstrip()
             return [(closing.lstrip() if turn[-1:].isspace() else closing, 0.6)]
-        return _echo(turn, self._hints.recent)
+        return _lookup(turn, self._hints.recent)
 
-    def _in_arguments(self, position: ArgumentPosition, turn: str) -> list[Guess]:
+    def _in_arguments(self, position: ArgumentPosition, turn: str) -> list[Continuation]:
         tool, _, cursor, syntax, _ = position
         _, _, written, earlier, (name, arguments) = self._drafted
         if len(syntax.held) > 1 and syntax.closer.startswith(syntax.held):
@@ -131,22 +127,24 @@ class Drafter:
         string = call.rpartition(': "')[2]
         if tool and len(written) < _TAIL and not (cursor.quoted and _is_document(string)):
             before = arguments if name == tool.name else None
-            guesses = Arguments(
+            drafter = ArgumentDrafter(
                 position, before, self._hints, call, earlier.decode(errors="ignore")
             )
-            ahead = [] if call and not cursor.levels else _first(guesses.ahead())
+            ahead = [] if call and not cursor.levels else _first(drafter.ahead())
             if respelled := self._respelled(ahead or [("", 1)], call, turn, tool.name):
                 return respelled
         form = self._constraint.compiled.format
         notation = form.parameters.scalars if tool and form.parameters else form.notation
-        return _echo(turn, self._hints.recent if notation.escapes == "none" else self._escaped)
+        return _lookup(turn, self._hints.recent if notation.escapes == "none" else self._escaped)
 
-    def _respelled(self, guesses: list[Guess], call: str, turn: str, name: str) -> list[Guess]:
-        """Guesses at how the JSON `call` goes on, as guesses at how the text `turn` does."""
+    def _respelled(
+        self, pieces: list[Continuation], call: str, turn: str, name: str
+    ) -> list[Continuation]:
+        """Translate continuations of the JSON `call` into continuations of the text `turn`."""
         form = self._constraint.compiled.format
         texts = [
             name + respell(text, form).replace(NAME, name).replace(NUMBER, "0").replace(ID, "")
-            for text in accumulate((piece for piece, _ in guesses), initial=call)
+            for text in accumulate((piece for piece, _ in pieces), initial=call)
         ]
         # The format's text can be ahead of the JSON or behind it, by a literal or so.
         whole, known, end = texts[-1], len(texts[0]), turn[-1:]
@@ -154,14 +152,14 @@ class Drafter:
         fit = {n: len(common_start(whole[:n][::-1], turn[::-1][:_NEAR])) for n in places}
         at = max(places, key=lambda n: (fit[n], -abs(n - known)), default=len(whole))
         spans = pairwise([at, *(max(at, len(text)) for text in texts[1:])])
-        return [(whole[a:b], p) for (a, b), (_, p) in zip(spans, guesses, strict=True) if a < b]
+        return [(whole[a:b], p) for (a, b), (_, p) in zip(spans, pieces, strict=True) if a < b]
 
     @cached_property
     def _no_thought(self) -> bytes:
         return self._vocabulary.decode(self._constraint.think_prefill)
 
     @cached_property
-    def _names(self) -> list[Guess]:
+    def _names(self) -> list[Continuation]:
         """The allowed names, by how much of their tool's wording the request shares."""
         catalog, asked = self._constraint.compiled.catalog, self._hints.stems
         if len(self._constraint.names) > _MOST_NAMES:
@@ -178,21 +176,21 @@ class Drafter:
         return escaped(self._hints.recent)
 
 
-def _first(guesses: Iterable[Guess]) -> list[Guess]:
-    """As much of a guess as decides its first token."""
+def _first(pieces: Iterable[Continuation]) -> list[Continuation]:
+    """As much of a continuation as decides its first token."""
     kept, room = [], _LOOKAHEAD
-    for text, likelihood in guesses:
+    for text, likelihood in pieces:
         kept.append((text[:room], likelihood))
         if (room := room - len(text)) <= 0:
             break
     return kept
 
 
-def _echo(text: str, prompt: str) -> list[Guess]:
-    """What followed the last time that the end of `text` was written, in it or in the prompt."""
+def _lookup(text: str, prompt: str) -> list[Continuation]:
+    """Prompt lookup: what followed the end of `text` where it last stood, in it or the prompt."""
     source = prompt + text
-    end = text[-_ECHO:]
-    at = source.rfind(end, 0, -1) if len(end) >= _ECHO // 2 else -1
+    end = text[-_NGRAM:]
+    at = source.rfind(end, 0, -1) if len(end) >= _NGRAM // 2 else -1
     return [(source[at + len(end) :][:_LOOKAHEAD], 0.85)] if at >= 0 else []
 
 

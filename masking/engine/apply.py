@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from masking.constraint import Ids, TokenSet
+from masking.constraint import TokenSet
 
 _LOWEST = float(np.finfo(np.float32).min)  # Some processors ban with this instead of -inf.
 
@@ -23,8 +23,7 @@ def apply_masks(scores: torch.Tensor, allowed: Sequence[TokenSet]) -> torch.Tens
         for row, tokens in enumerate(allowed):
             _mask_row(source[row], tokens, masked[row])
         return torch.from_numpy(masked)
-    packed = torch.from_numpy(pack_masks(allowed, scores.shape[-1]))
-    return apply_packed(scores, packed.to(scores.device, non_blocking=True))
+    return _mask_on_device(scores, allowed)
 
 
 def _mask_row(scores: NDArray[np.float32], tokens: TokenSet, out: NDArray[np.float32]) -> None:
@@ -42,16 +41,13 @@ def _mask_row(scores: NDArray[np.float32], tokens: TokenSet, out: NDArray[np.flo
         out[tokens.to_array(len(out))] = 0
 
 
-def pack_masks(allowed: Sequence[TokenSet], width: int) -> Ids:
-    """Masks as one array: how many tokens each row starts out with, then flat indices to flip."""
+def _mask_on_device(scores: torch.Tensor, allowed: Sequence[TokenSet]) -> torch.Tensor:
+    """For any device and type, in one transfer and with nothing that waits for the device."""
+    rows, width = scores.shape
+    # How many tokens each row starts out with, and then the flat indices to flip.
     counts = np.array([tokens.size if tokens.inverted else 0 for tokens in allowed], np.intp)
     flips = [tokens.ids[tokens.ids < width] + row * width for row, tokens in enumerate(allowed)]
-    return np.concatenate([counts, *flips])
-
-
-def apply_packed(scores: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
-    """`apply_masks` for any device and type, with nothing that waits for the device."""
-    rows, width = scores.shape
+    packed = torch.from_numpy(np.concatenate([counts, *flips])).to(scores.device, non_blocking=True)
     keep = torch.arange(width, device=scores.device) < packed[:rows, None]  # (rows, width)
     keep.view(-1)[packed[rows:]] ^= True
     usable = keep & (scores > torch.finfo(scores.dtype).min) & (scores < inf)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from masking.constraint import Constraint, TokenSet
-from masking.decoding.apply import apply_masks
-from masking.decoding.runner import Runner
+from masking.engine.apply import apply_masks
+from masking.engine.runner import Runner
 from masking.errors import MaskingError
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -61,10 +61,9 @@ class Trace(tuple[Position, ...]):
         )
 
 
-def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
+def trace(runner: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
-    cache.check_width(constraint.compiled.width)
-    if strange := [token for token in ids if not 0 <= token < cache.width]:
+    if strange := [token for token in ids if not 0 <= token < runner.width]:
         raise MaskingError(
             f"The model has no token {strange[0]}. Pass a sequence's input ids, and not its labels."
         )
@@ -78,11 +77,12 @@ def trace(cache: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -
         state = constraint.step(state, token)
         if token in constraint.compiled.ends:
             break
+    cache = runner.new_cache()
     positions: list[Position] = []
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
         allowed = masks[start : start + _POSITIONS_PER_PASS]
         end = span.turn + start + len(allowed)
-        logits = cache.score(ids[len(cache) : end - 1], len(allowed))
+        logits = runner.score(cache, ids[len(cache) : end - 1], len(allowed))
         positions += _positions(
             logits, ids[end - len(allowed) : end], allowed, constraint.compiled.vocabulary
         )

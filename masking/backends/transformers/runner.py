@@ -1,0 +1,218 @@
+"""The runner of a transformers model."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Hashable
+from statistics import median_high
+from threading import Lock
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from masking.backends.transformers.batch import BatchCache, can_batch, is_recurrent
+from masking.backends.transformers.cache import TorchCache
+from masking.backends.transformers.delegate import generate
+from masking.backends.transformers.traits import Traits
+from masking.engine.core import Request
+from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
+
+_splices: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # A bare model gets a runner per call.
+_probing = Lock()
+
+
+class TorchRunner(Runner):
+    """Chunks of about the same width share a call of the model, since padding costs like tokens."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.traits = model, Traits(model)
+        core, config = self.traits.core, self.traits.core.config.get_text_config()
+        self.width, self.capacity = config.vocab_size, self.traits.capacity
+        self.short_chunk = SHORT_CHUNK if self.device.type == "cpu" else LONGEST_CHUNK
+        self._takes = set(inspect.signature(core.forward).parameters)
+        empty = self.new_cache()
+        self._recurrent = is_recurrent(empty.past)
+        self._batches = can_batch(empty.past) and not self.traits.reads_whole_input
+        # Whether a token's position is what we say, and not the column that it stands in.
+        self._takes_positions = "position_ids" in self._takes and core.is_backend_compatible()
+        self.takes_trees = (
+            empty.croppable
+            and self._takes_positions
+            and config._attn_implementation in ("sdpa", "eager")
+            and not (self.traits.long_after or self.traits.reads_whole_input)
+        )
+        # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
+        self._stepwise = self._recurrent and any(hasattr(m, "dt_proj") for m in core.modules())
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. A model with offloaded weights fetches them from the CPU itself."""
+        device: torch.device = self.model.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def new_cache(self, head: int | None = None) -> TorchCache:
+        return TorchCache(self.traits, head)
+
+    def reach(self, cache: TorchCache, total: int, most: int) -> int:  # type: ignore[override]
+        if self.traits.reads_whole_input or (self._stepwise and not cache.ids):
+            return total
+        length = super().reach(cache, total, most)
+        # What is computed short of LongRoPE's threshold would be computed again beyond it.
+        crosses = self.traits.rotation_changes(length, total)
+        return (self.traits.long_after or 0) + 1 if crosses else length
+
+    def shared_width(self, widths: list[int]) -> int:
+        return min(widths) if self._recurrent else median_high(widths)
+
+    def delegates(self, request: Request) -> bool:
+        fresh = self.traits.needs_fresh_cache(len(request.prompt) + request.limit)
+        return fresh or self.traits.own_generate or bool(request.options.extra)
+
+    def generate(self, requests: list[Request], caches: list[TorchCache]) -> list[list[int]]:
+        longest = max(len(request.prompt) + request.limit for request in requests)
+        fresh = self.traits.needs_fresh_cache(longest)
+        # In a batch, the longest row sets the rotation of all.
+        fresh |= bool(requests[1:]) and self.traits.rotation_changes(0, longest)
+        return generate(self, self.model, self.device, requests, None if fresh else caches)
+
+    def score_tree(
+        self, cache: TorchCache, ids: list[int], sees: npt.NDArray[np.bool_], keep: int
+    ) -> torch.Tensor:
+        self.check_length(len(cache) + int(sees.sum(axis=1).max()))
+        hidden, dtype = torch.from_numpy(np.pad(~sees, ((0, 0), (len(cache), 0)))), self.model.dtype
+        inputs = {
+            "input_ids": torch.tensor([ids]),
+            "position_ids": torch.from_numpy(len(cache) + sees.sum(axis=1) - 1)[None],
+            "attention_mask": hidden[None, None].to(dtype) * torch.finfo(dtype).min,
+        }
+        return self._call(inputs, keep, cache=cache.fork().past, use_cache=True)[0]
+
+    def _forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
+        widest = max((len(ids) for _, ids, keep in chunks if keep), default=0)
+        groups: dict[Hashable, list[Chunk]] = defaultdict(list)
+        for chunk in sorted(chunks, key=lambda chunk: -len(chunk.cache)):
+            groups[self._group(chunk, widest)].append(chunk)
+        logits: dict[int, torch.Tensor] = {}
+        for group in groups.values():
+            logits |= zip((id(chunk) for chunk in group), self._run(group), strict=True)
+        return [logits[id(chunk)] for chunk in chunks]
+
+    def _group(self, chunk: Chunk, widest_decoding: int) -> Hashable:
+        """Chunks with the same value can share a call."""
+        cache, width, traits = chunk.cache, len(chunk.ids), self.traits
+        end = len(cache) + width
+        alone = traits.rotation_changes(len(cache), end) or traits.needs_fresh_cache(end)
+        if alone or not self._batches or (self._recurrent and not cache.ids):
+            return id(chunk)
+        size = width if self._recurrent else 0 if width <= widest_decoding else width.bit_length()
+        return size, cache.croppable, traits.rotation_changes(0, end)
+
+    def _run(self, group: list[Chunk]) -> list[torch.Tensor]:
+        """The logits of a group, whose longest cache is first."""
+        cache, ids, keep = group[0]
+        lengths = [len(chunk.cache) for chunk in group]
+        if self.traits.reads_whole_input:
+            whole = torch.tensor([cache.ids + ids])
+            inputs = {"input_ids": whole, "attention_mask": torch.ones_like(whole)}
+            return [self._call(inputs, keep)[0] if keep else torch.empty(0)]
+        if self.traits.rotation_changes(len(cache), len(cache) + len(ids)):
+            return [self._cross_long_rope(cache, ids, keep)]
+        if not (self._stepwise and cache.ids):
+            return self._pass(group, lengths)
+        columns = [
+            self._pass(
+                [Chunk(c.cache, [c.ids[at]], int(at >= len(ids) - c.keep)) for c in group],
+                [length + at for length in lengths],
+            )
+            for at in range(len(ids))
+        ]
+        return [torch.cat(row) for row in zip(*columns, strict=True)]
+
+    def _pass(self, chunks: list[Chunk], lengths: list[int]) -> list[torch.Tensor]:
+        """One call of the model, on caches of these lengths."""
+        widths = [len(chunk.ids) for chunk in chunks]
+        columns, past = np.arange(max(widths)), chunks[0].cache.past
+        # Padding repeats a row's last id at its position, which the model is sure to have.
+        index = np.minimum(columns, np.array(widths)[:, None] - 1)
+        starts = [n - (chunk.cache.head or 0) for n, chunk in zip(lengths, chunks, strict=True)]
+        arrays = {
+            "input_ids": np.stack([np.take(c.ids, i) for c, i in zip(chunks, index, strict=True)]),
+            "position_ids": np.array(starts)[:, None] + index,
+        }
+        if chunks[1:]:
+            past = BatchCache([chunk.cache.past for chunk in chunks], widths)
+        # A causal model never looks at the padding on the right, so that needs no mask.
+        if len(set(lengths)) > 1 and not all(past.is_linear):
+            padding = lengths[0] - np.array(lengths)[:, None]
+            arrays["attention_mask"] = np.arange(lengths[0] + len(columns)) >= padding
+        first = min((len(ids) - keep for _, ids, keep in chunks if keep), default=len(columns) - 1)
+        inputs = {name: torch.from_numpy(array).long() for name, array in arrays.items()}
+        logits = self._call(inputs, len(columns) - first, cache=past, use_cache=True)
+        if chunks[1:]:
+            past.hand_back()
+        return [
+            row[len(ids) - keep - first :][:keep]
+            for row, (_, ids, keep) in zip(logits, chunks, strict=True)
+        ]
+
+    def _cross_long_rope(self, cache: TorchCache, ids: list[int], keep: int) -> torch.Tensor:
+        """As Phi-3's `generate` does, compute all again at the first token past the threshold."""
+        whole, threshold = cache.ids + ids, self.traits.long_after or 0
+        long, short = min(keep, len(whole) - threshold), []
+        if long < keep:
+            before = Chunk(cache, whole[len(cache) : threshold], keep - long)
+            short = self._pass([before], [len(cache)])
+        cache.detach(0)
+        cache.checkpoints = {}
+        return torch.cat([*short, *self._pass([Chunk(cache, whole, long)], [0])])
+
+    @torch.no_grad()
+    def _call(self, inputs: dict[str, torch.Tensor], keep: int, **cache: Any) -> torch.Tensor:
+        """The logits of the last `keep` columns: [rows, keep, width]."""
+        keywords: dict[str, Any] = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        keywords["logits_to_keep"] = keep
+        for name in {"position_ids", "logits_to_keep"} - self._takes:
+            keywords.pop(name, None)
+        logits: torch.Tensor = self.model(**keywords, **cache).logits
+        # A model that is spread over devices may answer from another one than it is fed on.
+        return logits[:, -keep:].to(self.device)
+
+    def _sees_only_distances(self) -> bool:
+        # A table of positions isn't probed: on a GPU, an index outside it ends the process.
+        if not (self.traits.rotary and self._takes_positions) or self.traits.reads_whole_input:
+            return False
+        with _probing:
+            if self.model not in _splices:
+                _splices[self.model] = self.new_cache(0).croppable and self._probe_positions()
+            return _splices[self.model]
+
+    def _probe_positions(self) -> bool:
+        ids = probe_ids(self.width)
+
+        def logits(first_position: int | None) -> torch.Tensor:
+            cache = self.new_cache(None if first_position is None else -first_position)
+            return self._pass([Chunk(cache, ids, len(ids))], [0])[0].float()
+
+        # Past the window, dynamic RoPE and LongRoPE change their rotation, until a short pass.
+        past_window = 2 * (self.traits.window or 2**16)
+        try:
+            next_to_far, far = logits(past_window + 1), logits(past_window)
+            usual, across_zero = logits(None), logits(-len(ids) // 2)
+        except torch.OutOfMemoryError:
+            raise
+        except (IndexError, RuntimeError, ValueError):
+            return False
+        scale = usual.nan_to_num(neginf=0).std()
+
+        def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+            """NaN if either has one, which fails every comparison."""
+            return float(torch.where(a == b, 0, a - b).square().mean().sqrt() / scale)
+
+        tolerance = max(5e-3, torch.finfo(self.model.dtype).eps ** 0.5)
+        # Large angles are rounded coarsely, and a shift by one position shows by how much.
+        rounding = distance(far, next_to_far) + distance(usual, across_zero) + 1e-6
+        return distance(usual, across_zero) <= tolerance and distance(usual, far) <= 4 * rounding

@@ -1,0 +1,181 @@
+"""The one place where options are read, the window is checked and a prompt is laid out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from masking.choice import ChoiceLike
+from masking.constraint import Constraint
+from masking.engine.core import Backend, CacheKey, DraftBudget, MaskParts, Request
+from masking.engine.options import Options
+from masking.errors import MaskingError, too_many_tools
+from masking.prompt.chat import Chat, Variables
+from masking.prompt.messages import Message
+from masking.prompt.transcript import Entry, Part, Transcript, call_ids
+
+History: TypeAlias = list[Message] | Transcript
+"""Messages for the chat template to render, or a transcript, which has its ids and its tools."""
+
+
+class WindowFull(MaskingError):
+    """A prompt of `length` tokens leaves no room for a turn."""
+
+    def __init__(self, message: str, length: int = 0) -> None:
+        super().__init__(message)
+        self.length = length
+
+
+def build_requests(
+    backend: Backend,
+    mask: MaskParts,
+    turns: Iterable[tuple[History, ChoiceLike]],
+    keywords: Mapping[str, Any],
+    *,
+    template_kwargs: Variables = None,
+    window: int | None = None,
+    max_tokens: int | None = None,
+    splice: bool | None = None,
+    key: CacheKey | None = None,
+    draft_budget: DraftBudget | None = None,
+    streamed: bool = False,
+    single: bool = False,
+) -> list[Request]:
+    """A request for each turn. Copies for `num_return_sequences` follow each other: A A B B.
+
+    Args:
+        keywords: generation options, which override the model's own.
+        window: the most tokens in a context, if fewer than the model's.
+        max_tokens: a limit as APIs count it, which includes the prefilled start of a call.
+        splice: whether a cached history may serve under another list of tools. By default it may
+            under focus.
+        key: what the caller knows of the cache key. The rest follows from the prompt.
+        single: refuse copies, for a caller that hands out one turn.
+    """
+    options = Options.read(keywords, {**backend.defaults, "tokenizer": mask.tokenizer})
+    if single and options.num_return_sequences > 1:
+        raise MaskingError(
+            f"A stream or a conversation's step is one turn, not {options.num_return_sequences}. "
+            "For num_return_sequences, use mask.generate."
+        )
+    backend.check(options)
+    rows = [
+        (history, *lay_out(mask, history, choice, template_kwargs)) for history, choice in turns
+    ]
+    backend.accept(mask)
+    window = window_of(backend, window)
+    key = replace(key or CacheKey(), salt=options.cache_salt)
+    splice = mask.focus if splice is None else splice
+
+    def prefill_of(constraint: Constraint) -> tuple[int, ...]:
+        whole = constraint.prefill if backend.prefills_calls else constraint.think_prefill
+        return whole if options.prefill else ()
+
+    # As in transformers, `max_length` counts from the longest prompt of a batch.
+    new_tokens = options.limit(max(len(ids) + len(prefill_of(bound)) for _, ids, bound in rows))
+    requests: list[Request] = []
+    for history, prompt, constraint in rows:
+        prefill, opened = prefill_of(constraint), len(constraint.think_prefill)
+        if window and len(prompt) + opened >= window:
+            raise _window_full(mask, constraint, len(prompt) + opened, window)
+        wanted = len(prefill) + new_tokens if max_tokens is None else opened + max_tokens
+        limit = min(wanted, window - len(prompt)) if window else wanted
+        own_key = key
+        if backend.keeps_prefixes or (key.pin and splice):  # Else no later request can use it.
+            own_key = _cache_key(key, mask, history, prompt, constraint, template_kwargs, splice)
+        request = Request(
+            prompt,
+            constraint,
+            options,
+            own_key,
+            prefill[: limit - 1],
+            limit,
+            clipped=limit < wanted,
+            streamed=streamed,
+            used_ids=_used_ids(history),
+            draft_budget=draft_budget or DraftBudget(),
+        )
+        requests += request.copies(options.num_return_sequences)
+    return requests
+
+
+def lay_out(
+    mask: MaskParts, history: History, choice: ChoiceLike, template_kwargs: Variables
+) -> tuple[list[int], Constraint]:
+    """The prompt through the assistant header, and the constraint on the turn after it."""
+    constraint = mask.bind(choice)
+    if isinstance(history, Transcript):
+        prompt = history.prompt()
+    else:
+        think = bool(constraint.choice.think)
+        prompt = focused(mask, constraint).encode(history, template_kwargs, think=think)
+    return prompt, constraint.after(prompt)
+
+
+def focused(mask: MaskParts, constraint: Constraint) -> Chat:
+    """The chat that lists what a turn is shown: under focus the allowed tools, and else all."""
+    return mask.chat.over(constraint.names) if mask.focus else mask.chat
+
+
+def window_of(backend: Backend, asked: int | None) -> int | None:
+    """The model's window, or a smaller one that was asked for."""
+    return min(filter(None, (asked, backend.window)), default=None)
+
+
+def _window_full(mask: MaskParts, constraint: Constraint, length: int, window: int) -> WindowFull:
+    if mask.focus and constraint.names:
+        head = len(focused(mask, constraint).opening(None))
+        message = str(too_many_tools(len(constraint.names), head, length - head, window))
+    else:
+        message = (
+            f"The prompt takes {length:,} tokens, which leaves no room for a turn in a window of "
+            f"{window:,}. Shorten the messages, list fewer tools, or use a larger window."
+        )
+    return WindowFull(message, length)
+
+
+def _cache_key(
+    key: CacheKey,
+    mask: MaskParts,
+    history: History,
+    prompt: list[int],
+    constraint: Constraint,
+    template_kwargs: Variables,
+    splice: bool,
+) -> CacheKey:
+    """Add where the prompt's head ends, and what a splice has to know of its history."""
+    transcript = history if isinstance(history, Transcript) else None
+    if splice and isinstance(history, list):
+        chat, thinks = focused(mask, constraint), constraint.choice.think
+        variables = {**(chat.think_variables if thinks else {}), **(template_kwargs or {})}
+        transcript = _as_transcript(chat, history, prompt, variables)
+    head = transcript.head if transcript and transcript.chat.has_head else 0
+    # Without a head, the tools are in the first message on most templates.
+    ends = constraint.compiled.ends
+    first = head or next((at for at, token in enumerate(prompt) if token in ends), 0)
+    # The next prompt may share just the tools with this one, or all but its turn.
+    key = replace(key, checkpoints=(*key.checkpoints, first, len(prompt) - 1))
+    if not (splice and transcript and head):
+        return key
+    system = "".join(entry.message["content"] for entry in transcript.parts[0].entries)
+    return replace(key, head=head, system=system, reread=transcript.latest_request())
+
+
+def _as_transcript(
+    chat: Chat, messages: list[Message], prompt: list[int], variables: Mapping[str, Any]
+) -> Transcript | None:
+    """A rendered prompt, split into its head and its history. None if it has no head."""
+    if not chat.has_head:
+        return None
+    entries, split = tuple(map(Entry, messages)), messages[0]["role"] == "system"
+    empty = Transcript(chat, variables)
+    head = empty.encode_opening(entries[:split])
+    if tuple(prompt[: len(head)]) != head:  # The system text can depend on later messages.
+        return None
+    rest = Part(messages[-1]["role"], entries[split:], tuple(prompt[len(head) :]), given=True)
+    return empty.with_parts([Part("opening", entries[:split], head), rest])
+
+
+def _used_ids(history: History) -> frozenset[str]:
+    return history.call_ids if isinstance(history, Transcript) else frozenset(call_ids(history))

@@ -1,0 +1,220 @@
+"""What the parts of generation pass to each other: a request, an engine and a back end."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
+
+from masking.choice import ChoiceLike, as_choice
+from masking.constraint import CompiledCatalog, Constraint, Parser
+from masking.engine.options import Options
+from masking.prompt.chat import Chat
+from masking.tokenizer.vocabulary import Vocabulary
+from masking.tools.catalog import Catalog
+from masking.turn import Event
+
+
+@dataclass(frozen=True)
+class MaskParts:
+    """The insides of a `ToolMask`: `chat` writes prompts, and `compiled` makes constraints."""
+
+    tokenizer: Any
+    chat: Chat
+    compiled: CompiledCatalog
+    focus: bool
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.compiled.catalog
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.compiled.vocabulary
+
+    def bind(self, choice: ChoiceLike) -> Constraint:
+        return self.compiled.bind(as_choice(choice))
+
+    def keeps(self, listed: frozenset[str] | None) -> frozenset[str] | None:
+        """Under focus, those of a conversation's listed tools that are in this catalog."""
+        return frozenset(listed or ()).intersection(self.catalog.names) if self.focus else None
+
+
+@dataclass
+class Pin:
+    """Keeps an entry of a `PrefixCache` alive, outside the budget, for as long as it is held."""
+
+    entry: Any = None
+
+
+@dataclass(frozen=True)
+class CacheKey:
+    """Which cached prefixes a request may use, and how its own is kept.
+
+    Attributes:
+        salt: only requests with the same salt share anything.
+        route: names the conversation to a server's router.
+        pin: a conversation's own entry, which this request's replaces.
+        fork_pin: the entry that a conversation shares with its forks.
+        checkpoints: the lengths at which a cache that can't be cropped keeps its state.
+        head: how many ids the system text and the tools take, if a history that was computed
+            under another list of tools may be spliced behind them.
+        system: the system text, which such a history must share.
+        reread: the user's latest message, which is never spliced.
+    """
+
+    salt: str | None = None
+    route: str | None = None
+    pin: Pin | None = None
+    fork_pin: Pin | None = None
+    checkpoints: tuple[int, ...] = ()
+    head: int | None = None
+    system: str = ""
+    reread: range = range(0)
+
+
+@dataclass
+class DraftBudget:
+    """How many more tokens may be computed in vain, for drafts that the model refuses."""
+
+    tokens: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One turn to write. `build_requests` makes it.
+
+    Attributes:
+        prompt: the whole context, through the assistant header.
+        prefill: the ids that the turn starts with.
+        limit: the most ids that the turn may have, prefill included.
+        clipped: whether the window set that limit, and not the caller.
+        copy: which of several samples of the same turn this is.
+        streamed: whether events are read as they come. If not, an engine may hold them back, so
+            that it can retry a reply that breaks off.
+        used_ids: the call ids in the history, which new calls must not repeat.
+    """
+
+    prompt: list[int]
+    constraint: Constraint
+    options: Options
+    key: CacheKey
+    prefill: tuple[int, ...]
+    limit: int
+    clipped: bool = False
+    copy: int = 0
+    streamed: bool = False
+    used_ids: frozenset[str] = frozenset()
+    draft_budget: DraftBudget = field(default_factory=DraftBudget)
+
+    @property
+    def seed(self) -> int | None:
+        return None if self.options.seed is None else self.options.seed + self.copy
+
+    @property
+    def ends(self) -> frozenset[int]:
+        """The tokens that end the turn."""
+        return self.constraint.compiled.ends.union(self.options.eos_token_id)
+
+    def copies(self, count: int) -> list[Self]:
+        """So many requests for this same turn, each with a seed of its own."""
+        return [replace(self, copy=copy) for copy in range(count)]
+
+    def parser(self) -> Parser:
+        return self.constraint.parser(len(self.prompt), used_ids=self.used_ids)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An engine has taken a step, and has read `done` of the prompt's `total` tokens."""
+
+    done: int
+    total: int
+
+
+Output: TypeAlias = tuple[Request, Event | Progress | Exception]
+"""A request's last output is its `Turn`, or the exception that ended it."""
+
+
+class Engine(ABC):
+    """Turns requests into events.
+
+    One thread calls `step`. Any thread may call `add` and `abort`.
+
+    Args:
+        max_running: how many requests run at once. The others wait in line.
+    """
+
+    def __init__(self, max_running: int) -> None:
+        self.max_running = max_running
+        self.requests: dict[Request, None] = {}  # Running or waiting. A dict keeps their order.
+
+    def add(self, request: Request) -> None:
+        """Have a request join at the next step that has room for it."""
+        self.requests[request] = None
+
+    def abort(self, request: Request) -> None:
+        """Have a request leave before the next step."""
+        self.requests.pop(request, None)
+
+    @abstractmethod
+    def step(self) -> list[Output]:
+        """Advance all running requests. One that fails doesn't disturb the others."""
+
+    def run(
+        self, requests: Iterable[Request]
+    ) -> Generator[tuple[Request, Event | Progress], None, None]:
+        """Add these requests and step to their end. A failure, or closing this, aborts them all."""
+        try:
+            for request in requests:
+                self.add(request)
+            while self.requests:
+                for request, event in self.step():
+                    if isinstance(event, Exception):
+                        raise event
+                    yield request, event
+        finally:
+            for request in list(self.requests):
+                self.abort(request)
+
+
+class Backend(ABC):
+    """A model that engines run on: a `Local`, a `LlamaCpp` or a `Server`.
+
+    Attributes:
+        window: the most tokens in a context, if that is known. A server's is known after `accept`.
+        prefills_calls: whether a turn can start in the middle of a call.
+        keeps_prefixes: whether this process keeps what one call computed for the next.
+    """
+
+    window: int | None = None
+    prefills_calls = True
+    keeps_prefixes = False
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The model's own generation options."""
+        return {}
+
+    @abstractmethod
+    def check(self, options: Options) -> None:
+        """Refuse options that it can't honour."""
+
+    @abstractmethod
+    def accept(self, mask: MaskParts) -> None:
+        """Refuse a mask that was made for another tokenizer."""
+
+    @abstractmethod
+    def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> Engine:
+        """A new, empty engine. All engines of a back end share its prefix cache.
+
+        Args:
+            short_steps: read a long prompt in small chunks. That is a little slower, but lets the
+                caller show progress, cancel, or serve other requests meanwhile.
+        """
+
+    def can_splice(self) -> bool:
+        """Whether a history's cache can be kept under another list of tools."""
+        return False

@@ -1,0 +1,190 @@
+"""Every computed prefix that outlives a turn: in memory or on disk, a head or a history.
+
+Under focus a prompt's head changes, and its history's cache is spliced behind the new one:
+
+             head: system, tools      history
+    before  [ browser_* ............ ][ user ][ call ][ result ] ... [ user ][ call ]
+    after   [ shell_* .... ]          [ user ][ call ][ result ] ... [ USER ][ call ][ new ]
+             computed once per list    kept as it is                  read again
+
+With rotary positions only distances matter. So every head is computed to end at the position where
+the history starts, and swapping it moves nothing else.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from threading import Lock
+from weakref import WeakSet
+
+import numpy as np
+import numpy.typing as npt
+
+from masking.engine.core import CacheKey, Pin
+from masking.engine.disk import Disk
+from masking.engine.runner import KVCache, Runner
+
+DEFAULT_BYTES = 2**30
+WORTH_SHARING = 16  # Fewer tokens than this are worth neither a splice nor waiting for.
+_MOST_ENTRIES = 1024  # A look-up compares a prompt with each.
+_BYTES_PER_ID = 48  # In a list of Python's ints, and in an entry's array.
+# Of a long message these first and last tokens are read again: a request stands at either end.
+_FIRST, _LAST = 128, 384
+
+
+@dataclass
+class Match:
+    """A cache that holds a start of a prompt, and the later spans that `donor` can lend it."""
+
+    cache: KVCache
+    donor: KVCache | None = None
+    spans: list[range] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class _Prefix:
+    """An entry. Its cache is never fed: a match gives a fork, which shares its tensors."""
+
+    cache: KVCache
+    ids: npt.NDArray[np.int64]
+    salt: str | None
+    system: str
+    prompt: int | None
+    """The length of the prompt that it was computed for. None for a head on its own."""
+    size: int
+
+
+class PrefixCache:
+    """The least recently used prefix is dropped first. Any number of threads can share one.
+
+    Attributes:
+        budget: the most bytes that it keeps. A pinned entry stays within reach beyond that.
+        disk: where exact prefixes are kept as well.
+    """
+
+    def __init__(self, runner: Runner, budget: int, disk: Disk | None = None) -> None:
+        self.budget, self.disk, self._runner = budget, disk, runner
+        self._kept: list[_Prefix] = []  # The most recently used is last.
+        self._alive: WeakSet[_Prefix] = WeakSet()  # Those too that only a pin holds.
+        self._lock = Lock()
+
+    @property
+    def used(self) -> int:
+        return sum(entry.size for entry in self._kept)
+
+    def match(self, prompt: list[int], key: CacheKey) -> Match:
+        """The most that is cached of `prompt`, short of its last token."""
+        ids, head = np.array(prompt, np.int64), key.head
+        pinned = [pin.entry for pin in (key.pin, key.fork_pin) if pin and pin.entry]
+        with self._lock:
+            entries = list(dict.fromkeys([*pinned, *reversed(self._kept), *self._alive]))
+        entries = [entry for entry in entries if entry.salt == key.salt]
+        exact = self._longest_exact(entries, prompt, ids, key)
+        if head is None:
+            return Match(exact)
+        # A conversation knows its own history. A request without one looks for it by its ids.
+        donors = [
+            (head + _shared(entry.ids[entry.cache.head :], ids[head:-1]), entry)
+            for entry in entries
+            if entry.cache.head is not None and entry.system == key.system
+            if key.pin is None or entry is key.pin.entry
+        ]
+        end, entry = max(donors, key=lambda pair: pair[0], default=(0, None))
+        if entry is None or end <= len(exact):
+            return Match(exact)
+        self._refresh([entry])
+        donor, reread = entry.cache, _bounded(key.reread)
+        same_head = donor.ids[: donor.head] == prompt[:head]
+        if same_head and not any(_overlap(a, b, end) for a in reread for b in donor.stale):
+            return Match(donor.fork(end))
+        spans = _without(range(max(len(exact), head), end), reread)
+        return Match(exact, donor, spans) if sum(map(len, spans)) >= WORTH_SHARING else Match(exact)
+
+    def insert(
+        self, cache: KVCache, key: CacheKey, prompt: int | None, pins: list[Pin], *, save: bool
+    ) -> None:
+        """Keep `cache` as it is now.
+
+        Args:
+            prompt: the length of its prompt, or None if it is a head that other prompts will have.
+            pins: each is pointed at the new entry.
+            save: write it to the disk too.
+        """
+        if save and self.disk and not cache.stale:
+            self.disk.put(cache, key.salt)
+        kept, length = cache.fork(), len(cache)
+        size = kept.nbytes + _BYTES_PER_ID * length + len(key.system)
+        ids = np.array(kept.ids, np.int64)
+        new = _Prefix(kept, ids, key.salt, key.system, prompt and min(prompt, length), size)
+        for pin in pins:
+            pin.entry = new
+        with self._lock:
+            self._alive.add(new)
+            # A conversation's spliced history would only push out the heads that it needs.
+            if size > self.budget or (key.pin and cache.stale):
+                return
+            entries = [*(old for old in self._kept if not _replaces(new, old)), new]
+            excess = sum(entry.size for entry in entries) - self.budget
+            while excess > 0 or len(entries) > _MOST_ENTRIES:
+                excess -= entries.pop(0).size
+            self._kept = entries
+
+    def _longest_exact(
+        self, entries: list[_Prefix], prompt: list[int], ids: npt.NDArray[np.int64], key: CacheKey
+    ) -> KVCache:
+        """The longest start of the prompt that is cached just as a fresh pass would compute it."""
+        best, length, used = None, 0, []
+        for entry in entries:
+            if entry.cache.head == key.head:
+                shared = min(_shared(entry.ids, ids), entry.cache.exact)
+                if (usable := entry.cache.usable(shared, len(prompt))) > length:
+                    best, length = entry, usable
+                used += [entry] if shared == len(entry.ids) else []
+        self._refresh([*used, best] if best else used)
+        saved = self.disk and self.disk.find(self._runner, prompt, key, beyond=length)
+        return saved or (best.cache.fork(length) if best else self._runner.new_cache(key.head))
+
+    def _refresh(self, used: list[_Prefix]) -> None:
+        with self._lock:
+            self._kept = sorted(self._kept, key=set(used).__contains__)
+
+
+def _replaces(new: _Prefix, old: _Prefix) -> bool:
+    """Whether `new` goes on from the prompt of `old`, which then adds at most its own turn."""
+    if old.salt != new.salt:
+        return False
+    ours, theirs = new.cache, old.cache
+    shared = min(_shared(new.ids, old.ids), ours.exact) if ours.head == theirs.head else 0
+    if old.prompt is None or new.prompt is None:
+        return old.prompt == new.prompt and shared == len(old.ids)
+    if shared >= old.prompt:
+        # A cache that is still reading its prompt must not push out one that holds more of it.
+        return shared < len(new.ids) or len(new.ids) >= len(old.ids)
+    if (ours.stale or theirs.stale) and ours.head and theirs.head and old.system == new.system:
+        history = _shared(new.ids[ours.head :], old.ids[theirs.head :])
+        return history >= old.prompt - theirs.head
+    return False
+
+
+def _bounded(message: range) -> list[range]:
+    return [message] if len(message) <= _FIRST + _LAST else [message[:_FIRST], message[-_LAST:]]
+
+
+def _overlap(a: range, b: range, end: int) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop, end)
+
+
+def _without(whole: range, holes: list[range]) -> list[range]:
+    """What is left of `whole` between these holes, which are in order."""
+    starts, stops = [0, *(hole.stop for hole in holes)], [*(h.start for h in holes), whole.stop]
+    spans = (
+        range(max(start, whole.start), min(stop, whole.stop))
+        for start, stop in zip(starts, stops, strict=True)
+    )
+    return [span for span in spans if span]
+
+
+def _shared(a: npt.NDArray[np.int64], b: npt.NDArray[np.int64]) -> int:
+    """`shared_length` for arrays, which compare much faster than lists."""
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())

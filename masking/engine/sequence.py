@@ -1,0 +1,197 @@
+"""A request while it runs on a local model, with its own cache, sampler and draft.
+
+Its prompt is read in chunks. Then each pass decides several positions: tokens that the mask forces
+are jumped forward, and likely ones are drafted, as in speculative decoding. Each position's token
+is still chosen from its own masked logits, and the positions after a draft count only if that
+choice is the draft. So greedy output is unchanged, and sampling keeps its distribution.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from masking.engine.apply import apply_masks
+from masking.engine.core import Pin, Request
+from masking.engine.draft.drafter import Drafter
+from masking.engine.prefix_cache import PrefixCache
+from masking.engine.runner import Chunk, Runner
+from masking.engine.sampler import Sampler
+from masking.engine.writer import Slot, TurnWriter
+from masking.turn import Event, Turn, Usage
+
+_LONGEST_PLAN = 64  # A plan is made before anything is verified, so its cost needs a bound.
+# A pass gives logits for the same columns of all rows, so in a batch only a prompt's last few
+# tokens share a pass with its turn.
+_LONGEST_TAIL = 32
+_EARNED = 0.25  # What each token that is computed and kept adds to the budget for drafts.
+
+
+class Sequence:
+    """`plan` gives its chunk of the next pass, and `advance` takes that chunk's logits.
+
+    Attributes:
+        delegated: whether it waits for the runtime's own loop to choose its tokens.
+        isolated: whether it gets passes of its own, after a shared one failed.
+        stops: the lengths at which a pass has to end, so that the cache can be kept there.
+    """
+
+    def __init__(self, request: Request, runner: Runner, prefixes: PrefixCache) -> None:
+        self.request, self.writer = request, TurnWriter(request)
+        self.delegated, self.isolated = runner.delegates(request), False
+        splices = request.key.head is not None and not self.delegated and runner.splices
+        self.key = request.key if splices else replace(request.key, head=None)
+        self._runner, self._prefixes, self._pin = runner, prefixes, Pin()
+        self._sampler = Sampler(request)
+        self._slots: list[Slot] = []
+        self._is_prompt_kept = False
+        self.restart()
+        self._cached = len(self.cache) + sum(map(len, self._match.spans))
+        drafts = self.cache.croppable and not self.delegated
+        self._drafter = Drafter(request.prompt, request.constraint) if drafts else None
+        request.draft_budget.tokens += _EARNED * (len(request.prompt) - self._cached)
+
+    def restart(self) -> None:
+        """Take the most that the prefix cache has of the prompt."""
+        self._match = self._prefixes.match(self.request.prompt, self.key)
+        cache = self.cache = self._match.cache
+        self.stops = {self.key.head or 0, *(() if cache.croppable else self.key.checkpoints)}
+        cache.checkpoints = {at: kept for at, kept in cache.checkpoints.items() if at in self.stops}
+        cache.checkpoint()
+        self._splice()
+
+    def plan(self, most: int, min_likelihood: float, *, alone: bool) -> Chunk:
+        """Its part of the next pass: at most `most` ids that are known, and then the next slots.
+
+        Args:
+            min_likelihood: a draft ends where it would be less likely than this.
+            alone: whether no other sequence is in the pass.
+        """
+        unfed, stop = self.writer.since(len(self.cache)), self._next_stop()
+        known = len(self.writer)
+        end = self._runner.reach(self.cache, stop or known, most)
+        if end < known or (len(unfed) > _LONGEST_TAIL and not alone):
+            self._slots = []
+            return Chunk(self.cache, unfed[: min(end, known - 1) - len(self.cache)], 0)
+        self._slots = self._next_slots(min_likelihood)
+        return self._with_logits(unfed + [slot.token or 0 for slot in self._slots[:-1]])
+
+    def shorten(self, chunk: Chunk, width: int) -> Chunk:
+        """The first `width` ids of the chunk that was planned."""
+        excess = max(0, len(chunk.ids) - width)
+        self._slots = self._slots[: max(0, len(self._slots) - excess)]
+        return self._with_logits(chunk.ids[:width])
+
+    def advance(self, logits: torch.Tensor) -> list[Event]:
+        """Write the tokens that a pass has decided, and then those that the mask forces."""
+        events = self._verify(logits) if self._slots else []
+        self.cache.crop(len(self.writer) - 1)
+        if not self.writer.done:
+            self._keep_prompt()
+        return events + self.jump_forward()
+
+    def jump_forward(self) -> list[Event]:
+        """Write the next tokens that need no logits. If the turn is over, it comes last."""
+        writer = self.writer
+        events: list[Event] = []
+        while not writer.done:
+            slot = writer.slot_at(writer.state, len(writer.ids))
+            if slot.token is None or slot.needs_logits:
+                return events
+            events += writer.write(slot.token, slot, None, self._unmasked)
+        return [*events, self._finish()]
+
+    def _next_stop(self) -> int | None:
+        stops = (*self.stops, *(span.start for span in self._match.spans))
+        return min(
+            (at for at in stops if len(self.cache) < at < len(self.request.prompt)), default=None
+        )
+
+    def _next_slots(self, min_likelihood: float) -> list[Slot]:
+        """The next positions, through forced and drafted tokens, up to one that is open."""
+        writer, drafter, state = self.writer, self._drafter, self.writer.state
+        slots: list[Slot] = []
+        risked, budget = 0, max(self.request.draft_budget.tokens, 0)
+        if drafter:
+            drafter.start(writer.ids, min_likelihood)
+        while True:
+            slot = writer.slot_at(state, len(writer.ids) + len(slots))
+            if drafter and not slot.certain:
+                slot.token = drafter.draft(state, slot.allowed)
+            slots.append(slot)
+            risked += bool(risked or not slot.certain)
+            if slot.token is None or risked > budget or len(slots) == _LONGEST_PLAN:
+                break
+            if writer.ends_with(slot.token, len(writer.ids) + len(slots)):
+                break
+            if drafter:
+                drafter.add(slot.token)
+            state = self.request.constraint.step(state, slot.token)
+        while not slots[-1].needs_logits:
+            slots.pop()
+        return slots
+
+    def _with_logits(self, ids: list[int]) -> Chunk:
+        """The first slot always needs logits, since `jump_forward` stopped at it."""
+        return Chunk(self.cache, ids, len(self._slots))
+
+    def _verify(self, logits: torch.Tensor) -> list[Event]:
+        """Choose each slot's token, and write up to the first that differs from its draft."""
+        writer, slots = self.writer, self._slots
+        asked = [at for at, slot in enumerate(slots) if slot.needs_logits]
+        logits = (logits if len(asked) == len(slots) else logits[asked]).float()
+        masked = apply_masks(logits, [slots[at].allowed for at in asked])
+        turn = [*writer.ids, *(slot.token or 0 for slot in slots)]
+        chosen = self._sampler.choose(masked, turn, [len(writer.ids) + at for at in asked])
+        rows, events = {at: row for row, at in enumerate(asked)}, []
+        for at, slot in enumerate(slots):
+            token = (slot.token or 0) if slot.certain else chosen[rows[at]]
+            scores = (logits[rows[at]], masked[rows[at]]) if slot.watched else None
+            events += writer.write(token, slot, scores, self._unmasked)
+            if token != slot.token or writer.done:
+                self.request.draft_budget.tokens -= len(slots) - 1 - at
+                break
+        return events
+
+    def _keep_prompt(self) -> None:
+        """Hand the prompt to the prefix cache as it is read, in case the turn is aborted."""
+        length = len(self.cache)
+        at_stop, is_read = length in self.stops, length >= len(self.request.prompt)
+        if at_stop:
+            self.cache.checkpoint()
+        if at_stop or not self._is_prompt_kept:
+            self._keep(shared=at_stop, save=at_stop or is_read)
+        self._is_prompt_kept = is_read
+        self._splice()
+
+    def _keep(self, *, shared: bool, save: bool) -> None:
+        key, prefixes = self.key, self._prefixes
+        # Until a splice is complete, a conversation keeps the cache that it is taken from.
+        pins = [pin for pin in (key.pin, key.fork_pin) if pin and not self._match.spans]
+        if self.cache.ids and (shared or pins or prefixes.budget or prefixes.disk):
+            prompt = None if len(self.cache) == key.head else len(self.request.prompt)
+            prefixes.insert(self.cache, key, prompt, [self._pin, *pins], save=save)
+
+    def _splice(self) -> None:
+        donor, spans = self._match.donor, self._match.spans
+        while donor and spans and spans[0].start == len(self.cache):
+            self.cache.splice(donor, len(spans.pop(0)))
+        if not spans:
+            self._match.donor = None
+
+    def _finish(self) -> Turn:
+        turn, prompt = self.writer.turn(), len(self.request.prompt)
+        self._keep(shared=False, save=len(self.cache) >= prompt)
+        self.request.draft_budget.tokens += _EARNED * len(turn.ids)
+        spliced = bool(self.cache.stale or self._match.spans)
+        return replace(turn, usage=Usage(prompt, self._cached, len(turn.ids), spliced))
+
+    def _unmasked(self, ids: list[int]) -> Iterator[int]:
+        """What the model writes after these first ids of a turn, greedy and without the mask."""
+        context = [*self.request.prompt, *ids]
+        cache = self.cache.fork(len(context) - 1)
+        while True:
+            context.append(int(self._runner.score(cache, context[len(cache) :]).argmax()))
+            yield context[-1]
