@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from masking.decoding import loop
+from masking.engine import local
 from tests import support
 
 settings.register_profile(
@@ -17,7 +17,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The test models are so small that threads only get in each other's way.
-loop.perf_counter = lambda: 0.0  # How far the loop guesses would else depend on the machine's load.
+local.perf_counter = lambda: (
+    0.0
+)  # How far the engine drafts would else depend on the machine's load.
 
 
 @pytest.fixture(scope="session")

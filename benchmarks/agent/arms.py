@@ -14,7 +14,7 @@ from benchmarks.hallucination.arms import structural_tag
 from benchmarks.hallucination.cases import Json
 from benchmarks.hallucination.scoring import CLOSE, OPEN
 from masking import Choice, Conversation, ToolMask
-from masking.decoding.runner import shared_length
+from masking.tokenizer.vocabulary import shared_length
 
 LIMIT = 128
 

@@ -8,10 +8,10 @@ import torch
 from benchmarks.agent.arms import LIMIT, choice_of
 from benchmarks.agent.workload import SYSTEM, Task
 from benchmarks.decoding.measure import watch
-from masking import Conversation, ToolMask
-from masking.backends.local.session import LocalSession
-from masking.backends.transformers.cache import KVCache
-from masking.backends.transformers.layers import copy_past
+from masking import Conversation, Local, ToolMask
+from masking.engine.core import CacheKey
+from masking.engine.sequence import EARNED
+from masking.mask import parts_of
 
 OURS, PLAIN = "Conversation", "plain processor"
 
@@ -27,32 +27,36 @@ class Decoding(TypedDict):
     same: int
     """In how many steps both wrote the same ids."""
     fed: int
-    """All tokens that the conversation's model computed, prompts and refused guesses included."""
+    """All tokens that the conversation's model computed, prompts and refused drafts included."""
     context: int
 
 
 def compare(model: Any, tokenizer: Any, task: Task, clock: Callable[[], float]) -> Decoding:
     """Each has a mask of its own, and so pays for its own compilations."""
     mask, plain_mask = (ToolMask(tokenizer, task.catalog) for _ in range(2))
-    conversation = Conversation(model, mask, system=SYSTEM)
-    session = conversation._session
-    assert isinstance(session, LocalSession)
+    local = Local(model, cache_bytes=0)
+    conversation = Conversation(local, mask, system=SYSTEM)
+    key = CacheKey(pin=(pin := conversation._pin))
     result = Decoding(steps=[], same=0, fed=0, context=0)
     keywords: dict[str, Any] = {"max_new_tokens": LIMIT, "do_sample": False}
     for step in task.steps:
         conversation.add_user(step.request)
         choice, prompt = choice_of(step), conversation._context.transcript.prompt()
-        # The prompt is read beforehand. The step's budget for guesses stays what it would be.
-        cache = session.exact.cache.runner
-        assert isinstance(cache, KVCache) and cache.ids[0] == prompt[: len(cache)]
-        result["fed"] += len(prompt) - 1 - len(cache)
-        cache.score(prompt[len(cache) : -1]).argmax().item()
-        ids = torch.tensor([[*prompt, *plain_mask._bind(choice).prefill]], device=model.device)
+        # The prompt is read beforehand. The step's budget for drafts stays what it would be.
+        cache: Any = local.prefixes.match(prompt, key).cache
+        unread = prompt[len(cache) : -1]
+        local.runner.score(cache, unread).argmax().item()
+        local.prefixes.insert(cache, key, len(prompt), [pin], save=False)
+        conversation._draft_budget.tokens += EARNED * len(unread)
+        result["fed"] += len(unread)
+        ids = torch.tensor(
+            [[*prompt, *parts_of(plain_mask).bind(choice).prefill]], device=model.device
+        )
         with watch(model, clock) as plain:
             (output,) = model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
-                cache=copy_past(cache.past),
+                cache=cache.fork().past,
                 logits_processor=[plain_mask.processor(choice)],
                 **keywords,
             ).tolist()

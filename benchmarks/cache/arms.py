@@ -5,9 +5,12 @@ from functools import cache, partial
 from typing import Any
 
 from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
-from masking import Choice, Conversation, ToolMask, Turn
+from masking import Choice, Conversation, Local, ToolMask, Turn
 from masking.agent import Tokens
-from masking.backends.session import Request
+from masking.engine.builder import build_requests
+from masking.engine.core import CacheKey, DraftBudget, Pin
+from masking.mask import parts_of
+from masking.prompt.messages import read_messages
 
 Arm = Callable[[Any, Any, Sequence[Step]], Iterator[tuple[Tokens, list[int], Turn]]]
 """Takes a model, its tokenizer and the steps. Gives each step's counts, prompt and turn."""
@@ -34,15 +37,20 @@ def _rendered_anew(
     def mask_of(names: tuple[str, ...] | None) -> ToolMask:
         return ToolMask(tokenizer, [t for t in TOOLS if names is None or t["name"] in names])
 
-    session = mask_of(None)._session(model, "benchmark")
+    # As in a conversation: one cache, and a budget for drafts.
+    local, key, budget = Local(model, cache_bytes=0), CacheKey(pin=Pin()), DraftBudget(32)
     messages: list[dict[str, Any]] = [{"role": "user", "content": TASK}]
     for n, step in enumerate(steps):
         mask = mask_of(step.allowed if remove else None)
         minutes, seconds = divmod(7 * n, 60)
         system = SYSTEM if remove else f"The time is 09:{minutes:02}:{seconds:02}. {SYSTEM}"
-        prompt = mask._chat.encode([{"role": "system", "content": system}, *messages])
-        constraint = mask._bind(Choice.specified(*step.allowed))
-        *_, turn = session.stream(Request(prompt, constraint), do_sample=False)
+        history = read_messages([{"role": "system", "content": system}, *messages])
+        turns, greedy = [(history, Choice.specified(*step.allowed))], {"do_sample": False}
+        requests = build_requests(
+            local, parts_of(mask), turns, greedy, key=key, draft_budget=budget
+        )
+        *_, (request, turn) = local.engine().run(requests)
+        prompt = request.prompt
         assert isinstance(turn, Turn) and turn.usage
         reused = turn.usage.cached_tokens
         yield Tokens(len(prompt) - reused, reused, len(turn.ids)), prompt, turn

@@ -19,7 +19,7 @@ from benchmarks.cache.workload import SYSTEM, TASK, TOOLS, Step
 from masking import Choice, Conversation, ToolMask, Turn
 from masking.agent import Tokens
 from masking.agent.stats import total
-from masking.decoding.runner import shared_length
+from masking.tokenizer.vocabulary import shared_length
 
 
 def tokens(tokenizer: Any, steps: Sequence[Step], names: Iterable[str] = ARMS) -> dict[str, Any]:

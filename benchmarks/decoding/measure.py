@@ -9,12 +9,11 @@ from typing import Any, TypeAlias, TypedDict
 import torch
 
 from benchmarks.decoding.requests import Request
-from masking import Choice, ToolMask
-from masking.backends.local.store import Cache
-from masking.backends.session import Request as Ask
-from masking.backends.transformers.backend import Transformers
-from masking.backends.transformers.cache import KVCache
-from masking.backends.transformers.layers import copy_past
+from masking import Choice, Local, ToolMask, Turn
+from masking.engine.builder import build_requests
+from masking.engine.core import CacheKey, DraftBudget, Pin
+from masking.mask import parts_of
+from masking.prompt.messages import read_messages
 
 ARMS = ("no mask", "plain processor", "forced tokens only", "mask.generate")
 CHOICE = Choice.required()
@@ -43,13 +42,15 @@ def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Cloc
     """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
     masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
-    cache = Transformers(model, tokenizer).runner()
+    local, pin = Local(model, cache_bytes=0), Pin()
+    cache = local.runner.new_cache()
     with watch(model, clock) as reading:
-        cache.score(prompt[:-1]).argmax().tolist()
+        local.runner.score(cache, prompt[:-1]).argmax().tolist()
+    local.prefixes.insert(cache, CacheKey(), len(prompt), [pin], save=False)
     runs = {}
     for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
         with watch(model, clock) as seen:
-            runs[arm] = _run(arm, masks[arm], cache, prompt), seen
+            runs[arm] = _run(arm, masks[arm], model, local, request, prompt), seen
     arms = {
         arm: Cost(
             tokens=len(ids),
@@ -64,25 +65,29 @@ def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Cloc
     return Row(id=request.id, prompt_tokens=len(prompt), prompt_seconds=reading.seconds, arms=arms)
 
 
-def _run(arm: str, mask: ToolMask, cache: KVCache, prompt: list[int]) -> list[int]:
-    """The ids that an arm writes after the prefill."""
-    model, constraint = cache.model, mask._bind(CHOICE)
+def _run(
+    arm: str, mask: ToolMask, model: Any, local: Local, request: Request, prompt: list[int]
+) -> list[int]:
+    """The ids that an arm writes after the prefill. `local` has the prompt cached."""
+    constraint = parts_of(mask).bind(CHOICE)
     keywords = {"max_new_tokens": LIMIT, "do_sample": False}
     if arm in ("no mask", "plain processor"):
         ids = torch.tensor([[*prompt, *constraint.prefill]], device=model.device)
+        cache: Any = local.prefixes.match(prompt, CacheKey()).cache
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            cache=copy_past(cache.past),
+            cache=cache.past,
             logits_processor=[mask.processor(CHOICE)] if arm == "plain processor" else [],
             **keywords,
         )
         return list(output[0, ids.shape[1] :].tolist())
-    # What `mask.generate` runs, but on the cache that the other arms start from.
-    session = Transformers(model, None).session(None, None, None)
-    session.exact.cache = Cache(cache.branch(len(prompt)))
-    session.spare = math.inf if arm == "mask.generate" else -math.inf
-    (turn,) = session.generate([Ask(prompt, constraint)], **keywords)
+    # What `mask.generate` runs, with a switch for drafts.
+    budget = DraftBudget(math.inf if arm == "mask.generate" else -math.inf)
+    turns = [(read_messages(request.messages), CHOICE)]
+    requests = build_requests(local, parts_of(mask), turns, keywords, draft_budget=budget)
+    *_, (_, turn) = local.engine().run(requests)
+    assert isinstance(turn, Turn)
     return turn.ids[len(constraint.prefill) :]
 
 

@@ -1,10 +1,11 @@
-"""The focus arm, through the session that a `Conversation` uses, and so through its splice.
+"""The focus arm, with a pinned cache as a `Conversation` has one, and so with its splice.
 
 A conversation would write its own history, and then no two arms would answer the same case. So
-here the session is handed each of the case's past turns, under the list of tools of its time.
+here the engine is handed each of the case's past turns, under the list of tools of its time.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -13,7 +14,9 @@ from benchmarks.hallucination.cases import Case, Json
 from benchmarks.hallucination.results import Record, Reply, score
 from benchmarks.hallucination.scoring import may_call
 from masking import CallStart, Choice, Local, TextDelta, ToolMask, Turn
-from masking.backends.session import Request, Session
+from masking.engine.builder import build_requests
+from masking.engine.core import CacheKey, Pin, Request
+from masking.mask import parts_of
 from masking.prompt.messages import read_messages
 from masking.prompt.transcript import Transcript, exchanges
 
@@ -27,39 +30,33 @@ def run_focus(
     max_new_tokens: int,
 ) -> Iterator[Record]:
     """Each case's record. Cases in a row that have the same past go on from one cache."""
-    local, past, session = Local(model), None, None
+    local, past, pin = Local(model), None, Pin()
     for case, keys in work:
         mask = arms.mask_of(tokenizer, case.tools, focus=True)
-        if session is None or past != case.messages[:-1]:
-            past, session = case.messages[:-1], mask._session(local, case.id)
-            relive(session, tokenizer, case)
+        if past != case.messages[:-1]:
+            past, pin = case.messages[:-1], Pin()
+            relive(local, pin, tokenizer, case)
         modes = [mode for mode in arms.MODES if f"{mode}/focus" in keys]
-        yield score(case, [answer(session, mask, case, mode, max_new_tokens) for mode in modes])
+        yield score(case, [answer(local, pin, mask, case, mode, max_new_tokens) for mode in modes])
 
 
-def relive(session: Session, tokenizer: PreTrainedTokenizerBase, case: Case) -> None:
+def relive(local: Local, pin: Pin, tokenizer: PreTrainedTokenizerBase, case: Case) -> None:
     """Read the past as a run would have: each stretch under the list that was in force."""
     for end, tools in case.stretches():
         mask = arms.mask_of(tokenizer, tools, focus=True)
         transcript = _transcript(mask, [tool["name"] for tool in tools], case.messages[:end])
-        request = Request(
-            transcript.ids(),
-            mask._bind(Choice.none()),
-            head=transcript.head,
-            reread=transcript.latest_request(),
-        )
-        list(session.stream(request, max_new_tokens=1, prefill=False, **_GREEDY))
+        request = _request(local, pin, mask, transcript, Choice.none(), 1)
+        list(local.engine().run([replace(request, prompt=transcript.ids(), prefill=(), limit=1)]))
 
 
-def answer(session: Session, mask: ToolMask, case: Case, mode: str, limit: int) -> Reply:
+def answer(local: Local, pin: Pin, mask: ToolMask, case: Case, mode: str, limit: int) -> Reply:
     choice = getattr(Choice, mode)(case.allowed, max_calls=1)
-    transcript = _transcript(mask, case.allowed, case.messages)
-    prompt = transcript.prompt()
-    constraint = mask._bind(choice).after(prompt)
-    prefill = list(constraint.prefill)
-    request = Request(prompt, constraint, head=transcript.head, reread=transcript.latest_request())
+    request = _request(
+        local, pin, mask, _transcript(mask, case.allowed, case.messages), choice, limit
+    )
+    prompt, prefill, constraint = request.prompt, list(request.prefill), request.constraint
     text, calling = "", False
-    for event in session.stream(request, max_new_tokens=max(limit - len(prefill), 1), **_GREEDY):
+    for _, event in local.engine().run([request]):
         calling |= isinstance(event, CallStart)
         text += event.text if isinstance(event, TextDelta) else ""
         if not calling and not may_call(text):
@@ -76,8 +73,15 @@ def answer(session: Session, mask: ToolMask, case: Case, mode: str, limit: int) 
     )
 
 
+def _request(
+    local: Local, pin: Pin, mask: ToolMask, transcript: Transcript, choice: Choice, limit: int
+) -> Request:
+    turns, key = [(transcript, choice)], CacheKey(pin=pin)
+    return build_requests(local, parts_of(mask), turns, _GREEDY, max_tokens=limit, key=key)[0]
+
+
 def _transcript(mask: ToolMask, names: list[str], given: list[Json]) -> Transcript:
     messages = read_messages(given)
     system = messages.pop(0) if messages[0]["role"] == "system" else None
-    opening = Transcript.begin(mask._chat, system, {}, frozenset(names))
+    opening = Transcript.begin(parts_of(mask).chat, system, {}, frozenset(names))
     return opening.append_history(exchanges(messages, {}))

@@ -17,7 +17,9 @@ from benchmarks.hallucination.cases import ANSWERABLE, Case
 from benchmarks.hallucination.results import Record, Reply, score
 from benchmarks.hallucination.scoring import CLOSE, may_call
 from masking import Choice, ToolMask
-from masking.decoding.guard import Name, measure
+from masking.engine.apply import apply_masks
+from masking.engine.guard import Guard, pressure
+from masking.mask import parts_of
 
 WIDTH = 14  # Cases in flight. That makes about 80 distinct tokens a forward pass.
 
@@ -82,7 +84,7 @@ class Greedy:
     def reply(self) -> Reply:
         mask, cut = self.request.mask, len(self.ids) >= self.limit
         calls = mask.parse(self.prompt + self.ids, self.request.choice).calls if mask else None
-        mass = self.meter.name.mass if self.meter else None
+        mass = self.meter.guard.mass if self.meter else None
         return Reply(self.request, self.text, cut, calls, mass)
 
     def _pick(self, logits: Tensor) -> int:
@@ -109,14 +111,15 @@ class MassMeter:
     """`Turn.masked_mass`."""
 
     def __init__(self, mask: ToolMask, choice: Choice) -> None:
-        self.constraint = mask._bind(choice)
+        self.constraint = parts_of(mask).bind(choice)
         self.state = self.constraint.start
-        self.name = Name(self.constraint)
+        self.guard = Guard(self.constraint, None)
 
     def see(self, logits: Tensor, token: int) -> None:
-        if self.state.in_name:
-            self.name.add(token, *measure(logits[None], [self.constraint.allowed(self.state)]))
-        self.state = self.constraint.step(self.state, token)
+        before, self.state = self.state, self.constraint.step(self.state, token)
+        if before.in_name:
+            masked = apply_masks(logits[None], [self.constraint.allowed(before)])[0]
+            self.guard.follow([token], before, self.state, pressure(logits, masked), iter)
 
 
 class NamePath:
@@ -124,7 +127,7 @@ class NamePath:
 
     def __init__(self, request: Request, name: str) -> None:
         assert request.mask
-        constraint = request.mask._bind(request.choice)
+        constraint = parts_of(request.mask).bind(request.choice)
         self.name, self.prompt = name, request.prompt
         self.lead = list(constraint.name_tokens.before)
         self.rest = list(constraint.name_tokens.ids(name))

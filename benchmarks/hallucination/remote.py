@@ -14,6 +14,7 @@ from benchmarks.hallucination.arms import Request, Work, mask_of, requests
 from benchmarks.hallucination.cases import Json
 from benchmarks.hallucination.results import Record, Reply, score
 from masking import Server, ToolMask
+from masking.mask import parts_of
 
 
 def run_remote(
@@ -22,15 +23,14 @@ def run_remote(
     """Each case's record. The arms of a case are asked for at the same time."""
     for case, keys in work:
         asked, mask = requests(tokenizer, case, keys), mask_of(tokenizer, case.tools)
-        _ = mask._session(server, None).window  # Refuses a server with another tokenizer.
+        server.accept(parts_of(mask))  # Refuses a server with another tokenizer.
         with ThreadPoolExecutor(len(asked)) as pool:
             replies = list(pool.map(partial(_ask, server, mask, max_new_tokens), asked))
         yield score(case, replies)
 
 
 def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
-    constraint = mask._bind("auto")
-    ends, vocabulary = constraint.compiled.ends, constraint.compiled.vocabulary
+    ends, vocabulary = parts_of(mask).compiled.ends, parts_of(mask).vocabulary
     if request.mask:
         turn = request.mask.generate(server, request.messages, request.choice, max_new_tokens=limit)
         ids, finish, calls = turn.ids, turn.finish, turn.calls
@@ -39,7 +39,7 @@ def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
         fields: Json = {"max_tokens": room, "temperature": 0.0, "stop_token_ids": sorted(ends)}
         if request.tag:
             fields["response_format"] = request.tag
-        piece = server._client.complete(request.prompt + request.prefill, fields)
+        *_, piece = server._client.complete(request.prompt + request.prefill, fields, None, False)
         ids, finish, calls = request.prefill + piece.ids, piece.finish, None
     text = vocabulary.decode([token for token in ids if token not in ends])
     return Reply(request, text.decode(errors="replace"), finish == "length", calls)

@@ -170,7 +170,7 @@ class LocalBackend(Backend):
         )
         disk = None if cache_dir is None else Disk(cache_dir, on_disk, identity())
         self.runner, self.keeps_prefixes = runner, bool(budget or disk)
-        self._prefixes, self._cost = PrefixCache(runner, budget, disk), PassCost()
+        self.prefixes, self._cost = PrefixCache(runner, budget, disk), PassCost()
         self._cache_keywords: dict[str, Any] = {
             "cache_bytes": budget,
             "cache_dir": disk and disk.folder,
@@ -191,7 +191,7 @@ class LocalBackend(Backend):
     def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> LocalEngine:
         chunk = self.runner.short_chunk if short_steps else LONGEST_CHUNK
         most = max_running or _MAX_RUNNING
-        return LocalEngine(self.runner, self._prefixes, self._cost, most, chunk)
+        return LocalEngine(self.runner, self.prefixes, self._cost, most, chunk)
 
     def can_splice(self) -> bool:
         return self.runner.splices

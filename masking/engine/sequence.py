@@ -26,7 +26,7 @@ _LONGEST_PLAN = 64  # A plan is made before anything is verified, so its cost ne
 # A pass gives logits for the same columns of all rows, so in a batch only a prompt's last few
 # tokens share a pass with its turn.
 _LONGEST_TAIL = 32
-_EARNED = 0.25  # What each token that is computed and kept adds to the budget for drafts.
+EARNED = 0.25  # What each token that is computed and kept adds to the budget for drafts.
 
 
 class Sequence:
@@ -51,7 +51,7 @@ class Sequence:
         self._cached = len(self.cache) + sum(map(len, self._match.spans))
         drafts = self.cache.croppable and not self.delegated
         self._drafter = Drafter(request.prompt, request.constraint) if drafts else None
-        request.draft_budget.tokens += _EARNED * (len(request.prompt) - self._cached)
+        request.draft_budget.tokens += EARNED * (len(request.prompt) - self._cached)
 
     def restart(self) -> None:
         """Take the most that the prefix cache has of the prompt."""
@@ -184,7 +184,7 @@ class Sequence:
     def _finish(self) -> Turn:
         turn, prompt = self.writer.turn(), len(self.request.prompt)
         self._keep(shared=False, save=len(self.cache) >= prompt)
-        self.request.draft_budget.tokens += _EARNED * len(turn.ids)
+        self.request.draft_budget.tokens += EARNED * len(turn.ids)
         spliced = bool(self.cache.stale or self._match.spans)
         return replace(turn, usage=Usage(prompt, self._cached, len(turn.ids), spliced))
 

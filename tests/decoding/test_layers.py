@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from masking.backends.transformers.layers import GrowingLayer
+from masking.backends.transformers.cache import GrowingLayer
 
 
 def feed(layers, tokens, rows=1):
@@ -35,7 +35,7 @@ def test_no_copy_sees_what_another_is_fed(seed):
             assert torch.equal(ours.keys, theirs.keys) and torch.equal(ours.values, theirs.values)
 
 
-def test_it_stays_in_place_while_it_grows_takes_guesses_back_and_is_copied():
+def test_it_stays_in_place_while_it_grows_takes_drafts_back_and_is_copied():
     layer = GrowingLayer()
     feed([layer], 800)
     address, copies = layer.keys.data_ptr(), []

@@ -2,21 +2,21 @@ import logging
 
 import pytest
 
-from masking.backends.transformers.cache import KVCache
+from masking.engine.runner import Runner
 from tests.endpoint.support import serving
 
 
 @pytest.fixture(scope="package", autouse=True)
 def steering():
     """Passes go through the `Endpoint` of a model that has one."""
-    feed = KVCache.feed
+    forward = Runner.forward
 
-    def steered(runner, *arguments):
-        endpoint = getattr(runner.model, "endpoint", None)
-        return endpoint.steer(runner, feed, *arguments) if endpoint else feed(runner, *arguments)
+    def steered(runner, chunks):
+        endpoint = getattr(getattr(runner, "model", None), "endpoint", None)
+        return endpoint.steer(runner, forward, chunks) if endpoint else forward(runner, chunks)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(KVCache, "feed", steered)
+        patch.setattr(Runner, "forward", steered)
         yield
 
 

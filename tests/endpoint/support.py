@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
@@ -13,8 +14,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from benchmarks.serve.running import running
 from masking import Local, ToolMask
+from masking.endpoint.chat import ChatCompletions
 from masking.endpoint.masks import NO_TOOLS
 from masking.endpoint.service import Service
+from masking.mask import parts_of
 from tests.decoding.models import TOKENIZER, build
 from tests.support import ASK, TOOLS, call
 
@@ -22,15 +25,16 @@ OPEN = call("browser_open", {"url": "https://example.com"})
 SCROLL = call("browser_scroll", {"direction": "down"})
 RUN = call("shell_run", {"command": "ls"})
 FEW = TOOLS[:2]
-PLAIN = ToolMask(TOKENIZER, NO_TOOLS)
+plain_mask = partial(ToolMask, tools=NO_TOOLS)
+PLAIN = plain_mask(TOKENIZER)
 _HEADER = b"<|im_start|>assistant\n"
 
 
 class Endpoint:
     """Attributes:
     says: what the model writes in each turn. With None, it has its own mind.
-    prompts: the text before each turn that it wrote.
-    passes: the text in the cache after each forward pass.
+    passes: the text in a sequence's cache after each forward pass.
+    batches: those texts, grouped by the pass that they shared.
     before_pass: is called with that text, before the pass.
     """
 
@@ -41,7 +45,8 @@ class Endpoint:
         self.reset()
 
     def reset(self):
-        self.says, self.passes, self.before_pass = "Hello.", [], lambda text: None
+        self.says, self.before_pass = "Hello.", lambda text: None
+        self.passes, self.batches = [], []
 
     @property
     def prompt(self):
@@ -90,27 +95,47 @@ class Endpoint:
         connection.request("POST", "/v1/chat/completions", body, JSON)
         return connection
 
-    def steer(self, runner, feed, chunks, *others):
-        held = [*runner.ids[0], *chunks[0]]
-        text = _decode(held).decode(errors="replace")
-        self.before_pass(text)
-        self.passes.append(text)
-        logits, extras = feed(runner, chunks, *others)
-        for back in range(logits.shape[1] if self.says is not None else 0):
-            said = _decode(held[: len(held) - back]).rpartition(_HEADER)[2]
-            rest = PLAIN._vocabulary.encode(self.says.encode()[len(said) :])
-            logits[0, -1 - back, rest[0] if rest else TOKENIZER.eos_token_id] += 100
-        return logits, extras
+    def steer(self, runner, forward, chunks):
+        held = [cache.ids + ids for cache, ids, _ in chunks]
+        texts = [TOKENIZER.decode(ids) for ids in held]
+        for text in texts:
+            self.before_pass(text)
+        self.passes += texts
+        self.batches.append(texts)
+        output = forward(runner, chunks)
+        for ids, logits in zip(held, output if self.says is not None else (), strict=False):
+            for back in range(len(logits)):
+                said = _decode(ids[: len(ids) - back]).rpartition(_HEADER)[2]
+                rest = _VOCABULARY.encode(self.says.encode()[len(said) :])
+                logits[-1 - back, rest[0] if rest else TOKENIZER.eos_token_id] += 100
+        return output
 
 
 JSON = {"content-type": "application/json"}
-_decode = PLAIN._vocabulary.decode
+_VOCABULARY = parts_of(PLAIN).vocabulary  # In bytes, since a pass may end inside a character.
+_decode = _VOCABULARY.decode
+
+
+def service(model, plain=PLAIN, **options):
+    """What the server runs, for tests that have more requests than HTTP has time for."""
+    return Service(model, plain, "tiny", **options)
+
+
+def prepare(service, body=None, **fields):
+    """A request's job, or the `ApiError` that a client would get."""
+    return service.prepare(ChatCompletions(body or json.dumps(fields).encode(), "tiny").query)
+
+
+def finish(service, job):
+    """The job's last turn, as the client would get it."""
+    *_, (request, turn) = service.backend.engine().run(job.requests)
+    return service.piece(job, request, turn)
 
 
 @contextmanager
 def serving(model=None, key=None, plain=PLAIN, **options):
     own = build(num_hidden_layers=1) if model is None else None
-    with running(Service(model or Local(own), plain, "tiny", **options), key) as url:
+    with running(service(model or Local(own), plain, **options), key) as url:
         endpoint = Endpoint(url, key)
         if own:
             own.endpoint = endpoint

@@ -1,13 +1,11 @@
 """The cache across stateless requests."""
 
 import gc
-import json
 import random
 import re
 import secrets
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import combinations
 
 import pytest
@@ -15,7 +13,7 @@ import pytest
 from masking import Local, ToolMask, Turn
 from masking.endpoint import history
 from masking.endpoint.masks import MAX_MASKS, Masks
-from masking.endpoint.service import Service
+from masking.mask import parts_of
 from masking.tokenizer.encoder import Encoder
 from tests.decoding.models import TOKENIZER, build, header, probabilities
 from tests.endpoint.support import (
@@ -25,6 +23,8 @@ from tests.endpoint.support import (
     SCROLL,
     answered,
     computed,
+    prepare,
+    service,
     serving,
     user,
     wait_for,
@@ -123,7 +123,9 @@ def test_a_later_system_message_stands_where_the_template_puts_it(api, salt):
     messages = [*ASK, said, {"role": "system", "content": "Be brief."}, user("And?")]
     for sent in (ASK, messages, [*messages, said, user("More")]):
         api.chat(sent, salt, **fields)
-    rendered = TOKENIZER.decode(PLAIN._chat.over(()).encode(messages))
+    rendered = TOKENIZER.decode(
+        ToolMask(TOKENIZER, FEW, focus=True).prompt(messages, "none")["input_ids"][0]
+    )
     assert api.prompt.startswith(rendered + THOUGHT)
 
 
@@ -254,32 +256,35 @@ def test_requests_that_interleave_fail_and_hang_up_leave_the_cache_sound(layers)
     With one layer a key depends only on its token and position, so a splice is exact too.
     """
     rng, model = random.Random(layers), build(num_hidden_layers=layers)
-    service = Service(Local(model, cache_bytes=500_000), PLAIN, "tiny")
-    histories, running, spliced = [[user("Start. " * 9)]], [], []
+    served = service(Local(model, cache_bytes=500_000))
+    engine = served.backend.engine(short_steps=True)
+    histories, running, spliced = [[user("Start. " * 9)]], {}, []
     while len(spliced) < 16:
         if len(running) < 3:
             fields = {"messages": rng.choice(histories[-3:]), "tools": [tool(rng.choice("abc"))]}
-            body = json.dumps({**fields, "max_tokens": 4, "logprobs": True}).encode()
-            running.append((fields["messages"], service.prepare(body)))
-        messages, job = running.pop(rng.randrange(len(running)))
-        if (luck := rng.random()) < 0.03:
-            job.work.close()
-        elif luck < 0.06:
-            with (
-                model.model.norm.register_forward_hook(lambda *_: 1 / 0),
-                suppress(ArithmeticError),
-            ):
-                list(job.work)
-        elif isinstance(turn := getattr(next(job.work), "content", None), Turn):
-            fresh = probabilities(model, job.prompt.prompt, turn.ids)[
-                range(len(turn.ids)), turn.ids
-            ]
+            job = prepare(served, **fields, max_tokens=4, logprobs=True)
+            running[job.requests[0]] = fields["messages"], job
+            engine.add(job.requests[0])
+        if (luck := rng.random()) < 0.05:
+            engine.abort(request := rng.choice(list(running)))
+            del running[request]
+        fails = 0.05 < luck < 0.15
+        with model.model.norm.register_forward_hook(
+            lambda *_, fails=fails: 1 / 0 if fails else None
+        ):
+            outputs = engine.step()
+        for request, turn in outputs:
+            if isinstance(turn, ArithmeticError):
+                del running[request]
+            if not isinstance(turn, Turn):
+                continue
+            messages, job = running.pop(request)
+            fresh = probabilities(model, request.prompt, turn.ids)[range(len(turn.ids)), turn.ids]
             if layers == 1 or not turn.usage.spliced:
                 assert [t.raw for t in turn.logprobs] == pytest.approx(fresh.log(), abs=2e-3)
             spliced.append(turn.usage.spliced)
-            histories.append([*messages, turn.to_openai(), user("More. " * rng.choice([1, 9]))])
-        else:
-            running.append((messages, job))
+            said = served.piece(job, request, turn).to_openai()
+            histories.append([*messages, said, user("More. " * rng.choice([1, 9]))])
     assert set(spliced) == {False, True}
 
 
@@ -293,10 +298,12 @@ def test_masks_are_kept_by_catalog_within_a_bound():
 
 def test_nothing_else_keeps_a_mask_alive(api, monkeypatch):
     made = []
-    monkeypatch.setattr(Masks, "of", lambda *_: made.append(ToolMask(TOKENIZER, FEW)) or made[-1])
+    monkeypatch.setattr(
+        Masks, "of", lambda *_: made.append(parts_of(ToolMask(TOKENIZER, FEW))) or made[-1]
+    )
     api.says = OPEN
     api.chat(answered(ASK, api.chat(tools=FEW)), tools=FEW)
-    parts = [weakref.ref(part) for part in (made[0], made[0]._chat, made[0]._constraints)]
+    parts = [weakref.ref(part) for part in (made[0], made[0].chat, made[0].compiled)]
     made.clear()
     gc.collect()
     assert [part() for part in parts] == [None] * 3

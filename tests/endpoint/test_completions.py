@@ -5,8 +5,7 @@ import math
 
 import pytest
 
-from masking import Local, ToolMask
-from masking.endpoint.masks import NO_TOOLS
+from masking import Local
 from tests.decoding.models import TOKENIZER, build
 from tests.endpoint.support import (
     FEW,
@@ -16,6 +15,7 @@ from tests.endpoint.support import (
     called,
     deltas,
     error_of,
+    plain_mask,
     serving,
     user,
 )
@@ -264,7 +264,7 @@ def test_a_field_can_switch_off_what_the_models_config_sets():
 
 
 def test_a_limit_counts_a_calls_opening_but_no_empty_think_block():
-    plain = ToolMask(TOKENIZER, NO_TOOLS, template=TEMPLATE_WITH_EMPTY_THINK)
+    plain = plain_mask(TOKENIZER, template=TEMPLATE_WITH_EMPTY_THINK)
     with serving(plain=plain) as api:
         api.says = "<think>\n\n</think>\n\nHello."
         assert api.chat(max_tokens=1).choices[0].message.content == "H"

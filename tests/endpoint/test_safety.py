@@ -13,12 +13,22 @@ import pytest
 
 from masking import Local, MaskingError
 from masking.endpoint.app import MAX_BODY
+from masking.endpoint.chat import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from masking.endpoint.errors import ApiError
-from masking.endpoint.request import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from masking.endpoint.server import listen
-from masking.endpoint.service import Service
 from tests.decoding.models import build
-from tests.endpoint.support import FEW, JSON, OPEN, PLAIN, error_of, serving, user, wait_for
+from tests.endpoint.support import (
+    FEW,
+    JSON,
+    OPEN,
+    error_of,
+    finish,
+    prepare,
+    service,
+    serving,
+    user,
+    wait_for,
+)
 from tests.support import ASK, tool
 
 BODY = json.dumps({"messages": ASK})
@@ -142,7 +152,7 @@ def test_a_key(log):
         with pytest.raises(openai.AuthenticationError):
             api.client.with_options(api_key="other").models.list()
         assert api.http.get(f"{api.root}/health").is_success
-    assert len(log()) == 8 and "sesam" not in str(log())
+    assert "401 error=invalid_api_key" in str(log()) and "sesam" not in str(log())
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "example.com"])
@@ -260,14 +270,14 @@ def mutated(rng):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_mutated_request_runs_or_gets_a_400():
-    service, rng, outcomes = Service(Local(build()), PLAIN, "tiny"), random.Random(0), []
+    served, rng, outcomes = service(Local(build())), random.Random(0), []
     for _ in range(400):
         try:
-            job = service.prepare(mutated(rng))
+            job = prepare(served, mutated(rng))
         except ApiError as error:
             outcomes.append(error.status)
         else:
-            outcomes.append(list(job.work)[-1].content.finish)
+            outcomes.append(finish(served, job).finish)
     assert 100 < outcomes.count(400) < 350
     assert set(outcomes) <= {400, "length", "stop"}
 
@@ -275,7 +285,7 @@ def test_a_mutated_request_runs_or_gets_a_400():
 @pytest.mark.filterwarnings("ignore")
 def test_json_that_all_but_fills_the_stack_runs_or_gets_a_400():
     """A parser may take a depth that the next function, one call further down, fails on."""
-    service = Service(Local(build()), PLAIN, "tiny")
+    served = service(Local(build()))
     turn = '{"messages": [{"role": "assistant", %s}]}'
     field = json.dumps({"messages": ASK, "tools": FEW[:1]})[:-1] + ", %s}"
     shapes = [
@@ -292,6 +302,6 @@ def test_json_that_all_but_fills_the_stack_runs_or_gets_a_400():
     full = sys.getrecursionlimit() - len(inspect.stack(0))
     for shape, depth in product(shapes, range(full - 24, full)):
         try:
-            service.prepare(shape.replace("DEEP", "[" * depth + "]" * depth).encode())
+            prepare(served, shape.replace("DEEP", "[" * depth + "]" * depth).encode())
         except ApiError as error:
             assert error.status == 400

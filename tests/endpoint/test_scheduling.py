@@ -1,17 +1,14 @@
 """Requests beside each other."""
 
-import asyncio
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 
 import openai
 import pytest
 
 from masking import MaskingError
-from masking.endpoint import app, scheduler, server, service
-from masking.endpoint.request import read_request
-from masking.endpoint.service import Job, Piece
+from masking.endpoint import app, chat, server
 from tests.endpoint.support import (
     FEW,
     OPEN,
@@ -26,17 +23,12 @@ from tests.endpoint.support import (
 )
 
 
-@pytest.fixture(autouse=True)
-def endless_patience(monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE", 600)
-
-
 def text_of(connection):
     with connection.getresponse() as reply:
         return json.load(reply)["choices"][0]["message"]["content"]
 
 
-def test_requests_take_turns_between_tokens_and_chunks_of_a_prompt(api):
+def test_requests_share_each_pass_while_a_long_prompt_is_read(api):
     api.says = "QWERTZUIOP"
     with Brake() as api.before_pass:
         huge = api.send(messages=[user("HUGE " * 500)])
@@ -44,18 +36,14 @@ def test_requests_take_turns_between_tokens_and_chunks_of_a_prompt(api):
         assert api.http.get(f"{api.root}/health").is_success
         small = api.send(messages=[user("Small")], stream=True).getresponse()
     assert text_of(huge) == api.says and b"[DONE]" in small.read()
-    order = ["HUGE" in text for text in api.passes]
-    assert len(list(groupby(order))) >= 10
-    assert api.passes[order.index(False) + 1].count("HUGE") < 500  # It was still being read.
+    shared = [texts for texts in api.batches if len(texts) == 2]
+    assert len(shared) >= 5 and shared[0][0].count("HUGE") < 500  # It was still being read.
 
 
-def test_a_step_that_drags_on_holds_up_nobody(api, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE", 0.02)
-    with Brake("Slow") as api.before_pass:
-        slow = api.send(messages=[user("Slow")])
-        assert api.before_pass.reached.wait(60)
-        assert api.chat().choices[0].message.content == "Hello."
-    assert text_of(slow) == "Hello."
+def test_the_choices_of_one_request_share_their_prompt_and_their_passes(api):
+    completion = api.chat([user("Once. " * 20)], n=3, temperature=1)
+    assert [choice.message.content for choice in completion.choices] == ["Hello."] * 3
+    assert len(api.batches[0]) == 1 and len(api.batches[-1]) == 3
 
 
 @pytest.mark.parametrize("failure", [MemoryError, MaskingError, TimeoutError])
@@ -83,8 +71,8 @@ def test_a_stream_sends_each_call_at_once_and_is_kept_alive_meanwhile(api, monke
 
 
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(monkeypatch, log):
-    monkeypatch.setattr(scheduler, "MAX_RUNNING", 1)
-    monkeypatch.setattr(scheduler, "MAX_WAITING", 1)
+    monkeypatch.setattr(app, "MAX_RUNNING", 1)
+    monkeypatch.setattr(app, "MAX_WAITING", 1)
     with serving() as api:
         with Brake() as api.before_pass:
             first = api.send()
@@ -103,31 +91,24 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(monkeypa
 
 
 def test_a_client_that_does_not_read_holds_no_place(monkeypatch):
-    """Through a socket this would show only after megabytes, which its buffers hold."""
-
-    def prepare(body):
-        return Job(None, None, (item for _ in range(100) for item in (Piece(0, body), None)))
-
-    async def read_the_second():
-        turns = scheduler.Scheduler(upstream=False)
-        _, second = turns.start(prepare, b"unread"), turns.start(prepare, b"read")
-        await second.job()
-        return [await second.piece() for _ in range(101)]
-
-    monkeypatch.setattr(scheduler, "MAX_RUNNING", 1)
-    assert asyncio.run(asyncio.wait_for(read_the_second(), 60)) == [Piece(0, b"read")] * 100 + [
-        None
-    ]
+    monkeypatch.setattr(app, "MAX_RUNNING", 1)
+    with serving() as api:
+        api.says = "0123456789" * 40
+        unread = api.send(stream=True, logprobs=True, top_logprobs=20, n=8, temperature=1)
+        unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        assert api.chat([user("Second")], max_tokens=2).choices[0].message.content == "01"
+        unread.close()
 
 
 def test_large_bodies_are_read_one_at_a_time_and_hold_up_no_small_one(api, monkeypatch, log):
-    def read(body):
+    def read(body, model):
         seen.append(body.strip()[-3:])
         brake(body.decode())
-        return read_request(body)
+        return read_body(body, model)
 
-    seen, large = [], "Large" + " " * scheduler.LARGE_BODY
-    monkeypatch.setattr(service, "read_request", read)
+    seen, large = [], "Large" + " " * app.LARGE_BODY
+    read_body = chat.read_body
+    monkeypatch.setattr(chat, "read_body", read)
     with Brake("Large") as brake:
         first = api.send(padding=large, max_tokens=11)
         assert brake.reached.wait(60)

@@ -50,7 +50,7 @@ class Local(LocalBackend):
             check_options(self._model, options)
 
     def __repr__(self) -> str:
-        prefixes, name = self._prefixes, type(self._model).__name__
+        prefixes, name = self.prefixes, type(self._model).__name__
         return f"<Local {name}, with {prefixes.used:,} of {prefixes.budget:,} bytes cached>"
 
     def __reduce__(self) -> tuple[Any, ...]:
