@@ -25,7 +25,7 @@ from tests.support import ASK, tiny_model
 
 def constraint_of(mask, choice):
     """The automaton. Walking it is much quicker than asking `mask.allowed` for each prefix."""
-    return mask._bind(choice)
+    return mask._parts.bind(choice)
 
 
 def vocabulary_of(mask):
@@ -34,7 +34,7 @@ def vocabulary_of(mask):
 
 def pieces_of(mask):
     """What writes the pieces that a `Conversation` appends. It needs no model."""
-    return mask._chat
+    return mask._parts.chat
 
 
 def prompt_ids(mask, messages=ASK, template_kwargs=None, *, think=False):

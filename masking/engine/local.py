@@ -87,11 +87,9 @@ class LocalEngine(Engine):
         for call in calls.values():
             requests = [sequence.request for sequence in call]
             with self._failing(requests):
-                turns = self._runner.generate(requests, [sequence.cache for sequence in call])
+                turns, resumed = self._runner.generate(requests, [one.cache for one in call])
                 for sequence, ids in zip(call, turns, strict=True):
-                    sequence.delegated = False
-                    sequence.writer.follow(ids)
-                    self._emit(sequence.request, sequence.jump_forward())
+                    self._emit(sequence.request, sequence.follow(ids, resumed=resumed))
 
     def _advance(self, sequences: list[Sequence]) -> None:
         """One forward pass for these sequences, and what follows from its logits."""

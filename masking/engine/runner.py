@@ -201,8 +201,11 @@ class Runner(ABC):
         """Whether the runtime's own loop has to choose this request's tokens, in `generate`."""
         return False
 
-    def generate(self, requests: list[Request], caches: list[Any]) -> list[list[int]]:
-        """Each turn's ids, for requests of one call. It may extend their caches, up to the turn."""
+    def generate(self, requests: list[Request], caches: list[Any]) -> tuple[list[list[int]], bool]:
+        """Each turn's ids, for requests of one call, and whether it went on from their caches.
+
+        It may extend those, short of each prompt's last token.
+        """
         raise NotImplementedError
 
     def score_tree(

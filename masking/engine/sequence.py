@@ -41,8 +41,12 @@ class Sequence:
     def __init__(self, request: Request, runner: Runner, prefixes: PrefixCache) -> None:
         self.request, self.writer = request, TurnWriter(request)
         self.delegated, self.isolated = runner.delegates(request), False
-        splices = request.key.head is not None and not self.delegated and runner.splices
-        self.key = request.key if splices else replace(request.key, head=None)
+        self.key = request.key
+        if self.key.head is not None and not runner.splices:
+            self.key = replace(self.key, head=None)
+        elif self.key.head is not None and self.delegated:
+            # Another loop can't go on from a spliced cache, which is left for the next step.
+            self.key = replace(self.key, head=None, pin=None)
         self._runner, self._prefixes, self._pin = runner, prefixes, Pin()
         self._sampler = Sampler(request)
         self._slots: list[Slot] = []
@@ -91,6 +95,12 @@ class Sequence:
         if not self.writer.done:
             self._keep_prompt()
         return events + self.jump_forward()
+
+    def follow(self, ids: list[int], *, resumed: bool) -> list[Event]:
+        """Write the turn that another loop chose, from this cache if it `resumed`."""
+        self.delegated, self._cached = False, self._cached * resumed
+        self.writer.follow(ids)
+        return self.jump_forward()
 
     def jump_forward(self) -> list[Event]:
         """Write the next tokens that need no logits. If the turn is over, it comes last."""
@@ -161,7 +171,7 @@ class Sequence:
         at_stop, is_read = length in self.stops, length >= len(self.request.prompt)
         if at_stop:
             self.cache.checkpoint()
-        if at_stop or not self._is_prompt_kept:
+        if at_stop or not (self._is_prompt_kept or self._match.spans):
             self._keep(shared=at_stop, save=at_stop or is_read)
         self._is_prompt_kept = is_read
         self._splice()

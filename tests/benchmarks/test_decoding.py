@@ -19,11 +19,11 @@ def test_the_arms_write_the_same_call_in_ever_fewer_passes():
     assert f"| 1 | {plain['passes']}.0× |" in table([row])
 
 
-def test_forced_tokens_only_is_the_loop_without_a_drafter(monkeypatch):
+def test_forced_tokens_only_is_the_engine_without_a_drafter(monkeypatch):
     model = scripted(call("browser_open", {"url": "example.com"}), ASK)
     request = Request("one", ASK, TOOLS)
     forced = measure(model, TOKENIZER, request, 0, count().__next__)["arms"]["forced tokens only"]
-    monkeypatch.setattr("masking.decoding.loop.Drafter", lambda *_: None)
+    monkeypatch.setattr("masking.engine.sequence.Drafter", lambda *_: None)
     undrafted = measure(model, TOKENIZER, request, 0, count().__next__)["arms"]["mask.generate"]
     assert forced["passes"] == undrafted["passes"] > 1
 

@@ -11,8 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin
 
 from masking import ToolMask
-from masking.decoding import loop
-from masking.decoding.pace import Pace
+from masking.engine.draft.cost import PassCost
 from tests.drive import hurried
 from tests.support import TOOLS, tokenizer
 
@@ -133,8 +132,7 @@ def watching(model):
 
 def guess_everywhere(monkeypatch):
     """Have every guess fed, however unlikely it is."""
-    monkeypatch.setattr(loop, "USUAL", 1e-9)
-    monkeypatch.setattr(Pace, "worthwhile", lambda _: 1e-9)
+    monkeypatch.setattr(PassCost, "min_likelihood", lambda *_, **__: 1e-9)
 
 
 def fed(shapes):

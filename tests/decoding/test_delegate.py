@@ -143,7 +143,7 @@ def test_an_assistant_with_another_tokenizer_is_refused():
         ({"num_return_sequences": 2}, "do_sample=True"),
         ({"max_masked_mass": 50}, "from 0 to 1"),
         ({"max_masked_mass": float("nan")}, "from 0 to 1"),
-        ({"do_sample": True, "temperature": 0}, "temperature"),
+        ({"temperature": -1}, "temperature"),
         ({"do_sample": True, "top_p": 1.5}, "top_p"),
         ({"input_ids": torch.zeros(1, 2)}, "made from the messages"),
         ({"temprature": 0.5}, "Did you mean 'temperature'"),

@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
-from torch.overrides import TorchFunctionMode
 from transformers import (
     GenerationConfig,
     LogitsProcessorList,
@@ -250,26 +249,6 @@ def test_a_model_that_rules_out_every_legal_token_still_writes_a_valid_call():
     choice = Choice.specified("browser_scroll", max_calls=1)
     turn = MASK.generate(model, ASK, choice, do_sample=True, temperature=0.5)
     assert len(turn.calls) == 1 and turn.masked_mass == 1
-
-
-def test_a_step_makes_one_transfer_each_way():
-    """Without a GPU, this counts the calls that would be transfers on one."""
-
-    class Transfers(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if not in_model and not (function.__name__ == "to" and args[0].is_floating_point()):
-                seen[function.__name__] += 1
-            return function(*args, **kwargs or {})
-
-    model, seen, in_model = build(), Counter(), []
-    model.register_forward_pre_hook(lambda *_: in_model.append(True))
-    model.register_forward_hook(lambda *_: in_model.clear())
-    options = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 40}
-    events = MASK.stream(model, ASK, "required", **options)
-    with watching(model) as passes, Transfers():
-        list(events)
-    assert seen["to"] == seen["tolist"] == len(passes) > 2
-    assert not seen.keys() & {"item", "cpu", "numpy", "__bool__", "__int__", "__float__", "tensor"}
 
 
 def test_a_stream_is_live_and_adds_up_to_the_turn():

@@ -43,7 +43,8 @@ def test_a_turn_that_crosses_longropes_length_equals_the_plain_processors(beyond
     model, options = long_rope(LENGTH + beyond), {"max_new_tokens": 25}
     assert [MASK.generate(model, ASK, CHOICE, **options)] == plain(model, ASK, CHOICE, **options)
     batch = [ASK, ask("Hi")]
-    assert MASK.generate(model, batch, CHOICE, **options) == plain(model, batch, CHOICE, **options)
+    alone = [plain(model, messages, CHOICE, **options)[0] for messages in batch]
+    assert MASK.generate(model, batch, CHOICE, **options) == alone
 
 
 @pytest.mark.parametrize("window", [None, 9999])

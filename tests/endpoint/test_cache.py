@@ -268,10 +268,8 @@ def test_requests_that_interleave_fail_and_hang_up_leave_the_cache_sound(layers)
         if (luck := rng.random()) < 0.05:
             engine.abort(request := rng.choice(list(running)))
             del running[request]
-        fails = 0.05 < luck < 0.15
-        with model.model.norm.register_forward_hook(
-            lambda *_, fails=fails: 1 / 0 if fails else None
-        ):
+        divisor = luck > 0.15 or luck < 0.05
+        with model.model.norm.register_forward_hook(lambda *io, by=divisor: io[2] * (1 / by)):
             outputs = engine.step()
         for request, turn in outputs:
             if isinstance(turn, ArithmeticError):

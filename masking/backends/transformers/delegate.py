@@ -65,16 +65,17 @@ def generate(
     device: torch.device,
     requests: list[Request],
     caches: list[TorchCache] | None,
-) -> list[list[int]]:
-    """Each request's turn, from one call. `caches` are left with the prompts, where that can be."""
+) -> tuple[list[list[int]], bool]:
+    """`Runner.generate`, in one call of `model.generate`. Without `caches` it starts afresh."""
     first, options = requests[0], requests[0].options
     distinct = list({id(request.prompt): request for request in requests}.values())
     starts = [[*request.prompt, *request.prefill] for request in distinct]
     width, keywords = max(map(len, starts)), _keywords(first)
-    if caches and len(requests) == 1 and _OWN_CACHE.isdisjoint(options.extra):
+    resumes = bool(caches) and len(requests) == 1 and _OWN_CACHE.isdisjoint(options.extra)
+    if caches and resumes:
         if unread := first.prompt[len(caches[0]) : -1]:
             runner.score(caches[0], unread)
-        keywords["cache"], caches = caches[0].fork().past, None
+        keywords["cache"] = caches[0].fork().past
         if beams := options.extra.get("num_beams"):
             keywords["cache"].reorder_cache(torch.zeros(beams, dtype=torch.long))
     processors = list(keywords.get("logits_processor") or ())
@@ -94,7 +95,7 @@ def generate(
         output = model.generate(**keywords)
     rows = {id(request.prompt): row for row, request in enumerate(distinct)}
     past: Any = getattr(output, "cache", None)
-    if caches and _holds_prompts(past, width):
+    if caches and not resumes and _holds_prompts(past, width):
         beams = len(past.layers[0].keys) // len(distinct)  # Each of them holds its prompt.
         for request, cache in zip(requests, caches, strict=True):
             row = rows[id(request.prompt)]
@@ -104,7 +105,8 @@ def generate(
                 cache.ids = request.prompt[:-1]
     sequences = getattr(output, "sequences", output)  # `custom_generate` may give just those.
     copies = options.num_return_sequences
-    return [_turn(r, sequences[rows[id(r.prompt)] * copies + r.copy, width:]) for r in requests]
+    turns = [_turn(r, sequences[rows[id(r.prompt)] * copies + r.copy, width:]) for r in requests]
+    return turns, resumes
 
 
 def _keywords(request: Request) -> dict[str, Any]:

@@ -72,7 +72,9 @@ class TorchRunner(Runner):
         fresh = self.traits.needs_fresh_cache(len(request.prompt) + request.limit)
         return fresh or self.traits.own_generate or bool(request.options.extra)
 
-    def generate(self, requests: list[Request], caches: list[TorchCache]) -> list[list[int]]:
+    def generate(
+        self, requests: list[Request], caches: list[TorchCache]
+    ) -> tuple[list[list[int]], bool]:
         longest = max(len(request.prompt) + request.limit for request in requests)
         fresh = self.traits.needs_fresh_cache(longest)
         # In a batch, the longest row sets the rotation of all.

@@ -52,7 +52,7 @@ def test_turn_and_masked_mass_are_those_of_generate(kind, allowed):
     request = by_key(tokens, case(allowed=allowed))["specified/mask"]
     # Left alone, a random model's masked mass rounds to 1, and any definition would agree.
     bias = torch.zeros(model.config.vocab_size)
-    bias[list(request.mask._bind(request.choice).name_tokens.ids("browser_scroll"))] = 28.0
+    bias[list(request.mask._parts.bind(request.choice).name_tokens.ids("browser_scroll"))] = 28.0
     model.lm_head.register_forward_hook(lambda _, __, logits: (logits + bias) / 4)
 
     ours = Greedy(request, tokens, (tokens.eos_token_id,), 60)
