@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from masking import ToolMask
+from masking.mask import parts_of
 
 _LEAD = 1e4  # Far above any logit, and far from overflow.
 
@@ -20,9 +21,9 @@ class Script:
     def __init__(self, model: Any, mask: ToolMask, turns: Sequence[str]) -> None:
         self.fed = 0
         self.turn: int | None = None
-        self._turns = turns
-        self._vocabulary, self._end = mask._vocabulary, mask._bind("none").compiled.end
-        self._header = _as_text(mask._chat.header("user")).lstrip(_as_text(self._encode("\n")))
+        self._turns, parts = turns, parts_of(mask)
+        self._vocabulary, self._end = parts.vocabulary, parts.compiled.end
+        self._header = _as_text(parts.chat.header("user")).lstrip(_as_text(self._encode("\n")))
         self._hook = model.register_forward_hook(self._steer, with_kwargs=True)
 
     def remove(self) -> None:

@@ -293,7 +293,7 @@ def test_without_focus_another_catalog_is_listed_whole_and_stays_exact(model, tm
     assert conversation.fork("system").ids == opening(*NAMES)
     assert error_of_a_step(model, conversation, KILL) < 2e-3 and conversation.stats.focus is None
     conversation.save(tmp_path / "run.json")
-    assert json.loads((tmp_path / "run.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
     assert Conversation.load(tmp_path / "run.json", model, whole).ids == conversation.ids
 
 

@@ -203,6 +203,13 @@ def test_a_run_ends_after_so_many_turns_in_a_row_in_which_no_call_could_run(run)
     assert [text.startswith("Error") for text in results(conversation)] == [1, 0, 1, 1]
 
 
+def test_a_run_ends_after_three_turns_of_rejections_unless_told_otherwise(run):
+    options = {"approve": lambda _: False, "max_steps": 5}
+    usual = run(scripted(CLOSE), FUNCTIONS, **options)
+    unlimited = run(scripted(CLOSE), FUNCTIONS, max_rejections=None, **options)
+    assert (usual.reason, usual.steps, unlimited.reason) == ("rejections", 3, "max_steps")
+
+
 def test_under_a_higher_limit_a_run_goes_on_past_three_rejections(run):
     options = {"approve": lambda _: False, "max_steps": 5, "max_rejections": 6}
     outcome = run(scripted(CLOSE), FUNCTIONS, **options)

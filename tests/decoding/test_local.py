@@ -110,7 +110,7 @@ def test_a_growing_conversation_takes_one_entry():
     assert length * BYTES_PER_TOKEN <= used(local) < 2 * length * BYTES_PER_TOKEN
 
 
-def test_a_history_is_found_under_another_head_only_with_its_salt_and_system_text():
+def test_a_conversation_takes_only_exact_prefixes_from_another():
     model = build(num_hidden_layers=1)
     history = [*ask(words(0, 200)), {"role": "assistant", "content": words(1, 80)}, *ask("Go.")]
 
@@ -124,7 +124,7 @@ def test_a_history_is_found_under_another_head_only_with_its_salt_and_system_tex
         assert same(turn, expected)
         return turn.usage
 
-    second("Be brief.", "a")
+    assert not second("Be brief.", "a").spliced  # A conversation splices only its own history.
     assert second("Be brief.", "b").cached_tokens == 0
     for usage in (second("Be kind.", "a"), second(None, "a")):
         assert usage.cached_tokens < 10 and not usage.spliced

@@ -243,7 +243,7 @@ def test_sampling_fields(api):
 
     api.says = None
     greedy, sampled = text(), text(temperature=2, seed=1)
-    assert greedy != sampled == text(temperature=2, seed=1, top_k=-1) != text(temperature=2, seed=2)
+    assert greedy != sampled == text(temperature=2, seed=1, top_k=50) != text(temperature=2, seed=2)
     for narrowest in ({"top_k": 1}, {"top_p": 0}, {"top_p": 1e-6}, {"min_p": 1}):
         assert text(temperature=2, **narrowest) == greedy
     assert text(temperature=0, top_p=0.5, top_k=-1, seed=-1) == greedy
@@ -252,15 +252,15 @@ def test_sampling_fields(api):
     assert text(repetition_penalty=5) != greedy
 
 
-def test_a_field_can_switch_off_what_the_models_config_sets():
+def test_the_models_config_holds_until_a_field_switches_it_off():
     model = build()
     model.generation_config.update(do_sample=True, top_k=1)
     with serving(Local(model)) as api:
-        greedy, configured, unlimited = (
+        greedy, configured, warm, unlimited = (
             api.post(max_tokens=24, seed=1, **fields).json()["choices"]
-            for fields in ({"temperature": 0}, {}, {"top_k": -1})
+            for fields in ({"temperature": 0}, {}, {"temperature": 2}, {"top_k": -1})
         )
-    assert greedy == configured != unlimited
+    assert greedy == configured == warm != unlimited
 
 
 def test_a_limit_counts_a_calls_opening_but_no_empty_think_block():

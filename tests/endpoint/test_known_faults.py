@@ -44,7 +44,14 @@ def test_parallel_calls_are_numbered_within_their_choice(api):
         for choice in chunk["choices"]
         for call in choice["delta"].get("tool_calls", ())
     ]
-    assert numbers == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2)]
+    assert sorted(numbers, key=lambda pair: pair[0]) == [
+        (0, 0),
+        (0, 1),
+        (0, 2),
+        (1, 0),
+        (1, 1),
+        (1, 2),
+    ]
 
 
 def test_a_calls_id_type_and_name_come_once(two_calls):

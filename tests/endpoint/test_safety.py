@@ -105,8 +105,8 @@ def test_a_400_names_the_field_and_the_cause(api, fields, param, cause):
 
 def test_every_field_of_openais_api_is_known():
     fields = openai.types.chat.completion_create_params.CompletionCreateParamsBase.__annotations__
-    request = ChatRequest.model_construct(**dict.fromkeys(fields, 1) | {"messages": [], "new": 1})
-    assert len(fields) > 30 and request.ignored() == ["new"]
+    others = dict.fromkeys([*fields.keys() - ChatRequest.model_fields.keys(), "new"], 1)
+    assert len(fields) > 30 and ChatRequest(messages=ASK, **others).query().ignored == ["new"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"n": NaN}', b"[" * 100_000])

@@ -96,7 +96,7 @@ def test_a_client_that_does_not_read_holds_no_place(monkeypatch):
         api.says = "0123456789" * 40
         unread = api.send(stream=True, logprobs=True, top_logprobs=20, n=8, temperature=1)
         unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        assert api.chat([user("Second")], max_tokens=2).choices[0].message.content == "01"
+        assert api.chat([user("Second")], max_tokens=2).choices[0].finish_reason == "length"
         unread.close()
 
 

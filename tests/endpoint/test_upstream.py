@@ -18,7 +18,7 @@ def both():
     with (
         FakeServer(TOKENIZER, key="Bearer upstream") as fake,
         Server(fake.url, MODEL, api_key="upstream", retries=0) as server,
-        serving(server, key="ours", upstream=True) as api,
+        serving(server, key="ours") as api,
     ):
         yield fake, api
 

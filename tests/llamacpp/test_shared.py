@@ -4,14 +4,11 @@ from functools import partial
 
 import pytest
 
-from tests.decoding import test_local, test_session, test_splice
+from tests.decoding import test_engine, test_local, test_session, test_splice
 from tests.decoding.models import KINDS
 from tests.llamacpp import models
 
 WINDOW = 8192
-SPLIT_PASS = pytest.mark.xfail(
-    reason="With a sliding window, a call that llama.cpp splits into micro-batches can be inexact."
-)
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +29,7 @@ def on_llama_cpp(monkeypatch):
         "watching": models.watching,
         "Local": with_store,
     }
-    for module in (test_local, test_session, test_splice):
+    for module in (test_engine, test_local, test_session, test_splice):
         for name in stand_ins.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, stand_ins[name])
     monkeypatch.setattr(pytest, "approx", partial(_approx, pytest.approx))
@@ -57,6 +54,10 @@ def test_with_each_kind_of_cache(check, kind):
     check(kind)
 
 
+def test_a_temperature_alone_samples():
+    test_engine.test_a_temperature_alone_samples(test_engine.by_generate)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_compaction(kind, tmp_path):
     test_session.test_a_rewritten_history_is_computed_from_the_last_mark_at_most(kind, tmp_path)
@@ -68,8 +69,9 @@ def test_a_compaction(kind, tmp_path):
         test_session.test_a_stream_that_is_dropped_leaves_the_cache_right,
         test_local.test_a_batch_and_its_copies_take_their_shared_start_from_the_store,
         test_local.test_a_salt_separates_tenants,
-        test_local.test_a_history_is_found_under_another_head_only_with_its_salt_and_system_text,
+        test_local.test_a_conversation_takes_only_exact_prefixes_from_another,
         test_local.test_without_focus_the_same_ids_never_get_a_spliced_history,
+        test_engine.test_generate_on_a_local_splices_as_a_conversation_does,
         test_splice.test_the_request_is_read_again_in_its_place,
         test_splice.test_a_long_message_is_read_again_only_at_its_ends,
     ],
@@ -82,7 +84,7 @@ def test_with_full_attention(check):
     ("kind", "layers", "splices"),
     [
         ("full", 1, True),
-        pytest.param("sliding", 2, False, marks=SPLIT_PASS),
+        ("sliding", 2, False),
         ("hybrid", 2, False),
         ("gpt2", 2, False),
     ],

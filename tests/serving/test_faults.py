@@ -278,4 +278,4 @@ def test_without_httpx_only_making_a_server_fails():
     program += "print('imported'); Server('http://localhost', 'model')"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "imported\n"
-    assert re.search("MaskingError: .*pip install httpx", done.stderr)
+    assert re.search("MaskingError: Server needs httpx.*\\[server]", done.stderr)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import pytest
+from transformers import GenerationConfig
 
 from masking import ArgumentsDelta, Choice, Conversation, MaskingError, Server, TextDelta, ToolMask
 from tests.decoding.models import encode
@@ -259,3 +260,19 @@ def test_many_conversations_run_at_once_and_each_keeps_its_id(serve, mask):
     assert [len(own) for own in keys] == [1] * 12
     assert len(set().union(*keys)) == 12
     assert all(vllm == sglang for own in keys for vllm, sglang in own)
+
+
+@pytest.mark.parametrize(
+    ("options", "sent"),
+    [
+        ({"temperature": 0.7}, {"temperature": 0.7}),
+        ({"temperature": 0, "do_sample": True}, {"temperature": 0}),
+        ({"do_sample": True, "top_p": 0}, {"temperature": 0}),
+        ({"generation_config": GenerationConfig(do_sample=True, top_k=3)}, {"top_k": 3}),
+    ],
+)
+def test_sampling_options_mean_what_they_mean_locally(serve, mask, options, sent):
+    fake, server = serve("Hi.")
+    mask.generate(server, ASK, "none", **options)
+    (body,) = fake.bodies
+    assert {name: body[name] for name in ("temperature", "top_k", "top_p") if name in body} == sent

@@ -80,14 +80,14 @@ class LlamaContext:
         self._slots = range(_SLOTS if self.croppable else _SLOTS_WITH_OWN_STATE)
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = cells, len(self._slots)
-        settings.n_batch = settings.n_ubatch = _BATCH
+        # Under a sliding window, a call that llama.cpp has to split can give inexact logits.
+        settings.n_batch = settings.n_ubatch = _BATCH if file.on_gpu else _BATCH_ON_A_CPU
         settings.n_threads = settings.n_threads_batch = threads
         settings.kv_unified = True  # Else copying a part of a sequence ends the process.
         settings.swa_full = False
         if not file.on_gpu:
             # On a CPU, flash attention has no fast kernel for the narrow passes that decode a turn.
             settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-            settings.n_ubatch = _BATCH_ON_A_CPU
         self._context = created(
             lambda: api.llama_init_from_model(file.model, settings),
             f"Can't run {file.path!r} with a window of {cells:,} tokens",
@@ -97,7 +97,7 @@ class LlamaContext:
         self._memory = api.llama_get_memory(self._context)
         if not self._memory:
             raise MaskingError(f"{file.path!r} doesn't generate text. Give a chat model.")
-        self._batch = min(_BATCH, api.llama_n_batch(self._context))
+        self._batch = api.llama_n_batch(self._context)
         self._lock = Lock()
         # By slot, the most recently used last. An entry counts only while its chain has that slot.
         self._owners: OrderedDict[int, weakref.ref[Chain]] = OrderedDict()

@@ -80,8 +80,8 @@ def generate(
             keywords["cache"].reorder_cache(torch.zeros(beams, dtype=torch.long))
     processors = list(keywords.get("logits_processor") or ())
     if options.frequency_penalty or options.presence_penalty:
-        turns = [width - len(request.prefill) for request in distinct]
-        processors.append(_Penalties(torch.tensor(turns, device=device), options))
+        offsets = [width - len(request.prefill) for request in distinct]
+        processors.append(_Penalties(torch.tensor(offsets, device=device), options))
     # Last, so that no other processor can lift a ban.
     processors.append(MaskProcessor([request.constraint for request in distinct]))
     padding = torch.tensor([[width - len(start)] for start in starts])
