@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from numbers import Real
 from typing import Any
 from uuid import uuid4
@@ -326,12 +325,11 @@ class Conversation:
         window = self._measure()
         read, backend = self._context.before_step(constraint), window.backend
         kept = self._forked_at.union(mark.parts for mark in self._context.marks.values())
-        ends = accumulate(len(part.ids) for part in read.parts)
         key = CacheKey(
             route=self._key,
             pin=self._pin,
             fork_pin=self._fork_pin,
-            checkpoints=tuple(end for parts, end in enumerate(ends, 1) if parts in kept),
+            checkpoints=tuple(len(read.ids(parts)) for parts in kept),
         )
         try:
             (request,) = build_requests(

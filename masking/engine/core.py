@@ -44,7 +44,7 @@ class MaskParts:
 
 @dataclass
 class Pin:
-    """Keeps an entry of a `PrefixCache` alive, outside the budget, for as long as it is held."""
+    """Keeps one entry of a `PrefixCache` for whoever holds the pin, whatever the budget."""
 
     entry: Any = None
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
-from masking.engine.core import Backend, Engine, MaskParts, Output, Progress, Request
+from masking.engine.core import Backend, Engine, MaskParts, Output, Pin, Progress, Request
 from masking.engine.disk import Disk
 from masking.engine.draft.cost import PassCost
 from masking.engine.prefix_cache import WORTH_SHARING, PrefixCache
@@ -35,6 +35,7 @@ class LocalEngine(Engine):
         super().__init__(max_running)
         self._runner, self._prefixes, self._cost, self._chunk = runner, prefixes, cost, chunk
         self._running: dict[Request, Sequence] = {}
+        self._lent: dict[Request, Pin] = {}  # For the requests that wait for a leader.
         self._outputs: list[Output] = []
 
     def step(self) -> list[Output]:
@@ -54,16 +55,19 @@ class LocalEngine(Engine):
 
     def _admit(self) -> None:
         waiting = [request for request in list(self.requests) if request not in self._running]
+        lent, self._lent = self._lent, {}
         for request in waiting[: self.max_running - len(self._running)]:
             with self._failing([request]):
-                if self._runner.delegates(request) or not self._waits_for_prefix(request):
-                    self._cost.fit()
-                    sequence = Sequence(request, self._runner, self._prefixes)
-                    self._running[request] = sequence
-                    self._emit(request, [] if sequence.delegated else sequence.jump_forward())
+                if not self._runner.delegates(request) and (leader := self._leader(request)):
+                    self._lent[request] = leader.pin
+                    continue
+                self._cost.fit()
+                sequence = Sequence(request, self._runner, self._prefixes, lent.get(request))
+                self._running[request] = sequence
+                self._emit(request, [] if sequence.delegated else sequence.jump_forward())
 
-    def _waits_for_prefix(self, request: Request) -> bool:
-        """Whether a running sequence is about to compute a start of this prompt, for both."""
+    def _leader(self, request: Request) -> Sequence | None:
+        """A running sequence that is about to compute a start of this prompt, and to stop there."""
         for other in self._running.values():
             key, done = other.request.key, len(other.cache)
             alike = (key.salt, key.head) == (request.key.salt, request.key.head)
@@ -72,8 +76,8 @@ class LocalEngine(Engine):
                 shared = shared_length(theirs[:-1], request.prompt[:-1])
                 if shared >= ahead.stop:
                     other.stops.add(shared)
-                    return True
-        return False
+                    return other
+        return None
 
     def _delegate(self) -> None:
         """Have the runtime's own loop choose the tokens of the sequences that need it.
@@ -128,7 +132,7 @@ class LocalEngine(Engine):
                 if len(sequences) == 1:
                     raise error
                 sequence.isolated = True
-                sequence.restart()
+                sequence.restart(sequence.pin)
 
     def _emit(self, request: Request, events: Iterable[Event | Exception]) -> None:
         for event in events:

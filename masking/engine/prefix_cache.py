@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from threading import Lock
-from weakref import WeakSet
 
 import numpy as np
 import numpy.typing as npt
@@ -58,27 +57,24 @@ class PrefixCache:
     """The least recently used prefix is dropped first. Any number of threads can share one.
 
     Attributes:
-        budget: the most bytes that it keeps. A pinned entry stays within reach beyond that.
+        budget: the most bytes that it keeps. An entry under a `Pin` needn't be among them.
         disk: where exact prefixes are kept as well.
     """
 
     def __init__(self, runner: Runner, budget: int, disk: Disk | None = None) -> None:
         self.budget, self.disk, self._runner = budget, disk, runner
         self._kept: list[_Prefix] = []  # The most recently used is last.
-        self._alive: WeakSet[_Prefix] = WeakSet()  # Those too that only a pin holds.
         self._lock = Lock()
 
     @property
     def used(self) -> int:
         return sum(entry.size for entry in self._kept)
 
-    def match(self, prompt: list[int], key: CacheKey) -> Match:
-        """The most that is cached of `prompt`, short of its last token."""
+    def match(self, prompt: list[int], key: CacheKey, lent: Pin | None = None) -> Match:
+        """The most that is cached of `prompt`, short of its last token, here or under a pin."""
         ids, head = np.array(prompt, np.int64), key.head
-        pinned = [pin.entry for pin in (key.pin, key.fork_pin) if pin and pin.entry]
-        with self._lock:
-            entries = list(dict.fromkeys([*pinned, *reversed(self._kept), *self._alive]))
-        entries = [entry for entry in entries if entry.salt == key.salt]
+        pinned = [pin.entry for pin in (key.pin, key.fork_pin, lent) if pin and pin.entry]
+        entries = [entry for entry in (*pinned, *reversed(self._kept)) if entry.salt == key.salt]
         exact = self._longest_exact(entries, prompt, ids, key)
         if head is None:
             return Match(exact)
@@ -118,11 +114,10 @@ class PrefixCache:
         new = _Prefix(kept, ids, key.salt, key.system, prompt and min(prompt, length), size)
         for pin in pins:
             pin.entry = new
+        # A conversation's spliced history would only push out the heads that it needs.
+        if size > self.budget or (key.pin and cache.stale):
+            return
         with self._lock:
-            self._alive.add(new)
-            # A conversation's spliced history would only push out the heads that it needs.
-            if size > self.budget or (key.pin and cache.stale):
-                return
             entries = [*(old for old in self._kept if not _replaces(new, old)), new]
             excess = sum(entry.size for entry in entries) - self.budget
             while excess > 0 or len(entries) > _MOST_ENTRIES:
@@ -145,7 +140,7 @@ class PrefixCache:
         return saved or (best.cache.fork(length) if best else self._runner.new_cache(key.head))
 
     def _refresh(self, used: list[_Prefix]) -> None:
-        with self._lock:
+        with self._lock:  # The list is replaced and never edited, so readers need no lock.
             self._kept = sorted(self._kept, key=set(used).__contains__)
 
 

@@ -32,13 +32,19 @@ EARNED = 0.25  # What each token that is computed and kept adds to the budget fo
 class Sequence:
     """`plan` gives its chunk of the next pass, and `advance` takes that chunk's logits.
 
+    Args:
+        lent: the pin of a sequence that has computed a start of this prompt for both.
+
     Attributes:
+        pin: the latest state of its cache that it has handed to the prefix cache.
         delegated: whether it waits for the runtime's own loop to choose its tokens.
         isolated: whether it gets passes of its own, after a shared one failed.
         stops: the lengths at which a pass has to end, so that the cache can be kept there.
     """
 
-    def __init__(self, request: Request, runner: Runner, prefixes: PrefixCache) -> None:
+    def __init__(
+        self, request: Request, runner: Runner, prefixes: PrefixCache, lent: Pin | None
+    ) -> None:
         self.request, self.writer = request, TurnWriter(request)
         self.delegated, self.isolated = runner.delegates(request), False
         self.key = request.key
@@ -47,19 +53,19 @@ class Sequence:
         elif self.key.head is not None and self.delegated:
             # Another loop can't go on from a spliced cache, which is left for the next step.
             self.key = replace(self.key, head=None, pin=None)
-        self._runner, self._prefixes, self._pin = runner, prefixes, Pin()
+        self._runner, self._prefixes, self.pin = runner, prefixes, Pin()
         self._sampler = Sampler(request)
         self._slots: list[Slot] = []
         self._is_prompt_kept = False
-        self.restart()
+        self.restart(lent)
         self._cached = len(self.cache) + sum(map(len, self._match.spans))
         drafts = self.cache.croppable and not self.delegated
         self._drafter = Drafter(request.prompt, request.constraint) if drafts else None
         request.draft_budget.tokens += EARNED * (len(request.prompt) - self._cached)
 
-    def restart(self) -> None:
+    def restart(self, pin: Pin | None) -> None:
         """Take the most that the prefix cache has of the prompt."""
-        self._match = self._prefixes.match(self.request.prompt, self.key)
+        self._match = self._prefixes.match(self.request.prompt, self.key, pin)
         cache = self.cache = self._match.cache
         self.stops = {self.key.head or 0, *(() if cache.croppable else self.key.checkpoints)}
         cache.checkpoints = {at: kept for at, kept in cache.checkpoints.items() if at in self.stops}
@@ -182,7 +188,7 @@ class Sequence:
         pins = [pin for pin in (key.pin, key.fork_pin) if pin and not self._match.spans]
         if self.cache.ids and (shared or pins or prefixes.budget or prefixes.disk):
             prompt = None if len(self.cache) == key.head else len(self.request.prompt)
-            prefixes.insert(self.cache, key, prompt, [self._pin, *pins], save=save)
+            prefixes.insert(self.cache, key, prompt, [self.pin, *pins], save=save)
 
     def _splice(self) -> None:
         donor, spans = self._match.donor, self._match.spans

@@ -40,7 +40,7 @@ def test_a_mask_with_another_tokenizer_is_refused_before_the_first_step():
 DAMAGE = {
     "not a GGUF file": lambda data: b"<!DOCTYPE html>" + data,
     "starts with b''": lambda data: b"",
-    "Git LFS": lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+    "starts with .*git-lfs": lambda data: b"version https://git-lfs.github.com/spec/v1\n",
     "version": lambda data: data[:4] + b"\xff\0\0\0" + data[8:],
     "download it again": lambda data: data[:300],
     "not within the file bounds": lambda data: data[:-500],

@@ -155,7 +155,7 @@ def _checked_path(path: str | os.PathLike[str]) -> str:
         raise MaskingError(f"Can't read {path!r}: {cause}. Give the path of a GGUF file.") from None
     if not start.startswith(b"GGUF"):
         raise MaskingError(
-            f"{path!r} is not a GGUF file: it starts with {start[:8]!r}. llama.cpp's "
+            f"{path!r} is not a GGUF file: it starts with {start!r}. llama.cpp's "
             "convert_hf_to_gguf.py makes one from a transformers model."
         )
     return path
