@@ -21,7 +21,7 @@ from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter
 from masking.schema.regular import ANYTHING
-from masking.schema.shapes import Array, Choices, Node, Object, Shape, String
+from masking.schema.shapes import Array, Choices, Node, Object, String
 
 _UNFIT = re.compile(rb'["\\\x00-\x1f]')
 _ESCAPE = (
@@ -202,6 +202,8 @@ class Transcriber:
         return SyntaxState(Phase.VALUE, after=at.after), b"", 0
 
     def _spells_other(self, key: str, text: bytes) -> bool:
+        from masking.schema.validation import fits  # jsonschema is slow to import.
+
         at, written = self.read(SyntaxState(Phase.VALUE, after=b"\0"), text + b"\0")
         try:
             value, repeated = load(written)
@@ -344,28 +346,6 @@ def is_untyped(form: CallFormat) -> bool:
 def nodes_at(root: Node, key: str) -> list[Node]:
     """The schemas of one argument, one for each branch of the root."""
     return [node for s in root.shapes if isinstance(s, Object) for node in s.values(key)]
-
-
-def fits(nodes: Iterable[Node], value: Any) -> bool:
-    """Whether one of `nodes` allows the value, with `uniqueItems` and `contains` checked too."""
-    return any(node.free or any(_has(shape, value) for shape in node.shapes) for node in nodes)
-
-
-def _has(shape: Shape, value: Any) -> bool:
-    if isinstance(shape, Array):
-        if not isinstance(value, list) or not shape.low <= len(value) <= shape.high:
-            return False
-        if shape.unique and len({json.dumps(v, sort_keys=True) for v in value}) < len(value):
-            return False
-        wanted, count = ([shape.wanted[0]], shape.wanted[1]) if shape.wanted else ([], 0)
-        each = all(fits([shape.item(n), *wanted], item) for n, item in enumerate(value))
-        return each and sum(fits(wanted, item) for item in value) >= count
-    if isinstance(shape, Object):
-        if not isinstance(value, dict) or not shape.low <= len(value) <= shape.high:
-            return False
-        each = all(fits(shape.values(key), item) for key, item in value.items())
-        return each and shape.required <= value.keys()
-    return not isinstance(value, list | dict) and shape.admits(value)
 
 
 def load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:

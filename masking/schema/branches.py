@@ -27,7 +27,6 @@ from masking.schema.shapes import (
     Relaxed,
     String,
     distinct,
-    identity,
     union,
 )
 
@@ -194,17 +193,12 @@ def _shared(these: tuple[Any, ...], those: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(filter(set(those).__contains__, these))
 
 
-def _shared_values(these: tuple[Any, ...], those: tuple[Any, ...]) -> tuple[Any, ...]:
-    theirs = set(map(identity, those))
-    return tuple(value for value in these if identity(value) in theirs)
-
-
 # How each field of two branches of one type is combined: for the values that are in both, and for
 # one branch that has at least the values that are in either.
 _COMBINED: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]] = {
     "low": (max, min),
     "high": (min, max),
-    "values": (_shared_values, lambda a, b: distinct(a + b)),
+    "values": (lambda a, b: tuple(filter(Choices(b).admits, a)), lambda a, b: distinct(a + b)),
     "step": (common_step, lambda a, b: a if a == b else None),
     "content": (regular.both, lambda a, b: a if a is b else regular.ANYTHING),
     **dict.fromkeys(["integer", "unique", "closes"], (or_, and_)),
@@ -258,10 +252,7 @@ def difference(kept: Branch, taken: Branch, place: Place) -> list[Branch] | None
     """
     ways: list[Branch] | None
     match kept, taken:
-        case Choices(), Choices():
-            gone = set(map(identity, taken.values))
-            ways = [replace(kept, values=tuple(v for v in kept.values if identity(v) not in gone))]
-        case Choices(), Number() | String():
+        case Choices(), Choices() | Number() | String():
             ways = [replace(kept, values=tuple(v for v in kept.values if not taken.admits(v)))]
         case String(), Choices():
             words = [regular.word(value) for value in taken.values if isinstance(value, str)]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -78,8 +78,12 @@ def _hashable(value: Any) -> Hashable:
     return ("array", *map(_hashable, value)) if isinstance(value, list) else identity(value)
 
 
+def _repeats(items: list[Any]) -> bool:
+    return len(set(map(_hashable, items))) < len(items)
+
+
 def _unique(validator: Any, unique: bool, value: Any, _: Schema) -> _Errors:
-    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+    if unique and isinstance(value, list) and _repeats(value):
         yield ValidationError(f"{value!r} has non-unique elements")
 
 
@@ -120,13 +124,10 @@ def _additional(validator: Any, others: Subschema, value: Any, schema: Schema) -
         yield from _remaining(validator, others, value, _declared(schema, value))
 
 
-def _unevaluated(validator: Any, others: Subschema, value: Any, schema: Schema) -> _Errors:
-    if isinstance(value, dict):
-        yield from _remaining(validator, others, value, _evaluated(validator, schema, value))
-
-
-def _unevaluated_items(validator: Any, others: Subschema, value: Any, schema: Schema) -> _Errors:
-    if isinstance(value, list):
+def _unevaluated(
+    kind: type, validator: Any, others: Subschema, value: Any, schema: Schema
+) -> _Errors:
+    if isinstance(value, kind):
         yield from _remaining(validator, others, value, _evaluated(validator, schema, value))
 
 
@@ -181,13 +182,13 @@ _Validator: Any = validators.extend(  # type: ignore[no-untyped-call]
         "type": _type,
         "enum": _enum,
         "uniqueItems": _unique,
-        "unevaluatedItems": _unevaluated_items,
+        "unevaluatedItems": partial(_unevaluated, list),
         "pattern": _pattern,
         "format": _format,
         "multipleOf": _multiple_of,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional,
-        "unevaluatedProperties": _unevaluated,
+        "unevaluatedProperties": partial(_unevaluated, dict),
     },
 )
 
@@ -200,10 +201,16 @@ def unlisted_key(root: Node, arguments: dict[str, Any]) -> Path | None:
     return _Walk().node(root, arguments, branching=False)
 
 
+def fits(nodes: list[Node], value: Any) -> bool:
+    """Whether one of `nodes` allows the value."""
+    return any(_Walk().node(node, value, branching=True) is None for node in nodes)
+
+
 class _Walk:
     """Matches a value against the normal form, and returns the path to a mismatch or None.
 
-    Scalars are valid already, so they are tested only to tell a union's branches apart.
+    Unless `branching`, it tests only keys. In a valid value, the rest matters only to tell a
+    union's branches apart.
     """
 
     def __init__(self) -> None:
@@ -225,9 +232,13 @@ class _Walk:
                 return ()
             members: Any = ((key, shape.values(key), each) for key, each in value.items())
         elif isinstance(shape, Array):
-            if not isinstance(value, list):
+            if not isinstance(value, list) or (branching and shape.unique and _repeats(value)):
                 return ()
-            members = ((i, [shape.item(i)], each) for i, each in enumerate(value))
+            wanted, count = ([shape.wanted[0]], shape.wanted[1]) if shape.wanted else ([], 0)
+            hits = (self.node(node, each, True) is None for node in wanted for each in value)
+            if branching and sum(hits) < count:
+                return ()
+            members = ((i, [shape.item(i), *wanted], each) for i, each in enumerate(value))
         else:
             return None if shape.admits(value) else ()
         for step, nodes, each in members:

@@ -26,6 +26,11 @@ CASES = {
         {"z": 1},
     ),
     "then adds keys": ({**A, "if": TESTS_A, "then": B}, {"a": 1, "b": 1}, {"a": 2, "b": 1}),
+    "contains adds keys": (
+        below({"items": A, "contains": {**B, "required": ["b"]}}),
+        {"v": [{"a": 1}, {"a": 1, "b": 1}]},
+        {"v": [{"b": 1, "z": 1}]},
+    ),
     "not adds none": ({**A, "not": {"required": ["a", "b"]}}, {"a": 1}, {"b": 1}),
     "empty properties at the top": ({"properties": {}}, {}, {"z": 1}),
     "empty properties below": (below({"properties": {}}), {"v": {"z": 1}}, {"z": 1}),
