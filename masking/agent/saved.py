@@ -15,25 +15,23 @@ from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter, ValidationError
 
 from masking.agent.context import SYSTEM, Context, Mark
-from masking.agent.policy import Chooser, Policy, Transition, Trigger
+from masking.agent.policy import Chooser, Policy, Transition
 from masking.agent.stats import Compaction, Tokens, Way
 from masking.agent.workspace import Workspace, write_atomically
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError
 from masking.prompt.transcript import CallAndResult, Entry, Part, Role
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
 VERSIONS = (1, 2)
 _KEYWORDS = ("deny", "max_calls", "think", "narrow")
-_VOCABULARIES: WeakKeyDictionary[Vocabulary, str] = WeakKeyDictionary()
 
 
 @dataclass
@@ -48,7 +46,7 @@ class _Policy:
     states: dict[str, _Choice | None]
     start: str
     final: tuple[str, ...]
-    transitions: list[tuple[str, Trigger, str, str]]
+    transitions: list[Transition]
 
 
 @dataclass
@@ -322,13 +320,12 @@ def _save_policy(policy: Policy) -> _Policy:
         return _Choice(choice.mode, choice.patterns, keywords | answer)
 
     states = {name: plain(choice) for name, choice in policy.choices.items()}
-    return _Policy(states, policy.start, policy.final, [*policy.transitions()])
+    return _Policy(states, policy.start, policy.final, policy.transitions())
 
 
 def _load_policy(saved: _Policy) -> Policy:
     states = {name: _load_choice(c) if c else _unsaved_function for name, c in saved.states.items()}
-    transitions = [Transition(*transition) for transition in saved.transitions]
-    return Policy(states, start=saved.start, final=saved.final, transitions=transitions)
+    return Policy(states, start=saved.start, final=saved.final, transitions=saved.transitions)
 
 
 def _load_choice(saved: _Choice) -> Choice:
@@ -370,10 +367,9 @@ def _load_workspace(
     )
 
 
+@once_per_vocabulary
 def _tokenizer_digest(vocabulary: Vocabulary) -> str:
-    if vocabulary not in _VOCABULARIES:
-        _VOCABULARIES[vocabulary] = _digest([piece.hex() for piece in vocabulary.pieces])
-    return _VOCABULARIES[vocabulary]
+    return _digest([piece.hex() for piece in vocabulary.pieces])
 
 
 def _tool_digests(mask: MaskParts) -> dict[str, str]:

@@ -126,6 +126,7 @@ class CompiledCatalog:
         # Narrowed grammars are new at every step, and mustn't push the others out.
         self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
         self._repeats_name = segments.delimiters.named("") != segments.delimiters
+        self._by_schema: dict[str, int] = {}  # The first tool that was called with each.
 
     @cached_property
     def tags(self) -> Tags:
@@ -144,24 +145,15 @@ class CompiledCatalog:
         """A tool's graph. Equal schemas share one, unless the format repeats the tool's name."""
         graphs = self._graph if narrow == "{}" else self._narrowed_graph
         given = self.catalog.tools[tool]
-        return graphs(_Schema(given), narrow, given.name if self._repeats_name else "")
+        alike = tool if self._repeats_name else self._by_schema.setdefault(given.document, tool)
+        return graphs(alike, narrow)
 
-    def _compile(self, schema: _Schema, narrow: str, name: str) -> ArgumentGraph:
-        grammar = self.engine.compile(schema.tool, json.loads(narrow))
-        delimiters = self.segments.delimiters.named(name)
+    def _compile(self, tool: int, narrow: str) -> ArgumentGraph:
+        given = self.catalog.tools[tool]
+        grammar = self.engine.compile(given, json.loads(narrow))
+        delimiters = self.segments.delimiters.named(given.name)
         transcriber = Transcriber(self.format, delimiters, grammar.root, eager=True)
         return ArgumentGraph(grammar, self.vocabulary, transcriber, self.header.anchors)
-
-
-class _Schema(str):
-    """A schema's JSON as a cache key, which carries along the tool that it came from."""
-
-    tool: Tool
-
-    def __new__(cls, tool: Tool) -> _Schema:
-        schema = super().__new__(cls, tool.document)
-        schema.tool = tool
-        return schema
 
 
 class Constraint:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from string import ascii_letters
-from threading import Lock
-from typing import TypeAlias, TypeVar
-from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
+from typing import TypeAlias
+from weakref import WeakValueDictionary, proxy
 
 import numpy as np
 from numpy.typing import NDArray
 
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 
 Ids: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
-_T = TypeVar("_T")
 _STRING_TEXT = re.compile(r'[^"\\\x00-\x1f\udc80-\udcff]+')
 
 
@@ -214,20 +212,6 @@ class TokenTables:
         at = inside.nonzero()[0]
         pairs[text[at].astype(np.intp) << 8 | text[at + 1]] = True
         return pairs.tobytes()
-
-
-def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabulary], _T]:
-    """Cache what `build` returns, for as long as its vocabulary lives."""
-    built: WeakKeyDictionary[Vocabulary, _T] = WeakKeyDictionary()
-    lock = Lock()
-
-    def cached(vocabulary: Vocabulary) -> _T:
-        with lock:
-            if vocabulary not in built:
-                built[vocabulary] = build(vocabulary)
-            return built[vocabulary]
-
-    return cached
 
 
 token_tables = once_per_vocabulary(TokenTables)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 from numbers import Integral
+from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from masking.errors import MaskingError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_T = TypeVar("_T")
 _Sequence = TypeVar("_Sequence", list[str], tuple[int, ...], bytes, str)
 # Text in brackets, or a word between brackets and bars of any kind, such as `]~b]`.
 _MARKUP = re.compile(r"<.+>|\[.+\]|[][<>|｜〈〉].*\w.*[][<>|｜〈〉]", re.DOTALL)
@@ -134,6 +136,20 @@ class Vocabulary:
                 f"This tokenizer has no tokens for {data.decode(errors='replace')!r}. "
                 "Use one that is byte-level or has byte fallback."
             ) from None
+
+
+def once_per_vocabulary(build: Callable[[Vocabulary], _T]) -> Callable[[Vocabulary], _T]:
+    """Cache what `build` returns, for as long as its vocabulary lives."""
+    built: WeakKeyDictionary[Vocabulary, _T] = WeakKeyDictionary()
+    lock = Lock()
+
+    def cached(vocabulary: Vocabulary) -> _T:
+        with lock:
+            if vocabulary not in built:
+                built[vocabulary] = build(vocabulary)
+            return built[vocabulary]
+
+    return cached
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:

@@ -9,10 +9,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.parameters import ParameterLark
-from masking.constraint.tokens import once_per_vocabulary, token_tables
+from masking.constraint.tokens import token_tables
 from masking.constraint.transcriber import is_untyped
 from masking.schema.shapes import Node, Relaxed
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 
 # llguidance's defaults suit a shared server. Here a slow step is better than a call that stops.
 _LIMITS = LLParserLimits(

@@ -9,10 +9,9 @@ import outlines_core
 from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.engines.regexes import expression
 from masking.constraint.engines.spelling import literal
-from masking.constraint.tokens import once_per_vocabulary
 from masking.schema.regular import either, optional, seq, source, word
 from masking.schema.shapes import Node, Relaxed
-from masking.tokenizer.vocabulary import Vocabulary
+from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 
 
 class OutlinesEngine(GrammarEngine):
