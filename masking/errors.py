@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from math import inf
 
 
 class MaskingError(Exception):
@@ -10,6 +11,13 @@ class MaskingError(Exception):
     def __str__(self) -> str:
         """The message on one line, even if it quotes text that has line breaks."""
         return " ".join(line.strip() for line in super().__str__().splitlines())
+
+
+def check_count(name: str, value: object, least: int, most: float = inf) -> None:
+    """Raise unless the argument `name` is a whole number from `least` to `most`."""
+    if type(value) is not int or not least <= value <= most:
+        allowed = f"{least:,} or more" if most == inf else f"from {least:,} to {most:,}"
+        raise MaskingError(f"{name} must be a whole number, {allowed}, not {value!r:.40}.")
 
 
 def too_many_tools(tools: int, tokens: int, history: int, window: int) -> MaskingError:

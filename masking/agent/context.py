@@ -17,7 +17,7 @@ from masking.agent.window import Window
 from masking.agent.workspace import require_file_tools
 from masking.constraint import Constraint
 from masking.engine.core import MaskParts
-from masking.errors import MaskingError, did_you_mean
+from masking.errors import MaskingError, check_count, did_you_mean
 from masking.prompt.messages import read_messages
 from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
 from masking.turn import RejectedCall, ToolCall, Turn
@@ -180,8 +180,7 @@ class Context:
                 "compact moves results to files, so it needs a workspace. "
                 "Start with Conversation(..., workspace=folder)."
             )
-        if type(keep) is not int or keep < 0:
-            raise MaskingError(f"keep is a number of steps, 0 or more, not {keep!r}.")
+        check_count("keep", keep, 0)
         return self._adopt(self.transcript, *self._compacted(self.transcript, keep))
 
     def compact_if_due(self, transcript: Transcript) -> Compaction | None:

@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias
 from masking.agent.context import Context
 from masking.agent.stats import Compaction
 from masking.engine.core import Progress
-from masking.errors import MaskingError
+from masking.errors import MaskingError, check_count
 from masking.tools.toolbox import Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
 
@@ -74,12 +74,9 @@ class Run:
         self._context, self._step = context, step
         self._tools = list(tools) if isinstance(tools, Iterator) else tools
         self._mask, self._toolbox = context.mask, self._new_toolbox()
-        if type(max_steps) is not int or max_steps < 0:
-            raise MaskingError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
-        if max_rejections is not None and (type(max_rejections) is not int or max_rejections < 1):
-            raise MaskingError(
-                f"max_rejections must be None, or 1 or more turns, not {max_rejections!r}."
-            )
+        check_count("max_steps", max_steps, 0)
+        if max_rejections is not None:
+            check_count("max_rejections", max_rejections, 1)
         if on_event is not None and not callable(on_event):
             raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
         if approve is not None and not callable(approve):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from masking.engine.builder import window_of
 from masking.engine.core import Backend
 from masking.engine.options import DEFAULT_LIMIT
-from masking.errors import MaskingError, too_many_tools
+from masking.errors import MaskingError, check_count, too_many_tools
 from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 
@@ -22,8 +22,8 @@ class Window:
     backend: Backend
 
     def __post_init__(self) -> None:
-        if self.asked is not None and (type(self.asked) is not int or self.asked < 1):
-            raise MaskingError(f"window is a number of tokens, 1 or more, not {self.asked!r}.")
+        if self.asked is not None:
+            check_count("window", self.asked, 1)
 
     @property
     def size(self) -> int | None:

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 from pydantic import Field
 
-from masking.errors import MaskingError
+from masking.errors import MaskingError, check_count
 from masking.tools.catalog import Catalog
 
 RESULTS = "results"
@@ -111,18 +111,17 @@ class Workspace:
     ) -> None:
         if not isinstance(root, str | os.PathLike) or not os.fspath(root):
             raise MaskingError(f"A workspace is a Workspace or a folder's path, not {root!r}.")
-        if type(limit) is not int or limit < 100:
-            raise MaskingError(f"limit must be 100 characters or more, not {limit!r}.")
-        if preview is not None and (type(preview) is not int or not 0 <= preview <= limit):
-            raise MaskingError(f"preview must be from 0 to limit ({limit}), not {preview!r}.")
-        if recite_every is not None and (type(recite_every) is not int or recite_every < 1):
-            raise MaskingError(f"recite_every must be None, or 1 or more, not {recite_every!r}.")
+        check_count("limit", limit, 100)
         self.limit = limit
         self.preview = limit // 8 if preview is None else preview
+        check_count("preview", self.preview, 0, limit)
+        if recite_every is not None:
+            check_count("recite_every", recite_every, 1)
         self.recite_every = recite_every
         with _file_errors("make the workspace", os.fspath(root)):
             self.root = Path(os.path.realpath(os.path.expanduser(root)))
             self.root.mkdir(parents=True, exist_ok=True)
+        self._folder = Folder(self.root)
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -200,10 +199,6 @@ class Workspace:
         with _file_errors("write", path):
             self._folder.write(path, content.encode())
         return f"Wrote {len(content)} characters to {path}."
-
-    @property
-    def _folder(self) -> Folder:
-        return Folder(self.root)
 
     def _matches(self, needle: str, path: str) -> Iterator[str]:
         pattern = re.compile(re.escape(needle), re.IGNORECASE)

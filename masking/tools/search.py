@@ -8,7 +8,7 @@ import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 from Stemmer import Stemmer
 
-from masking.errors import MaskingError
+from masking.errors import MaskingError, check_count
 from masking.schema.keywords import subschemas
 from masking.tools.catalog import Tool
 
@@ -34,8 +34,7 @@ class Index:
         """The `k` best names, best first. Tools with equal scores keep the catalog's order."""
         if not isinstance(text, str):
             raise MaskingError(f"search takes a text, such as a user's request, not {text!r:.60}.")
-        if type(k) is not int or k < 1:
-            raise MaskingError(f"k must be a whole number, 1 or more, not {k!r}.")
+        check_count("k", k, 1)
         scores = self._bm25.get_scores_from_ids(self._bm25.get_tokens_ids(_words(text)))
         return [self._names[i] for i in np.argsort(-scores, kind="stable")[:k]]
 

@@ -18,7 +18,7 @@ from masking.engine.local import LocalBackend
 from masking.engine.options import NAMES, Options
 from masking.engine.prefix_cache import DEFAULT_BYTES
 from masking.engine.runner import PROBE_TOKENS
-from masking.errors import MaskingError, did_you_mean
+from masking.errors import MaskingError, check_count, did_you_mean
 from masking.tokenizer.vocabulary import Vocabulary
 
 # llama.cpp takes the memory for the whole window at once, and many models state 128k or more.
@@ -93,8 +93,6 @@ class LlamaCpp(LocalBackend):
 
 
 def _count(name: str, value: int | None, least: int, most: int = 2**30) -> int | None:
-    if value is not None and (type(value) is not int or not least <= value <= most):
-        raise MaskingError(
-            f"{name} must be a whole number from {least} to {most:,}, not {value!r:.40}."
-        )
+    if value is not None:
+        check_count(name, value, least, most)
     return value

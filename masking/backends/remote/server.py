@@ -13,7 +13,7 @@ from masking.backends.remote.identity import Sample
 from masking.backends.remote.transport import Transport
 from masking.engine.core import Backend, MaskParts
 from masking.engine.options import Options
-from masking.errors import MaskingError
+from masking.errors import MaskingError, check_count
 
 _MAX_RUNNING = 64
 
@@ -52,8 +52,7 @@ class Server(Backend):
             )
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise MaskingError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        if type(retries) is not int or retries < 0:
-            raise MaskingError(f"retries must be a whole number, 0 or more, not {retries!r}.")
+        check_count("retries", retries, 0)
         key = os.environ.get("MASKING_API_KEY") if api_key is None else api_key
         defaults = check_extra_body(extra_body) | check_salt(cache_salt)
         self._client = Client(Transport(base_url, key, timeout, retries), model, defaults)
