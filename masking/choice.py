@@ -44,7 +44,8 @@ class Choice:
     _budget: int | None = None
     _narrow: str = "{}"  # As JSON text, so that a choice is hashable and immutable.
     _answer: str | None = None
-    _answer_model: Any = None
+    answer_model: Any = None
+    """The pydantic model that was given as `answer`, or None."""
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
@@ -120,16 +121,11 @@ class Choice:
         """A copy of the JSON Schema that a reply must follow, if there is one."""
         return json.loads(self._answer) if self._answer else None
 
-    @property
-    def answer_model(self) -> Any:
-        """The pydantic model that was given as `answer`, or None."""
-        return self._answer_model
-
     def __repr__(self) -> str:
         keywords = {name: getattr(self, name) for name in ("deny", "max_calls", "think", "narrow")}
         given = [f"{name}={value!r}" for name, value in keywords.items() if value]
         if self._answer:
-            given.append(f"answer={getattr(self._answer_model, '__name__', self.answer)}")
+            given.append(f"answer={getattr(self.answer_model, '__name__', self.answer)}")
         return f"Choice.{self.mode}({', '.join([*map(repr, self.patterns), *given])})"
 
 
@@ -203,7 +199,7 @@ def _with_answer(choice: Choice, answer: Any) -> Choice:
         schema = json.dumps(model.model_json_schema() if model else dict(answer), allow_nan=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MaskingError(f"answer must be a schema in plain JSON values: {error}") from None
-    return replace(choice, _answer=schema, _answer_model=model)
+    return replace(choice, _answer=schema, answer_model=model)
 
 
 def _patterns(given: Any) -> tuple[str, ...]:

@@ -175,9 +175,8 @@ class Constraint:
         self._budget = None if isinstance(choice.think, bool) else choice.think
         self._narrow: dict[int, str] = {}
         for name, schemas in choice.narrow.items():
-            tool = compiled.catalog.index_of(name)
             compiled.catalog.check_narrow(name, schemas)
-            self._narrow[tool] = json.dumps(schemas)
+            self._narrow[compiled.catalog.index[name]] = json.dumps(schemas)
         self._answer, extra_keys = None, compiled.catalog.extra_keys
         answer = "text" if choice.mode in ("auto", "none") else None
         if choice.answer is not None:

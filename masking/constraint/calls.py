@@ -22,7 +22,7 @@ from masking.formats.writer import delimiter
 from masking.schema.document import nests_deeper
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node
-from masking.tools.catalog import Catalog, prepare
+from masking.tools.catalog import Catalog
 from masking.turn import ArgumentsDelta, CallEnd, CallStart, Event, Reason, RejectedCall, ToolCall
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -59,10 +59,8 @@ class AllowedTools:
 
     def root(self, name: str) -> Node:
         """The normal form of a tool's schema as narrowed. Any object, if that can't be had."""
-        catalog = self.catalog
         try:
-            tool, narrow = catalog.tools[catalog.index[name]], self.choice.narrow.get(name, {})
-            return prepare(tool, narrow, catalog.extra_keys).normal.root
+            return self.catalog.prepared(name, self.choice.narrow.get(name, {})).normal.root
         except (KeyError, MaskingError):
             return any_object()
 

@@ -19,10 +19,7 @@ class EnvelopeNode:
 
     def __init__(self, envelope: Envelope) -> None:
         self._envelope = envelope
-
-    @property
-    def members(self) -> tuple[EnvelopeNode, ...]:
-        return (self,)
+        self.members: tuple[EnvelopeNode, ...] = (self,)
 
     def read(self, data: bytes) -> EnvelopeNode | None:
         """The node after `data`, or None if `data` isn't allowed here."""
@@ -45,14 +42,10 @@ class Either(EnvelopeNode):
 
     def __init__(self, envelope: Envelope, members: tuple[EnvelopeNode, ...]) -> None:
         super().__init__(envelope)
-        self._members = members
-
-    @property
-    def members(self) -> tuple[EnvelopeNode, ...]:
-        return self._members
+        self.members = members
 
     def read(self, data: bytes) -> EnvelopeNode | None:
-        return self._envelope.either(member.read(data) for member in self._members)
+        return self._envelope.either(member.read(data) for member in self.members)
 
 
 class BeforeName(EnvelopeNode):

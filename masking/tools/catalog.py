@@ -6,8 +6,7 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property, lru_cache
@@ -84,8 +83,12 @@ class Prepared(NamedTuple):
 
 def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared:
     """Validate the tool's schema and `narrow`, which is `{argument: schema}`, and merge them."""
-    with _schema_errors(tool):
+    try:
         return _prepare(tool.document, json.dumps(narrow), extra_keys)
+    except (BadSchema, RecursionError) as error:
+        where = label(tool.name, tool.source)
+        why = error if isinstance(error, BadSchema) else too_deep()
+        raise MaskingError(f"{where} has a schema that can't be used: {why}") from None
 
 
 @lru_cache(maxsize=512)
@@ -102,17 +105,6 @@ def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
 @lru_cache(maxsize=512)
 def _read(document: str) -> Subschema:
     return read(json.dumps(repair(json.loads(document))))
-
-
-@contextmanager
-def _schema_errors(tool: Tool) -> Iterator[None]:
-    """Raise a bad schema as a `MaskingError` that names the tool and its file."""
-    try:
-        yield
-    except (BadSchema, RecursionError) as error:
-        where = label(tool.name, tool.source)
-        why = error if isinstance(error, BadSchema) else too_deep()
-        raise MaskingError(f"{where} has a schema that can't be used: {why}") from None
 
 
 def label(name: str, source: str | None) -> str:
@@ -152,10 +144,9 @@ class Catalog:
             )
         return selected
 
-    def index_of(self, name: str) -> int:
-        if name not in self.index:
-            raise MaskingError(f"No tool is named {name!r}. {did_you_mean(name, self.names)}")
-        return self.index[name]
+    def prepared(self, name: str, narrow: Mapping[str, Any]) -> Prepared:
+        """A tool's schema, merged with `narrow`, which is `{argument: schema}`."""
+        return prepare(self.tools[self.index[name]], narrow, self.extra_keys)
 
     def problem(
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
@@ -163,8 +154,7 @@ class Catalog:
         """Why `arguments` are invalid for the tool, or None if they are valid."""
         from masking.schema import validation  # jsonschema is slow to import.
 
-        tool = self.tools[self.index[name]]
-        prepared = prepare(tool, narrow, self.extra_keys)
+        prepared = self.prepared(name, narrow)
         try:
             if found := validation.problem(prepared.schema, arguments):
                 return found
@@ -191,14 +181,15 @@ class Catalog:
         """
         from masking.schema import validation
 
-        root = prepare(self.tools[self.index[name]], {}, self.extra_keys).normal.root
+        root = self.prepared(name, {}).normal.root
         exact: dict[str, Any] = validation.keep_digits([root], arguments, written)
         return exact
 
     def check_narrow(self, name: str, narrow: Mapping[str, Any]) -> None:
         """Raise unless `narrow`, which is `{argument: schema}`, fits the tool."""
-        tool = self.tools[self.index[name]]
-        whole = prepare(tool, {}, self.extra_keys).normal
+        if name not in self.index:
+            raise MaskingError(f"No tool is named {name!r}. {did_you_mean(name, self.names)}")
+        whole = self.prepared(name, {}).normal
         objects = [shape for shape in whole.root.shapes if isinstance(shape, Object)]
         for argument in narrow:
             if not any(node.shapes for shape in objects for node in shape.values(argument)):
@@ -207,11 +198,11 @@ class Catalog:
                     f"narrow names {argument!r}, which is no argument of {name!r}. "
                     f"{near or 'That tool takes none.'}"
                 )
-        if whole.possible and not prepare(tool, narrow, self.extra_keys).normal.possible:
+        if whole.possible and not self.prepared(name, narrow).normal.possible:
             alone = [
                 argument
                 for argument, schema in narrow.items()
-                if not prepare(tool, {argument: schema}, self.extra_keys).normal.possible
+                if not self.prepared(name, {argument: schema}).normal.possible
             ]
             raise MaskingError(
                 f"narrow leaves no value for {', '.join(map(repr, alone or narrow))}, which "

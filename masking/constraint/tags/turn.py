@@ -19,7 +19,7 @@ from masking.schema.export import Json, plain_schema
 from masking.schema.patterns import pattern
 from masking.schema.regular import ANYTHING, Regular
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.tools.catalog import Catalog, prepare
+from masking.tools.catalog import Catalog
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 _SLOTS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
@@ -62,9 +62,7 @@ class Tags:
     def _schema_json(self, name: str, narrow: str) -> str:
         if self._names_only:
             return json.dumps(_ANY_OBJECT)
-        catalog, form = self._catalog, self._format
-        tool = catalog.tools[catalog.index[name]]
-        root = prepare(tool, json.loads(narrow), catalog.extra_keys).normal.root
+        form, root = self._format, self._catalog.prepared(name, json.loads(narrow)).normal.root
         sort_key, inline = _ORDERS.get(form.key_order), not is_json(form.notation)
         return json.dumps(plain_schema(root, sort_key=sort_key, inline=inline))
 
