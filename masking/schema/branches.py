@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
@@ -211,8 +211,8 @@ _COMBINED: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]
 
 
 def _combined(a: Branch, b: Branch, *, widen: bool) -> Branch:
-    theirs = vars(b)
-    return type(a)(**{k: _COMBINED[k][widen](ours, theirs[k]) for k, ours in vars(a).items()})
+    names = (field.name for field in fields(a))
+    return type(a)(**{k: _COMBINED[k][widen](getattr(a, k), getattr(b, k)) for k in names})
 
 
 def intersection(a: Branch, b: Branch) -> Branch | None:

@@ -69,3 +69,10 @@ def test_a_key_of_the_other_branch_is_invented():
 
     probe = Probe({"oneOf": [branch(1, "a"), branch(2, "b")]})
     assert probe.problem({"t": 2, "b": 0}) is None and probe.problem({"t": 1, "b": 0})
+
+
+def test_validating_a_call_leaves_other_schemas_usable():
+    negated = {"type": "object", "properties": {"x": {"type": "string"}}, "required": ["x"]}
+    assert Probe(below({"not": negated})).problem({"v": {"x": None}}) is None
+    other = {"type": "object", "properties": {"y": {"type": "null"}}}
+    assert Probe(below({"not": other})).problem({"v": 1}) is None
