@@ -13,7 +13,6 @@ from masking.formats.call_format import PLAIN_JSON
 from masking.schema.document import BadSchema, Schema, read, serialised
 from masking.schema.export import plain_schema
 from masking.schema.normal import any_object, normalise
-from masking.schema.shapes import Node, Object
 
 KEY = "answer"
 """The mask treats an answer as the value of this key, in an object that is never written."""
@@ -38,14 +37,14 @@ class Answer:
             raise MaskingError(f"The schema given as answer= can't be used: {error}") from None
         if not normal.possible:
             raise MaskingError("The schema given as answer= allows no value at all. Widen it.")
-        self.root, self.node = normal.root, _inside(normal.root)
+        self.root, self.node = normal.root, normal.root.at(KEY)[0]
 
     def grammar(self, engine: GrammarEngine, after: str) -> Grammar:
         """The grammar of the answer and the text `after` it. If too large, it takes any JSON."""
         plain = replace(engine, delimiters=Delimiters("", after), format=PLAIN_JSON)
         if grammar := plain.grammar(self.node):
             return Grammar(self.root, grammar.matcher)
-        grammar = plain.grammar(_inside(any_object()))
+        grammar = plain.grammar(any_object().at(KEY)[0])
         assert grammar
         return Grammar(any_object(), grammar.matcher)
 
@@ -71,9 +70,3 @@ class Answer:
         except (ValueError, RecursionError, TimeoutError) as error:
             problem = str(error) or "it takes too long to validate"
         return None, f"The answer doesn't follow its schema: {problem}"
-
-
-def _inside(root: Node) -> Node:
-    shape = root.shapes[0]
-    assert isinstance(shape, Object)
-    return shape.values(KEY)[0]

@@ -54,9 +54,6 @@ class AllowedTools:
     def names(self) -> list[str]:
         return [self.catalog.names[i] for i in self.flags.nonzero()[0]]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.catalog.index and bool(self.flags[self.catalog.index[name]])
-
     def root(self, name: str) -> Node:
         """The normal form of a tool's schema as narrowed. Any object, if that can't be had."""
         try:
@@ -89,7 +86,7 @@ class AllowedTools:
         if name not in catalog.index:
             near = did_you_mean(name, self.names)
             return reject("unknown_tool", f"There is no tool named {name!r}. {near}".strip())
-        if name not in self:
+        if not self.flags[catalog.index[name]]:
             return reject("forbidden_tool", f"The tool {name!r} is not available now.")
         if made == choice.max_calls:
             return reject("forbidden_tool", f"This turn may make no more than {made} call(s).")

@@ -125,10 +125,10 @@ class GrammarEngine(ABC):
 def _facts_at(root: Node, path: Path, untyped: bool) -> PathFacts:
     nodes, independent = {root}, True
     for step in path:
-        shapes = [shape for node in nodes for shape in node.shapes]
         if isinstance(step, str):
-            nodes = {n for s in shapes if isinstance(s, Object) for n in s.values(step)}
+            nodes = {child for node in nodes for child in node.at(step)}
         else:
+            shapes = [shape for node in nodes for shape in node.shapes]
             arrays = [s for s in shapes if isinstance(s, Array) and step < s.high]
             nodes = {array.item(step) for array in arrays}
             nodes |= {array.wanted[0] for array in arrays if array.wanted}

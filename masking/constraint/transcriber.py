@@ -13,7 +13,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
@@ -88,8 +88,8 @@ class Transcriber:
         self, form: CallFormat, delimiters: Delimiters, root: Node, *, eager: bool
     ) -> None:
         self._eager, self._untyped = eager, is_untyped(form)
-        self._nodes = partial(nodes_at, root)
-        self._kinds = lru_cache(256)(lambda key: Kinds.of(nodes_at(root, key)))
+        self._root = root
+        self._kinds = lru_cache(256)(lambda key: Kinds.of(root.at(key)))
         self._notation, self._parameters = form.notation, form.parameters
         self._closing = delimiters.after
         self._quotes: dict[bytes, bool] = {}  # Whether a string in them has escapes.
@@ -210,7 +210,7 @@ class Transcriber:
             if at != SyntaxState(Phase.GAP) or isinstance(value, str):
                 return False
             exact = text == text.strip() and not repeated
-            return not self._kinds(key).strings or (exact and fits(self._nodes(key), value))
+            return not self._kinds(key).strings or (exact and fits(self._root.at(key), value))
         except (ValueError, RecursionError, TimeoutError):
             return False
 
@@ -341,11 +341,6 @@ def is_untyped(form: CallFormat) -> bool:
     if given is None or given.scalars.quote:
         return False
     return given.string.before in (given.other.before, *(each.before for _, each in given.typed))
-
-
-def nodes_at(root: Node, key: str) -> list[Node]:
-    """The schemas of one argument, one for each branch of the root."""
-    return [node for s in root.shapes if isinstance(s, Object) for node in s.values(key)]
 
 
 def load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:

@@ -232,6 +232,12 @@ class Node:
         """The nodes of its items and of its keys' values."""
         return [c for s in self.shapes if isinstance(s, Array | Object) for c in s.children()]
 
+    def at(self, step: str | int) -> list[Node]:
+        """The nodes of the value under a key or an index, from each of its shapes."""
+        if isinstance(step, int):
+            return [s.item(step) for s in self.shapes if isinstance(s, Array)]
+        return [node for s in self.shapes if isinstance(s, Object) for node in s.values(step)]
+
     def scalars(self) -> list[Scalar] | None:
         """All its values, if it has only enumerated scalars."""
         choices = [shape for shape in self.shapes if isinstance(shape, Choices)]

@@ -266,17 +266,12 @@ def keep_digits(nodes: list[Node], value: Any, written: Any) -> Any:
     if not shapes:
         return value
     if isinstance(value, dict):
-        objects = [shape for shape in shapes if isinstance(shape, Object)]
         return {
-            key: keep_digits([n for o in objects for n in o.values(key)], each, written[key])
+            key: keep_digits(Node(shapes).at(key), each, written[key])
             for key, each in value.items()
         }
     if isinstance(value, list):
-        arrays = [shape for shape in shapes if isinstance(shape, Array)]
-        return [
-            keep_digits([array.item(i) for array in arrays], each, written[i])
-            for i, each in enumerate(value)
-        ]
+        return [keep_digits(Node(shapes).at(i), each, written[i]) for i, each in enumerate(value)]
     if isinstance(value, float):
         numeric = [s for s in shapes if isinstance(s, String) and not s.admits("a")]
         for text in _exact_spellings(value, written) if numeric else ():
