@@ -10,8 +10,7 @@ LAYERS = [
     *("__main__", "cli", "endpoint", "agent", "mask", "backends", "engine", "constraint"),
     *("prompt", "formats", "tokenizer", "tools", "schema", "choice", "turn", "errors"),
 ]
-MOST_PRIVATE_USES = 40
-OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
+MOST_PRIVATE_USES = 20
 
 
 def _module(path):
@@ -57,7 +56,6 @@ def test_objects_seldom_reach_into_each_other():
         if isinstance(node, ast.Attribute)
         and node.attr.startswith("_")
         and not node.attr.endswith("__")
-        and node.attr not in OF_NAMED_TUPLES
-        and ast.unparse(node.value) not in ("self", "cls", "super()")
+        and ast.unparse(node.value) not in ("self", "cls")
     ]
     assert len(uses) <= MOST_PRIVATE_USES, "\n".join(uses)

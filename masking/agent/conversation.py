@@ -86,6 +86,7 @@ class Conversation:
             raise MaskingError(f"max_masked_mass must be from 0 to 1, not {max_masked_mass!r:.60}.")
         self._model, self._salt = model, cache_salt
         self._guard = None if max_masked_mass is None else float(max_masked_mass)
+        self._backend = _backend_for(model, parts.focus)
         self._draft_budget = DraftBudget(_FIRST_DRAFTS)
         # The cache of the last step, and one that is shared with the forks made since then.
         self._pin, self._fork_pin = Pin(), Pin()
@@ -94,7 +95,7 @@ class Conversation:
             parts,
             policy,
             Observations(workspace, Variation(variation, variation_templates)),
-            Window(window, bool(workspace), _backend(model, parts.focus)),
+            Window(window, bool(workspace), self._backend),
             system,
             messages,
             template_kwargs,
@@ -128,7 +129,8 @@ class Conversation:
     @property
     def room(self) -> int | None:
         """How many more tokens the window holds, if its size is known."""
-        size = self._measure().size
+        self._ask_window()
+        size = self._context.window.size
         return None if size is None else max(0, size - self._context.transcript.length)
 
     @property
@@ -226,7 +228,7 @@ class Conversation:
         Errors and the results of the last `keep` steps stay, unless the window would still be too
         full for a step. The next step computes the context again from the first swap on.
         """
-        self._measure()
+        self._ask_window()
         return self._context.compact(keep)
 
     def use(self, mask: ToolMask) -> None:
@@ -236,13 +238,11 @@ class Conversation:
         """
         parts = parts_of(mask)
         self._context.policy.check(mask)
-        self._measure()
+        self._ask_window()
         gains_focus = parts.focus and not self._context.mask.focus
         self._context.use(parts)
         if gains_focus:
-            self._context.window = replace(
-                self._context.window, backend=_backend(self._model, True)
-            )
+            self._backend = _backend_for(self._model, focus=True)
 
     def mark(self, name: str) -> None:
         """Set a breakpoint here, to `fork` from later."""
@@ -322,8 +322,9 @@ class Conversation:
         self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]
     ) -> Generator[Event | Progress, None, None]:
         """Nothing changes until the model's turn is complete, and then all changes at once."""
-        window = self._measure()
-        read, backend = self._context.before_step(constraint), window.backend
+        self._ask_window()
+        window = self._context.window
+        read = self._context.before_step(constraint)
         kept = self._forked_at.union(mark.parts for mark in self._context.marks.values())
         key = CacheKey(
             route=self._key,
@@ -333,7 +334,7 @@ class Conversation:
         )
         try:
             (request,) = build_requests(
-                backend,
+                self._backend,
                 self._context.mask,
                 [(read, constraint.choice)],
                 options,
@@ -346,7 +347,7 @@ class Conversation:
         except WindowFull:
             raise window.full(read.length) from None
         calls = {}  # By id, in the order written. The guard can end a call again, as rejected.
-        for _, event in backend.engine(short_steps=True).run([request]):
+        for _, event in self._backend.engine(short_steps=True).run([request]):
             if isinstance(event, CallEnd):
                 calls[event.call.id] = event.call
             if isinstance(event, Turn):
@@ -371,14 +372,13 @@ class Conversation:
         yield from self._step(constraint.choice, False, options)
 
     def _compact_if_due(self, transcript: Transcript) -> Iterator[Compaction]:
-        self._measure()
+        self._ask_window()
         if compaction := self._context.compact_if_due(transcript):
             yield compaction
 
-    def _measure(self) -> Window:
-        """The window, once the model's own size is known. A server is asked for that once."""
-        self._context.window.backend.accept(self._context.mask)
-        return self._context.window
+    def _ask_window(self) -> None:
+        """Make sure that the model's own window is known. A server is asked for it once."""
+        self._backend.accept(self._context.mask)
 
     def _take_over(self, context: Context, key: str) -> Conversation:
         """Turn this copy of a conversation into its fork."""
@@ -387,7 +387,7 @@ class Conversation:
         return self
 
 
-def _backend(model: Model, focus: bool) -> Backend:
+def _backend_for(model: Model, focus: bool) -> Backend:
     """A bare model gets room for the heads that focus swaps. Its history is pinned in any case."""
     return as_backend(model) if focus else as_backend(model, cache_bytes=0)
 

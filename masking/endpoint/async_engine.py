@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
-from masking.engine.core import Engine, Progress, Request
+from masking.engine.core import Engine, Output, Progress, Request
 from masking.turn import Event, Turn
 
 Listener: TypeAlias = Callable[[Request, Event | Exception], None]
@@ -32,11 +32,19 @@ class AsyncEngine:
         self._engine.abort(request)
 
     async def _run(self) -> None:
-        while self._listeners:
-            step = asyncio.get_running_loop().run_in_executor(self._thread, self._engine.step)
-            for request, event in await step:
+        """The last step has no requests, and lets the engine free those that were aborted."""
+        had_requests = True
+        while had_requests or self._listeners:
+            had_requests = bool(self._listeners)
+            for request, event in await self._step():
                 listener = self._listeners.get(request)
                 if isinstance(event, Turn | Exception):
                     self.abort(request)
                 if listener and not isinstance(event, Progress):
                     listener(request, event)
+
+    async def _step(self) -> list[Output]:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._engine.step))
+        except Exception as error:  # It is no request's own failure, and none may be left waiting.
+            return [(request, error) for request in self._listeners]

@@ -22,7 +22,7 @@ History: TypeAlias = list[Message] | Transcript
 class WindowFull(MaskingError):
     """A prompt of `length` tokens leaves no room for a turn."""
 
-    def __init__(self, message: str, length: int = 0) -> None:
+    def __init__(self, message: str, length: int) -> None:
         super().__init__(message)
         self.length = length
 
@@ -158,7 +158,12 @@ def _cache_key(
     key = replace(key, checkpoints=(*key.checkpoints, first, len(prompt) - 1))
     if not (splice and transcript and head):
         return key
-    system = "".join(entry.message["content"] for entry in transcript.parts[0].entries)
+    system = repr(
+        (
+            [entry.message["content"] for entry in transcript.parts[0].entries],
+            transcript.template_kwargs,
+        )
+    )
     return replace(key, head=head, system=system, reread=transcript.latest_request())
 
 

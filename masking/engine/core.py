@@ -61,7 +61,7 @@ class CacheKey:
         checkpoints: the lengths at which a cache that can't be cropped keeps its state.
         head: how many ids the system text and the tools take, if a history that was computed
             under another list of tools may be spliced behind them.
-        system: the system text, which such a history must share.
+        system: all else that is in the head, such as the system text. Such a history must share it.
         reread: the user's latest message, which is never spliced.
     """
 

@@ -113,15 +113,16 @@ def test_generate_on_a_local_splices_as_a_conversation_does():
 
 
 def test_generate_splices_no_history_of_another_salt_or_system_text_or_on_a_bare_model():
-    def second(model, system, salt):
+    def second(model, system, salt, **options):
         first, later = ([{"role": "system", "content": s}, *HISTORY] for s in ("Be brief.", system))
         FOCUSED.generate(model, first, CALLS[0], cache_salt="a")
-        return FOCUSED.generate(model, later, CALLS[1], cache_salt=salt).usage.spliced
+        return FOCUSED.generate(model, later, CALLS[1], cache_salt=salt, **options).usage.spliced
 
     model = build()
     assert second(Local(model), "Be brief.", "a")
     assert not second(Local(model), "Be brief.", "b")
     assert not second(Local(model), "Be kind.", "a")
+    assert not second(Local(model), "Be brief.", "a", template_kwargs={"documents": ["Other"]})
     assert not second(model, "Be brief.", "a")
 
 
