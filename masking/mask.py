@@ -211,7 +211,7 @@ class ToolMask:
         runner = runner_of(backend := as_backend(model, cache_bytes=0))
         asked = [(_one_history(messages), choice)]
         request, *_ = build_requests(
-            backend, self._parts, asked, {}, template_kwargs=template_kwargs
+            backend, self._parts, asked, {}, max_tokens=1, template_kwargs=template_kwargs
         )
         return rank(runner, request.prompt, request.constraint)
 

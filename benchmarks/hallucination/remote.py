@@ -39,7 +39,7 @@ def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
         fields: Json = {"max_tokens": room, "temperature": 0.0, "stop_token_ids": sorted(ends)}
         if request.tag:
             fields["response_format"] = request.tag
-        *_, piece = server._client.complete(request.prompt + request.prefill, fields, None, False)
+        *_, piece = server._client.complete(request.prompt + request.prefill, fields)
         ids, finish, calls = request.prefill + piece.ids, piece.finish, None
     text = vocabulary.decode([token for token in ids if token not in ends])
     return Reply(request, text.decode(errors="replace"), finish == "length", calls)

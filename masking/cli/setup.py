@@ -70,6 +70,7 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
         return Server(args.server, args.model)
     if not is_gguf(args.model):
         from masking.backends.transformers.backend import Local
+        from masking.backends.transformers.traits import Traits
 
         model = load_model(args.model, args.device)
         if stepwise and (dropped := _drop_slow_defaults(model)):
@@ -78,7 +79,10 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
                 "turn could be neither streamed nor stopped.",
                 stacklevel=1,
             )
-        return Local(model, **given("cache_dir", "cache_bytes"))
+        local = Local(model, **given("cache_dir", "cache_bytes"))
+        if stepwise:  # Past this length, dynamic RoPE needs `model.generate` too.
+            local.window = Traits(model).drifts_after or local.window
+        return local
     from masking.backends.llamacpp.backend import LlamaCpp
 
     if args.device not in (None, "cpu"):

@@ -76,7 +76,7 @@ class Service:
                 self.backend,
                 mask,
                 [(history, constraint.choice)],
-                query.options,
+                {**query.options, "num_return_sequences": 1},
                 window=self.window,
                 max_tokens=query.max_tokens,
                 splice=digest is not None,

@@ -47,7 +47,7 @@ def build_requests(
     Args:
         keywords: generation options, which override the model's own.
         window: the most tokens in a context, if fewer than the model's.
-        max_tokens: a limit as APIs count it, which includes the prefilled start of a call.
+        max_tokens: a limit in place of the options', as APIs count it: with a call's prefill.
         splice: whether a cached history may serve under another list of tools. By default it may
             under focus.
         key: what the caller knows of the cache key. The rest follows from the prompt.
@@ -73,13 +73,13 @@ def build_requests(
         return whole if options.prefill else ()
 
     # As in transformers, `max_length` counts from the longest prompt of a batch.
-    new_tokens = options.limit(max(len(ids) + len(prefill_of(bound)) for _, ids, bound in rows))
+    longest = max(len(prompt) + len(prefill_of(constraint)) for _, prompt, constraint in rows)
     requests: list[Request] = []
     for history, prompt, constraint in rows:
         prefill, opened = prefill_of(constraint), len(constraint.think_prefill)
         if window and len(prompt) + opened >= window:
             raise _window_full(mask, constraint, len(prompt) + opened, window)
-        wanted = len(prefill) + new_tokens if max_tokens is None else opened + max_tokens
+        wanted = opened + max_tokens if max_tokens else len(prefill) + options.limit(longest)
         limit = min(wanted, window - len(prompt)) if window else wanted
         own_key = key
         if backend.keeps_prefixes or (key.pin and splice):  # Else no later request can use it.

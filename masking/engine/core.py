@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -56,7 +56,8 @@ class CacheKey:
     Attributes:
         salt: only requests with the same salt share anything.
         route: names the conversation to a server's router.
-        pin: a conversation's own entry, which this request's replaces.
+        pin: a conversation's own entry, which this request's replaces. With one, only that
+            history is spliced. Without, any that has the same ids may be.
         fork_pin: the entry that a conversation shares with its forks.
         checkpoints: the lengths at which a cache that can't be cropped keeps its state.
         head: how many ids the system text and the tools take, if a history that was computed
@@ -178,6 +179,11 @@ class Engine(ABC):
         finally:
             for request in list(self.requests):
                 self.abort(request)
+
+    def _next_in_line(self, running: Collection[Request]) -> list[Request]:
+        """The waiting requests that there is room for."""
+        waiting = [request for request in list(self.requests) if request not in running]
+        return waiting[: self.max_running - len(running)]
 
 
 class Backend(ABC):

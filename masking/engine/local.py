@@ -54,11 +54,10 @@ class LocalEngine(Engine):
         return outputs
 
     def _admit(self) -> None:
-        waiting = [request for request in list(self.requests) if request not in self._running]
         lent, self._lent = self._lent, {}
-        for request in waiting[: self.max_running - len(self._running)]:
+        for request in self._next_in_line(self._running):
             with self._failing([request]):
-                if not self._runner.delegates(request) and (leader := self._leader(request)):
+                if not self._runner.delegates(request) and (leader := self._enlist_leader(request)):
                     self._lent[request] = leader.pin
                     continue
                 self._cost.fit()
@@ -66,16 +65,17 @@ class LocalEngine(Engine):
                 self._running[request] = sequence
                 self._emit(request, [] if sequence.delegated else sequence.jump_forward())
 
-    def _leader(self, request: Request) -> Sequence | None:
-        """A running sequence that is about to compute a start of this prompt, and to stop there."""
+    def _enlist_leader(self, request: Request) -> Sequence | None:
+        """Have a sequence that is about to compute a start of this prompt keep that for both."""
         for other in self._running.values():
             key, done = other.request.key, len(other.cache)
             alike = (key.salt, key.head) == (request.key.salt, request.key.head)
             ahead, theirs = slice(done, done + WORTH_SHARING), other.request.prompt
             if alike and not other.delegated and theirs[ahead] == request.prompt[ahead] != []:
                 shared = shared_length(theirs[:-1], request.prompt[:-1])
-                if shared >= ahead.stop:
-                    other.stops.add(shared)
+                rest = max(len(theirs), len(request.prompt)) - shared
+                if shared >= ahead.stop and not (self._runner.stepwise and rest > WORTH_SHARING):
+                    other.boundaries.add(shared)
                     return other
         return None
 

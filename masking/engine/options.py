@@ -24,6 +24,8 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "use_cache": (True,),
     "cache_implementation": ("dynamic", "hybrid"),  # transformers reads "hybrid" as unset.
     **dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), (1,)),
+    **dict.fromkeys(("remove_invalid_values", "renormalize_logits", "token_healing"), (False,)),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty"), (0,)),
     **dict.fromkeys(("early_stopping", "return_dict_in_generate", "output_scores"), (False,)),
@@ -68,14 +70,16 @@ class Options:
     @classmethod
     def read(cls, keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
         """Keywords override a `generation_config` among them, and that overrides `defaults`."""
-        given = {name: _checked(name, value) for name, value in keywords.items()}
-        config = {**defaults, **set_in(given.pop("generation_config", None))}
-        values = {n: _checked(n, value) for n, value in config.items() if n not in given} | given
-        if given.get("temperature") and given.get("do_sample") is None:
+        given = dict(keywords)
+        given = set_in(given.pop("generation_config", None)) | given
+        values = {name: _checked(name, value) for name, value in {**defaults, **given}.items()}
+        if "temperature" in given and values["temperature"] and given.get("do_sample") is None:
             values["do_sample"] = True
         if values.get("do_sample"):
             values["do_sample"] = _is_random(values)
-        elif unused := [n for n, off in SAMPLING.items() if given.get(n) not in (None, off)]:
+        elif unused := [
+            n for n, off in SAMPLING.items() if n in keywords and values[n] not in (None, off)
+        ]:
             message = f"Decoding is greedy, so {', '.join(unused)} can have no effect."
             warnings.warn(f"{message} To sample, pass do_sample=True.", stacklevel=2)
         options = cls(

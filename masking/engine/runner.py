@@ -142,12 +142,14 @@ class Runner(ABC):
         width: how many logits it gives for a position.
         capacity: the most tokens that a cache can hold, if the model fails on more.
         short_chunk: how many tokens make a pass that is short enough to wait for.
+        stepwise: whether it needs a pass for each token, once a cache isn't empty.
         takes_trees: whether it has `score_tree`.
     """
 
     width: int
     capacity: int | None = None
     short_chunk = SHORT_CHUNK
+    stepwise = False
     takes_trees = False
 
     @abstractmethod

@@ -39,7 +39,7 @@ class Sequence:
         pin: the latest state of its cache that it has handed to the prefix cache.
         delegated: whether it waits for the runtime's own loop to choose its tokens.
         isolated: whether it gets passes of its own, after a shared one failed.
-        stops: the lengths at which a pass has to end, so that the cache can be kept there.
+        boundaries: the lengths at which a pass has to end, so that the cache can be kept there.
     """
 
     def __init__(
@@ -67,8 +67,10 @@ class Sequence:
         """Take the most that the prefix cache has of the prompt."""
         self._match = self._prefixes.match(self.request.prompt, self.key, pin)
         cache = self.cache = self._match.cache
-        self.stops = {self.key.head or 0, *(() if cache.croppable else self.key.checkpoints)}
-        cache.checkpoints = {at: kept for at, kept in cache.checkpoints.items() if at in self.stops}
+        self.boundaries = {self.key.head or 0, *(() if cache.croppable else self.key.checkpoints)}
+        cache.checkpoints = {
+            at: kept for at, kept in cache.checkpoints.items() if at in self.boundaries
+        }
         cache.checkpoint()
         self._splice()
 
@@ -79,9 +81,9 @@ class Sequence:
             min_likelihood: a draft ends where it would be less likely than this.
             alone: whether no other sequence is in the pass.
         """
-        unfed, stop = self.writer.since(len(self.cache)), self._next_stop()
+        unfed, boundary = self.writer.since(len(self.cache)), self._next_boundary()
         known = len(self.writer)
-        end = self._runner.reach(self.cache, stop or known, most)
+        end = self._runner.reach(self.cache, boundary or known, most)
         if end < known or (len(unfed) > _LONGEST_TAIL and not alone):
             self._slots = []
             return Chunk(self.cache, unfed[: min(end, known - 1) - len(self.cache)], 0)
@@ -119,10 +121,10 @@ class Sequence:
             events += writer.write(slot.token, slot, None, self._unmasked)
         return [*events, self._finish()]
 
-    def _next_stop(self) -> int | None:
-        stops = (*self.stops, *(span.start for span in self._match.spans))
+    def _next_boundary(self) -> int | None:
+        ends = (*self.boundaries, *(span.start for span in self._match.spans))
         return min(
-            (at for at in stops if len(self.cache) < at < len(self.request.prompt)), default=None
+            (at for at in ends if len(self.cache) < at < len(self.request.prompt)), default=None
         )
 
     def _next_slots(self, min_likelihood: float) -> list[Slot]:
@@ -174,11 +176,11 @@ class Sequence:
     def _keep_prompt(self) -> None:
         """Hand the prompt to the prefix cache as it is read, in case the turn is aborted."""
         length = len(self.cache)
-        at_stop, is_read = length in self.stops, length >= len(self.request.prompt)
-        if at_stop:
+        at_boundary, is_read = length in self.boundaries, length >= len(self.request.prompt)
+        if at_boundary:
             self.cache.checkpoint()
-        if at_stop or not (self._is_prompt_kept or self._match.spans):
-            self._keep(shared=at_stop, save=at_stop or is_read)
+        if at_boundary or not (self._is_prompt_kept or self._match.spans):
+            self._keep(shared=at_boundary, save=at_boundary or is_read)
         self._is_prompt_kept = is_read
         self._splice()
 

@@ -168,3 +168,40 @@ def test_more_prompts_than_run_at_once_wait_their_turn():
         turns = mask.generate(model, batch, "none", max_new_tokens=2)
     assert [turn.ids for turn in turns] == [turn.ids for turn in turns[:3]] * 100
     assert 100 < max(rows for rows, _ in passes) <= 256
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.5}),
+        ("llama4_text", {"floor_scale": 8, "no_rope_layers": [0, 1], "intermediate_size_mlp": 16}),
+    ],
+)
+def test_no_row_is_padded_where_the_model_would_notice(kind, config):
+    model = build(kind, max_position_embeddings=2048, **config)
+    batch, options = [ask(words(0, 5)), ask(words(1, 40))], {"max_new_tokens": 4, "logprobs": True}
+    together = by_generate(model, batch, **options)
+    for turn, messages in zip(together, batch, strict=True):
+        alone = [token.raw for token in by_generate(model, messages, **options).logprobs]
+        assert [token.raw for token in turn.logprobs] == pytest.approx(alone, abs=1e-3)
+
+
+def test_mamba1_reads_each_prompt_of_a_batch_in_one_pass():
+    model, batch = build("mamba1_hybrid"), [ask(words(n, 100)) for n in range(3)]
+    with watching(model) as passes:
+        by_generate(model, batch, max_new_tokens=2)
+    assert len(passes) < 10
+
+
+def test_a_config_that_is_passed_counts_as_its_keywords():
+    config = GenerationConfig(temperature=3.0, guidance_scale=1.0, renormalize_logits=False)
+    model = build()
+    assert texts(by_generate, model, generation_config=config) == texts(
+        by_generate, model, temperature=3
+    )
+
+
+def test_ranking_writes_nothing_and_so_needs_no_room_under_max_length():
+    model = build()
+    model.generation_config.max_length = 20
+    assert len(MASK.rank(model, ASK, "required")) == len(TOOLS)

@@ -263,6 +263,17 @@ def test_the_models_config_holds_until_a_field_switches_it_off():
     assert greedy == configured == warm != unlimited
 
 
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_n_and_the_limit_are_the_requests_whatever_the_models_config_says(temperature):
+    model = build()
+    config = {"no_repeat_ngram_size": 3, "max_length": 20, "num_return_sequences": 2}
+    model.generation_config.update(do_sample=True, **config)
+    with serving(Local(model)) as api:
+        choices = api.chat(n=3, max_tokens=9, temperature=temperature, seed=0).choices
+    texts = [choice.message.content for choice in choices]
+    assert len(texts) == 3 and len(set(texts)) == (3 if temperature else 1)
+
+
 def test_a_limit_counts_a_calls_opening_but_no_empty_think_block():
     plain = plain_mask(TOKENIZER, template=TEMPLATE_WITH_EMPTY_THINK)
     with serving(plain=plain) as api:

@@ -1,14 +1,17 @@
 """Requests beside each other."""
 
+import gc
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from transformers import DynamicCache
 
-from masking import MaskingError
+from masking import Local, MaskingError
 from masking.endpoint import app, chat, server
+from tests.decoding.models import build
 from tests.endpoint.support import (
     FEW,
     OPEN,
@@ -127,3 +130,17 @@ def test_shutting_down_lets_a_short_request_finish_and_fails_a_long_one(monkeypa
             short = api.send(stream=True, max_tokens=1).getresponse()
         replies = pool.submit(long.read), pool.submit(short.read)
     assert b"shutting_down" in replies[0].result() and b"[DONE]" in replies[1].result()
+
+
+def test_an_idle_server_holds_nothing_of_a_request_that_was_given_up():
+    def caches():
+        gc.collect()
+        return sum(type(one) is DynamicCache for one in gc.get_objects())
+
+    model, before = build(), caches()
+    with serving(Local(model, cache_bytes=0)) as api:
+        connection = api.send(stream=True, presence_penalty=-2, frequency_penalty=-2)
+        lines = connection.getresponse()
+        assert next(line for line in lines if b"content" in line) and caches() > before
+        connection.close()
+        wait_for(lambda: caches() <= before)

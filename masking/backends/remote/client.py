@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from masking.backends.remote.identity import Sample, same_tokenizer, window_of
-from masking.backends.remote.transport import Fault, Transport
+from masking.backends.remote.transport import Fault, OnOpen, Transport
 from masking.errors import MaskingError
 
 # A router keeps a conversation on one worker by such a header: vLLM's router by the first.
@@ -55,7 +55,12 @@ class Client:
         return self._windows[known]
 
     def complete(
-        self, prompt: list[int], fields: Mapping[str, Any], key: str | None, streamed: bool
+        self,
+        prompt: list[int],
+        fields: Mapping[str, Any],
+        key: str | None = None,
+        streamed: bool = False,
+        on_open: OnOpen | None = None,
     ) -> Iterator[ReplyPart]:
         """A reply in parts. `fields` go into the request; without "response_format" it is unmasked.
 
@@ -66,7 +71,7 @@ class Client:
         for tried in count(1):
             ids: list[int] = []
             try:
-                for part in self._attempt(prompt, fields, key):
+                for part in self._attempt(prompt, fields, key, on_open):
                     ids += part.ids
                     shorter = part.finish and len(ids) < len(handed)
                     if shorter or ids[: len(handed)] != handed[: len(ids)]:
@@ -83,7 +88,11 @@ class Client:
                 yield ReplyPart([])
 
     def _attempt(
-        self, prompt: Sequence[int], fields: Mapping[str, Any], key: str | None
+        self,
+        prompt: Sequence[int],
+        fields: Mapping[str, Any],
+        key: str | None,
+        on_open: OnOpen | None,
     ) -> Iterator[ReplyPart]:
         body = {**self.defaults, **fields, "model": self.model, "prompt": list(prompt)}
         body |= {
@@ -93,7 +102,7 @@ class Client:
         }
         headers = dict.fromkeys(_AFFINITY_HEADERS, quote(key)) if key else {}
         finish, cached = None, 0
-        for chunk in self.transport.post("/v1/completions", body, headers):
+        for chunk in self.transport.post("/v1/completions", body, headers, on_open):
             match chunk:
                 case {"usage": {"prompt_tokens_details": {"cached_tokens": int(reported)}}}:
                     cached = reported

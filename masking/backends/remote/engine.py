@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from threading import Thread
 
@@ -25,6 +26,7 @@ class RemoteEngine(Engine):
         super().__init__(max_running)
         self._client = client
         self._running: set[Request] = set()
+        self._hang_ups: dict[Request, Callable[[], None]] = {}  # Each ends a reply at once.
         self._arrived: SimpleQueue[Output | None] = SimpleQueue()  # None only wakes `step`.
 
     def add(self, request: Request) -> None:
@@ -33,12 +35,13 @@ class RemoteEngine(Engine):
 
     def abort(self, request: Request) -> None:
         super().abort(request)
+        if hang_up := self._hang_ups.pop(request, None):
+            hang_up()
         self._arrived.put(None)
 
     def step(self) -> list[Output]:
         self._running &= set(self.requests)
-        waiting = [request for request in list(self.requests) if request not in self._running]
-        for request in waiting[: self.max_running - len(self._running)]:
+        for request in self._next_in_line(self._running):
             self._running.add(request)
             Thread(target=self._work, args=(request,), daemon=True).start()
         arrived = [self._arrived.get()] if self._running else []
@@ -58,6 +61,8 @@ class RemoteEngine(Engine):
                     self._arrived.put((request, event))
         except Exception as error:
             self._arrived.put((request, error))
+        finally:
+            self._hang_ups.pop(request, None)
 
     def _read(self, request: Request) -> Generator[Event | Progress, None, None]:
         constraint, offset, held = request.constraint, len(request.prompt), list(request.prefill)
@@ -65,7 +70,8 @@ class RemoteEngine(Engine):
         # A server would find stop strings in thoughts and calls too, so they are searched here.
         stop = StopFilter(request.options.stop)
         prompt, fields = request.prompt + held, request_fields(request)
-        for part in self._client.complete(prompt, fields, request.key.route, request.streamed):
+        route, on_open = request.key.route, partial(self._hang_ups.__setitem__, request)
+        for part in self._client.complete(prompt, fields, route, request.streamed, on_open):
             ids, held = self._settle(constraint, [*held, *part.ids], part.finish)
             events: list[Event] = []
             for some in [[token] for token in ids] if request.options.stop else [ids]:

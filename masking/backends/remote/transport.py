@@ -6,12 +6,14 @@ import html
 import json
 import random
 import re
+import socket
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from time import sleep
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from masking.errors import MaskingError
@@ -20,6 +22,8 @@ if TYPE_CHECKING:  # It is an extra, so it is imported when a Server is made.
     import httpx
 
 T = TypeVar("T")
+OnOpen: TypeAlias = Callable[[Callable[[], None]], None]
+"""Is given a function with which another thread can hang up on a reply that has begun."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _CONNECT_TIMEOUT = 10.0
@@ -89,11 +93,19 @@ class Transport:
         with self._request(path, None, {}) as response:
             return self._decode(_text(response))
 
-    def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Iterator[Any]:
+    def post(
+        self,
+        path: str,
+        body: Mapping[str, Any],
+        headers: Mapping[str, str],
+        on_open: OnOpen | None = None,
+    ) -> Iterator[Any]:
         """One try: the JSON of each server-sent event, or of the one plain reply."""
         from httpx_sse import EventSource
 
         with self._request(path, body, headers) as response:
+            if on_open:
+                on_open(partial(_hang_up, response))
             if "event-stream" not in response.headers.get("content-type", ""):
                 yield self._decode(_text(response))
                 return
@@ -191,6 +203,15 @@ def _however_escaped(secret: str) -> re.Pattern[str]:
         return rf"\\{{0,3}}(?:{'|'.join(map(re.escape, plain))}|(?i:{coded}))"
 
     return re.compile("".join(map(forms, secret)))
+
+
+def _hang_up(response: httpx.Response) -> None:
+    """Closing a socket wouldn't wake the thread that reads it, and shutting it down does."""
+    if not response.is_closed:
+        with suppress(OSError):
+            response.extensions["network_stream"].get_extra_info("socket").shutdown(
+                socket.SHUT_RDWR
+            )
 
 
 def _text(response: httpx.Response) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, cache_utils
 
-from masking.backends.transformers.cache import GrowingLayer, copy_layer
+from masking.backends.transformers.cache import GrowingLayer, copy_layer, new_buffer
 
 _ATTENTION = (GrowingLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _RECURRENT = (
@@ -41,19 +41,25 @@ class BatchCache(DynamicCache):
 
     def __init__(self, pasts: list[Any], widths: list[int]) -> None:
         vars(self).update(vars(pasts[0]))
-        self._pasts, self._widths = pasts, widths
+        self._widths = widths
         self._by_layer = list(zip(*(past.layers for past in pasts), strict=True))
         self.layers = [_stacked(layers) for layers in self._by_layer]
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        new = zip(
-            self._pasts, self._widths, key_states.split(1), value_states.split(1), strict=True
-        )
-        rows = [past.update(k[:, :, :n], v[:, :, :n], *args, **kwargs) for past, n, k, v in new]
-        all_keys, all_values = zip(*rows, strict=True)
-        return self._padded(all_keys), self._padded(all_values)
+        layers = self._by_layer[layer_idx]
+        grows = type(layers[0]) is GrowingLayer
+        batch = _lined_up(layers, key_states, value_states) if grows else None
+        new = zip(layers, self._widths, key_states.split(1), value_states.split(1), strict=True)
+        rows = [layer.update(k[:, :, :n], v[:, :, :n], *args, **kwargs) for layer, n, k, v in new]
+        keys, values = zip(*rows, strict=True)
+        return batch or (self._padded(keys), self._padded(values))
 
     def hand_back(self) -> None:
         """After the pass, give each row its own recurrent states."""
@@ -73,6 +79,30 @@ class BatchCache(DynamicCache):
             start = end - row.shape[-2]
             padded[:, :start], padded[:, start:end], padded[:, end:] = 0, row[0], 0
         return batch
+
+
+def _lined_up(
+    layers: tuple[GrowingLayer, ...], keys: torch.Tensor, values: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Make the layers rows of one pair of buffers, in which all end in the same column.
+
+    While the same rows advance at the same pace, they are that already, and nothing is copied.
+    Returns the buffers up to where the new `keys` and `values` will end.
+    """
+    past = layers[0].get_seq_length()
+    end, starts = past + keys.shape[-2], [past - layer.get_seq_length() for layer in layers]
+    batch = layers[0].buffers and layers[0].buffers.batch
+    fits = batch and len(batch[0]) == len(layers) and end <= batch[0].shape[-2]
+    if not (batch and fits) or any(
+        layer.buffers is None or layer.buffers.keys.data_ptr() != batch[0][row, :, start].data_ptr()
+        for row, (layer, start) in enumerate(zip(layers, starts, strict=True))
+    ):
+        batch = new_buffer(keys, end).zero_(), new_buffer(values, end).zero_()
+        for row, (layer, start) in enumerate(zip(layers, starts, strict=True)):
+            layer.move(
+                batch[0][row : row + 1, :, start:], batch[1][row : row + 1, :, start:], batch
+            )
+    return batch[0][:, :, :end], batch[1][:, :, :end]
 
 
 def _stacked(layers: tuple[Any, ...]) -> Any:

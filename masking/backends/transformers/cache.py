@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from threading import Lock
+from threading import RLock
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -17,7 +17,7 @@ from masking.backends.transformers.traits import Traits
 from masking.engine.runner import KVCache
 
 _HEADROOM = 1 / 8
-_claiming = Lock()  # Forks in two threads may both want the free columns of one buffer.
+_claiming = RLock()  # Forks in two threads may both want the free columns of one buffer.
 
 
 class TorchCache(KVCache):
@@ -84,10 +84,14 @@ class TorchCache(KVCache):
         self.extend(donor.past, 0, slice(start, start + count))
 
 
-class _Buffers(NamedTuple):
+class Buffers(NamedTuple):
+    """Room for a layer's keys and values, and the layers that are views of it."""
+
     keys: torch.Tensor
     values: torch.Tensor
     viewers: WeakSet[GrowingLayer]
+    batch: tuple[torch.Tensor, torch.Tensor] | None = None
+    """The larger buffers that these are the end of one row of."""
 
 
 class GrowingLayer(DynamicLayer):
@@ -101,13 +105,17 @@ class GrowingLayer(DynamicLayer):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.buffers: _Buffers | None = None
+        self.buffers: Buffers | None = None
+        self.keys: Any
+        self.values: Any
 
     def __copy__(self) -> GrowingLayer:
         twin = GrowingLayer()
         with _claiming:
             vars(twin).update(vars(self))
-            if buffers := self.buffers:
+            if self.buffers and self.buffers.batch:  # A view would keep all other rows alive.
+                twin.keys, twin.values = self.keys.clone(), self.values.clone()
+            elif buffers := self.buffers:
                 twin.buffers = buffers
                 buffers.viewers.add(twin)
         return twin
@@ -120,31 +128,41 @@ class GrowingLayer(DynamicLayer):
         start = self.get_seq_length()
         end = start + key_states.shape[-2]
         with _claiming:
-            if not (self.buffers and self._can_write(self.buffers, start, end)):
-                keys = _buffer(self.keys, key_states, start, end)
-                values = _buffer(self.values, value_states, start, end)
-                if self.buffers:
-                    self.buffers.viewers.discard(self)
-                self.buffers = _Buffers(keys, values, WeakSet([self]))
-            self.keys, self.values = self.buffers.keys[:, :, :end], self.buffers.values[:, :, :end]
+            buffers = self.buffers
+            if not (buffers and self._can_write(buffers, start, end)):
+                buffers = self.move(new_buffer(key_states, end), new_buffer(value_states, end))
+            self.keys, self.values = buffers.keys[:, :, :end], buffers.values[:, :, :end]
         self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
         return self.keys, self.values
 
-    def _can_write(self, buffers: _Buffers, start: int, end: int) -> bool:
+    def move(
+        self,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        batch: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> Buffers:
+        """Copy what it holds to the start of these buffers, and become a view of them."""
+        if length := self.get_seq_length():
+            keys[:, :, :length], values[:, :, :length] = self.keys, self.values
+        if self.buffers:
+            with _claiming:
+                self.buffers.viewers.discard(self)
+        self.keys, self.values = keys[:, :, :length], values[:, :, :length]
+        self.buffers, self.is_initialized = Buffers(keys, values, WeakSet([self]), batch), True
+        return self.buffers
+
+    def _can_write(self, buffers: Buffers, start: int, end: int) -> bool:
         # Reordering the rows, as beams do, replaces the views with other tensors.
-        keys: Any = self.keys
+        keys = self.keys
         is_view = keys.data_ptr() == buffers.keys.data_ptr() and len(keys) == len(buffers.keys)
         is_free = all(viewer.get_seq_length() <= start for viewer in buffers.viewers)
         return bool(is_view and is_free and end <= buffers.keys.shape[-2])
 
 
-def _buffer(old: Any, new: torch.Tensor, start: int, end: int) -> torch.Tensor:
-    """One that starts with `old`, and has room for `new` and more."""
+def new_buffer(like: torch.Tensor, length: int) -> torch.Tensor:
+    """An empty one for these rows and heads, with room for more than `length` tokens."""
     with torch.inference_mode(False):  # It may be written to again outside of that mode.
-        buffer = new.new_empty((*new.shape[:-2], end + int(end * _HEADROOM), new.shape[-1]))
-    if start:
-        buffer[..., :start, :] = old
-    return buffer
+        return like.new_empty((*like.shape[:-2], length + int(length * _HEADROOM), like.shape[-1]))
 
 
 def copy_layer(layer: Any) -> Any:

@@ -71,7 +71,10 @@ def generate(
     distinct = list({id(request.prompt): request for request in requests}.values())
     starts = [[*request.prompt, *request.prefill] for request in distinct]
     width, keywords = max(map(len, starts)), _keywords(first)
-    resumes = bool(caches) and len(requests) == 1 and _OWN_CACHE.isdisjoint(options.extra)
+    copies = options.num_return_sequences
+    if options.do_sample and "num_beams" not in options.extra:  # The endpoint makes its own.
+        copies = keywords["num_return_sequences"] = max(request.copy for request in requests) + 1
+    resumes = bool(caches) and len(requests) == copies == 1 and _OWN_CACHE.isdisjoint(options.extra)
     if caches and resumes:
         if unread := first.prompt[len(caches[0]) : -1]:
             runner.score(caches[0], unread)
@@ -104,9 +107,8 @@ def generate(
                 cache.extend(past, row * beams, slice(start, end))
                 cache.ids = request.prompt[:-1]
     sequences = getattr(output, "sequences", output)  # `custom_generate` may give just those.
-    copies = options.num_return_sequences
-    turns = [_turn(r, sequences[rows[id(r.prompt)] * copies + r.copy, width:]) for r in requests]
-    return turns, resumes
+    own = (sequences[rows[id(r.prompt)] * copies + r.copy % copies, width:] for r in requests)
+    return [_turn(*pair) for pair in zip(requests, own, strict=True)], resumes
 
 
 def _keywords(request: Request) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class TorchRunner(Runner):
         self._batches = can_batch(empty.past) and not self.traits.reads_whole_input
         # Whether a token's position is what we say, and not the column that it stands in.
         self._takes_positions = "position_ids" in self._takes and core.is_backend_compatible()
+        # Padding would move such a model's tokens in its table, or change their temperature.
+        self._reads_columns = getattr(config, "attn_temperature_tuning", False) or bool(
+            self.capacity and "position_ids" not in self._takes
+        )
         self.takes_trees = (
             empty.croppable
             and self._takes_positions
@@ -46,7 +50,7 @@ class TorchRunner(Runner):
             and not (self.traits.long_after or self.traits.reads_whole_input)
         )
         # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
-        self._stepwise = self._recurrent and any(hasattr(m, "dt_proj") for m in core.modules())
+        self.stepwise = self._recurrent and any(hasattr(m, "dt_proj") for m in core.modules())
 
     @property
     def device(self) -> torch.device:
@@ -58,7 +62,7 @@ class TorchRunner(Runner):
         return TorchCache(self.traits, head)
 
     def reach(self, cache: TorchCache, total: int, most: int) -> int:  # type: ignore[override]
-        if self.traits.reads_whole_input or (self._stepwise and not cache.ids):
+        if self.traits.reads_whole_input or (self.stepwise and not cache.ids):
             return total
         length = super().reach(cache, total, most)
         # What is computed short of LongRoPE's threshold would be computed again beyond it.
@@ -111,7 +115,8 @@ class TorchRunner(Runner):
         if alone or not self._batches or (self._recurrent and not cache.ids):
             return id(chunk)
         size = width if self._recurrent else 0 if width <= widest_decoding else width.bit_length()
-        return size, cache.croppable, traits.rotation_changes(0, end)
+        past = len(cache) if self._reads_columns else None
+        return size, past, cache.croppable, traits.rotation_changes(0, end)
 
     def _run(self, group: list[Chunk]) -> list[torch.Tensor]:
         """The logits of a group, whose longest cache is first."""
@@ -123,7 +128,7 @@ class TorchRunner(Runner):
             return [self._call(inputs, keep)[0] if keep else torch.empty(0)]
         if self.traits.rotation_changes(len(cache), len(cache) + len(ids)):
             return [self._cross_long_rope(cache, ids, keep)]
-        if not (self._stepwise and cache.ids):
+        if not (self.stepwise and cache.ids):
             return self._pass(group, lengths)
         columns = [
             self._pass(
