@@ -87,7 +87,9 @@ class LocalEngine(Engine):
         calls: dict[object, list[Sequence]] = defaultdict(list)
         for request, sequence in self._running.items():
             if sequence.delegated:
-                calls[id(request.options), request.limit - len(request.prefill)].append(sequence)
+                own = None if self._runner.generates_batches else id(request.prompt)
+                new_tokens = request.limit - len(request.prefill)
+                calls[id(request.options), new_tokens, own].append(sequence)
         for call in calls.values():
             requests = [sequence.request for sequence in call]
             with self._failing(requests):

@@ -142,6 +142,7 @@ class Runner(ABC):
         width: how many logits it gives for a position.
         capacity: the most tokens that a cache can hold, if the model fails on more.
         short_chunk: how many tokens make a pass that is short enough to wait for.
+        generates_batches: whether `generate` gives a prompt the same turn among others as alone.
         stepwise: whether it needs a pass for each token, once a cache isn't empty.
         takes_trees: whether it has `score_tree`.
     """
@@ -149,6 +150,7 @@ class Runner(ABC):
     width: int
     capacity: int | None = None
     short_chunk = SHORT_CHUNK
+    generates_batches = True
     stepwise = False
     takes_trees = False
 

@@ -177,8 +177,10 @@ def test_more_prompts_than_run_at_once_wait_their_turn():
         ("llama4_text", {"floor_scale": 8, "no_rope_layers": [0, 1], "intermediate_size_mlp": 16}),
     ],
 )
-def test_no_row_is_padded_where_the_model_would_notice(kind, config):
+@pytest.mark.parametrize("delegated", [False, True])
+def test_no_row_is_padded_where_the_model_would_notice(kind, config, delegated):
     model = build(kind, max_position_embeddings=2048, **config)
+    model.generation_config.update(forced_eos_token_id=None, min_new_tokens=int(delegated))
     batch, options = [ask(words(0, 5)), ask(words(1, 40))], {"max_new_tokens": 4, "logprobs": True}
     together = by_generate(model, batch, **options)
     for turn, messages in zip(together, batch, strict=True):

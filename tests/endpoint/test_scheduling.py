@@ -1,13 +1,12 @@
 """Requests beside each other."""
 
-import gc
 import json
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from transformers import DynamicCache
 
 from masking import Local, MaskingError
 from masking.endpoint import app, chat, server
@@ -132,15 +131,18 @@ def test_shutting_down_lets_a_short_request_finish_and_fails_a_long_one(monkeypa
     assert b"shutting_down" in replies[0].result() and b"[DONE]" in replies[1].result()
 
 
-def test_an_idle_server_holds_nothing_of_a_request_that_was_given_up():
-    def caches():
-        gc.collect()
-        return sum(type(one) is DynamicCache for one in gc.get_objects())
+def test_an_idle_server_holds_nothing_of_a_request_that_was_given_up(log):
+    def hold_up(_, __, inputs):
+        caches.append(weakref.ref(inputs["cache"]))
+        brake("")
 
-    model, before = build(), caches()
+    model, caches = build(), []
+    model.register_forward_pre_hook(hold_up, with_kwargs=True)
     with serving(Local(model, cache_bytes=0)) as api:
-        connection = api.send(stream=True, presence_penalty=-2, frequency_penalty=-2)
-        lines = connection.getresponse()
-        assert next(line for line in lines if b"content" in line) and caches() > before
-        connection.close()
-        wait_for(lambda: caches() <= before)
+        with Brake() as brake:
+            connection = api.send()
+            assert brake.reached.wait(60)
+            connection.close()
+            wait_for(lambda: any("error=hung_up" in line for line in log()))
+        wait_for(lambda: caches[0]() is None)
+    assert len(caches) == 1

@@ -1,6 +1,7 @@
 """A small server on loopback that follows vLLM's protocol, and misbehaves when told to."""
 
 import json
+import select
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -54,11 +55,10 @@ class FakeServer(ThreadingHTTPServer):
         self.models = [{"id": MODEL, "max_model_len": window}]
         self.tokenizer_limit = window
         self.requests, self.paths, self.cache = [], [], []
-        self.lock, self.over = threading.Lock(), threading.Event()
+        self.lock, self.hung_up = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
-        self.over.set()
         self.shutdown()
         self.server_close()
 
@@ -182,7 +182,9 @@ class _Handler(BaseHTTPRequestHandler):
         # Closing that would lose the retry whenever it won the race.
         self.close_connection = fault in ("drop", "stall")
         if fault == "stall":
-            self.server.over.wait(20)
+            # All that a client sends after its request is the end of the connection.
+            if select.select([self.connection], [], [], 20)[0]:
+                self.server.hung_up.set()
         elif fault == "garbage":
             self.write(b"data: {not json\n\n")
         elif fault == "error":

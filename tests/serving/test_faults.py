@@ -279,3 +279,12 @@ def test_without_httpx_only_making_a_server_fails():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "imported\n"
     assert re.search("MaskingError: Server needs httpx.*\\[server]", done.stderr)
+
+
+def test_closing_a_stream_hangs_up_on_a_server_that_has_stalled(serve, mask):
+    fake, server = serve(Reply("Hello there, you.", fault="stall", after=4))
+    events = mask.stream(server, ASK, "none")
+    next(events)
+    events.close()
+    assert fake.hung_up.wait(10)
+    assert len(fake.bodies) == 1

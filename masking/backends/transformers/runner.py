@@ -43,6 +43,9 @@ class TorchRunner(Runner):
         self._reads_columns = getattr(config, "attn_temperature_tuning", False) or bool(
             self.capacity and "position_ids" not in self._takes
         )
+        # Under a rotation that follows the length, the longest row would set that of all.
+        rescales = self.traits.long_after or self.traits.drifts_after
+        self.generates_batches = not (self._reads_columns or rescales)
         self.takes_trees = (
             empty.croppable
             and self._takes_positions
@@ -81,7 +84,7 @@ class TorchRunner(Runner):
     ) -> tuple[list[list[int]], bool]:
         longest = max(len(request.prompt) + request.limit for request in requests)
         fresh = self.traits.needs_fresh_cache(longest)
-        # In a batch, the longest row sets the rotation of all.
+        # Copies would take over keys that were rotated for the end of their turn.
         fresh |= bool(requests[1:]) and self.traits.rotation_changes(0, longest)
         return generate(self, self.model, self.device, requests, None if fresh else caches)
 
