@@ -21,6 +21,21 @@ local.perf_counter = lambda: (
     0.0
 )  # How far the engine drafts would else depend on the machine's load.
 
+# `pytest -m quick` runs these in about a minute: some of each layer, and none of the slow searches.
+QUICK = (
+    *("test_choice", "test_cli", "test_layers", "tools/", "release/", "schemas/test_drafts"),
+    *("formats/test_reading", "prompt/test_histories", "constraint/test_modes"),
+    *("constraint/test_parser", "decoding/test_engine", "serving/test_server"),
+    *("agent/test_loop", "agent/test_policy", "endpoint/test_completions"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+            item.add_marker(pytest.mark.quick)
+
 
 @pytest.fixture(scope="session")
 def granite():

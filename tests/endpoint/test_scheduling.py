@@ -137,8 +137,8 @@ def test_an_idle_server_holds_nothing_of_a_request_that_was_given_up(log):
         brake("")
 
     model, caches = build(), []
-    model.register_forward_pre_hook(hold_up, with_kwargs=True)
     with serving(Local(model, cache_bytes=0)) as api:
+        model.register_forward_pre_hook(hold_up, with_kwargs=True)
         with Brake() as brake:
             connection = api.send()
             assert brake.reached.wait(60)
