@@ -23,9 +23,9 @@ local.perf_counter = lambda: (
 
 # `pytest -m quick` runs these in about a minute: some of each layer, and none of the slow searches.
 QUICK = (
-    *("test_choice", "test_cli", "test_layers", "tools/", "release/", "schemas/test_drafts"),
-    *("formats/test_reading", "prompt/test_histories", "constraint/test_modes"),
-    *("constraint/test_parser", "decoding/test_engine", "serving/test_server"),
+    *("test_choice", "test_layers", "tools/", "release/", "schemas/test_closing"),
+    *("prompt/test_histories", "constraint/test_modes"),
+    *("constraint/test_parser", "decoding/test_engine", "formats/test_faults"),
     *("agent/test_loop", "agent/test_policy", "endpoint/test_completions"),
 )
 

@@ -65,7 +65,9 @@ def build_requests(
     ]
     backend.accept(mask)
     window = window_of(backend, window)
-    key = replace(key or CacheKey(), salt=options.cache_salt)
+    # The rows of a batch would push all else out of the prefix cache.
+    is_batch = len(rows) * options.num_return_sequences > 1
+    key = replace(key or CacheKey(), salt=options.cache_salt, keep=not is_batch)
     splice = mask.focus if splice is None else splice
 
     def prefill_of(constraint: Constraint) -> tuple[int, ...]:
@@ -155,7 +157,8 @@ def _cache_key(
     ends = constraint.compiled.ends
     first = head or next((at for at, token in enumerate(prompt) if token in ends), 0)
     # The next prompt may share just the tools with this one, or all but its turn.
-    key = replace(key, checkpoints=(*key.checkpoints, first, len(prompt) - 1))
+    shared = (first, len(prompt) - 1) if key.keep else (first,)
+    key = replace(key, checkpoints=key.checkpoints + shared)
     if not (splice and transcript and head):
         return key
     system = repr(

@@ -59,6 +59,7 @@ class CacheKey:
         pin: a conversation's own entry, which this request's replaces. With one, only that
             history is spliced. Without, any that has the same ids may be.
         fork_pin: the entry that a conversation shares with its forks.
+        keep: whether its whole context is kept, and not only what it shares with others.
         checkpoints: the lengths at which a cache that can't be cropped keeps its state.
         head: how many ids the system text and the tools take, if a history that was computed
             under another list of tools may be spliced behind them.
@@ -70,6 +71,7 @@ class CacheKey:
     route: str | None = None
     pin: Pin | None = None
     fork_pin: Pin | None = None
+    keep: bool = True
     checkpoints: tuple[int, ...] = ()
     head: int | None = None
     system: str = ""

@@ -55,9 +55,12 @@ class LocalEngine(Engine):
 
     def _admit(self) -> None:
         lent, self._lent = self._lent, {}
-        for request in self._next_in_line(self._running):
+        waiting = self._next_in_line(self._running)
+        prompts = [request.prompt[:-1] for request in waiting] or [[]]
+        common = shared_length(min(prompts), max(prompts))
+        for request in waiting:
             with self._failing([request]):
-                if not self._runner.delegates(request) and (leader := self._enlist_leader(request)):
+                if leader := self._enlist_leader(request, common):
                     self._lent[request] = leader.pin
                     continue
                 self._cost.fit()
@@ -65,12 +68,16 @@ class LocalEngine(Engine):
                 self._running[request] = sequence
                 self._emit(request, [] if sequence.delegated else sequence.jump_forward())
 
-    def _enlist_leader(self, request: Request) -> Sequence | None:
-        """Have a sequence that is about to compute a start of this prompt keep that for both."""
-        for other in self._running.values():
+    def _enlist_leader(self, request: Request, common: int) -> Sequence | None:
+        """Have a sequence that is about to compute a start of this prompt keep that for both.
+
+        This costs a pass. It pays for many tokens, or for few that are `common` to all who wait.
+        """
+        for other in () if self._runner.delegates(request) else self._running.values():
             key, done = other.request.key, len(other.cache)
             alike = (key.salt, key.head) == (request.key.salt, request.key.head)
-            ahead, theirs = slice(done, done + WORTH_SHARING), other.request.prompt
+            least = min(common - done, WORTH_SHARING) if common > done + 1 else WORTH_SHARING
+            ahead, theirs = slice(done, done + least), other.request.prompt
             if alike and not other.delegated and theirs[ahead] == request.prompt[ahead] != []:
                 shared = shared_length(theirs[:-1], request.prompt[:-1])
                 rest = max(len(theirs), len(request.prompt)) - shared

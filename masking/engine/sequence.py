@@ -188,7 +188,8 @@ class Sequence:
         key, prefixes = self.key, self._prefixes
         # Until a splice is complete, a conversation keeps the cache that it is taken from.
         pins = [pin for pin in (key.pin, key.fork_pin) if pin and not self._match.spans]
-        if self.cache.ids and (shared or pins or prefixes.budget or prefixes.disk):
+        has_room = prefixes.budget or prefixes.disk
+        if self.cache.ids and (shared or pins or (key.keep and has_room)):
             prompt = None if len(self.cache) == key.head else len(self.request.prompt)
             prefixes.insert(self.cache, key, prompt, [self.pin, *pins], save=save)
 

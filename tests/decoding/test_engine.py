@@ -207,3 +207,9 @@ def test_ranking_writes_nothing_and_so_needs_no_room_under_max_length():
     model = build()
     model.generation_config.max_length = 20
     assert len(MASK.rank(model, ASK, "required")) == len(TOOLS)
+
+
+def test_a_batch_leaves_only_its_shared_start_in_the_cache():
+    local, batch = Local(build()), [ask(words(n, 100)) for n in range(3)]
+    by_generate(local, batch, max_new_tokens=2)
+    assert 100 <= computed(by_generate(local, batch[0], max_new_tokens=2)) < 130

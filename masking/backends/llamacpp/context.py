@@ -119,8 +119,11 @@ class LlamaContext:
         return logits
 
     def copy(self, chain: Chain, start: int, stop: int) -> Chain:
-        """An independent chain with these positions of `chain`. No memory is copied."""
+        """An independent chain with these positions of `chain`, which shares its cells."""
         with self._lock:
+            # Copies of a parked chain would each come back into cells of their own.
+            if self.croppable and start < stop:
+                self._restore(chain, sparing=[chain])
             return self._copy(chain, start, stop)
 
     def crop(self, chain: Chain, stop: int) -> None:
