@@ -213,3 +213,10 @@ def test_a_batch_leaves_only_its_shared_start_in_the_cache():
     local, batch = Local(build()), [ask(words(n, 100)) for n in range(3)]
     by_generate(local, batch, max_new_tokens=2)
     assert 100 <= computed(by_generate(local, batch[0], max_new_tokens=2)) < 130
+
+
+def test_short_sequences_are_not_padded_to_a_very_long_one():
+    model, batch = build(num_hidden_layers=1), [ask(words(n, 9)) for n in range(3)]
+    with watching(model) as passes:
+        by_generate(model, [ask(words(9, 4000)), *batch], max_new_tokens=6)
+    assert max(rows for rows, _ in passes) == 3

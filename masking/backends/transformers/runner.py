@@ -21,12 +21,13 @@ from masking.backends.transformers.traits import Traits
 from masking.engine.core import Request
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
 
+_SHORT_PAST = 512  # Padding of this many tokens costs less than another call of the model.
 _splices: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # A bare model gets a runner per call.
 _probing = Lock()
 
 
 class TorchRunner(Runner):
-    """Chunks of about the same width share a call of the model, since padding costs like tokens."""
+    """Chunks of about the same width and past share a call of the model, since padding costs like tokens."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.traits = model, Traits(model)
@@ -103,14 +104,15 @@ class TorchRunner(Runner):
     def _forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
         widest = max((len(ids) for _, ids, keep in chunks if keep), default=0)
         groups: dict[Hashable, list[Chunk]] = defaultdict(list)
-        for chunk in sorted(chunks, key=lambda chunk: -len(chunk.cache)):
-            groups[self._group(chunk, widest)].append(chunk)
+        by_length = sorted(chunks, key=lambda chunk: -len(chunk.cache))
+        for chunk in by_length:
+            groups[self._group(chunk, widest, len(by_length[0].cache))].append(chunk)
         logits: dict[int, torch.Tensor] = {}
         for group in groups.values():
             logits |= zip((id(chunk) for chunk in group), self._run(group), strict=True)
         return [logits[id(chunk)] for chunk in chunks]
 
-    def _group(self, chunk: Chunk, widest_decoding: int) -> Hashable:
+    def _group(self, chunk: Chunk, widest_decoding: int, longest: int) -> Hashable:
         """Chunks with the same value can share a call."""
         cache, width, traits = chunk.cache, len(chunk.ids), self.traits
         end = len(cache) + width
@@ -118,7 +120,9 @@ class TorchRunner(Runner):
         if alone or not self._batches or (self._recurrent and not cache.ids):
             return id(chunk)
         size = width if self._recurrent else 0 if width <= widest_decoding else width.bit_length()
-        past = len(cache) if self._reads_columns else None
+        # A past is padded to at most about twice its length, which bounds memory and attention.
+        shortfall = ((longest + _SHORT_PAST) // (len(cache) + _SHORT_PAST)).bit_length()
+        past = len(cache) if self._reads_columns else shortfall
         return size, past, cache.croppable, traits.rotation_changes(0, end)
 
     def _run(self, group: list[Chunk]) -> list[torch.Tensor]:
