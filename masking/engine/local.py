@@ -80,6 +80,8 @@ class LocalEngine(Engine):
             ahead, theirs = slice(done, done + least), other.request.prompt
             if alike and not other.delegated and theirs[ahead] == request.prompt[ahead] != []:
                 shared = shared_length(theirs[:-1], request.prompt[:-1])
+                if ahead.stop <= common <= shared < common + WORTH_SHARING:
+                    shared = common  # A few more tokens aren't worth a second boundary.
                 rest = max(len(theirs), len(request.prompt)) - shared
                 if shared >= ahead.stop and not (self._runner.stepwise and rest > WORTH_SHARING):
                     other.boundaries.add(shared)

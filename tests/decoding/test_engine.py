@@ -220,3 +220,10 @@ def test_short_sequences_are_not_padded_to_a_very_long_one():
     with watching(model) as passes:
         by_generate(model, [ask(words(9, 4000)), *batch], max_new_tokens=6)
     assert max(rows for rows, _ in passes) == 3
+
+
+def test_rows_that_share_a_few_tokens_more_still_start_together():
+    model, batch = build(), [ask("QQQQQA"), ask("ZZZZZZ"), ask("QQQQQB")]
+    with watching(model) as passes:
+        by_generate(model, batch, max_new_tokens=1)
+    assert [rows for rows, _ in passes] == [1, 3]
