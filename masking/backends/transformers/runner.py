@@ -27,7 +27,7 @@ _probing = Lock()
 
 
 class TorchRunner(Runner):
-    """Chunks of about the same width and past share a call of the model, since padding costs like tokens."""
+    """Padding costs as tokens do, so only chunks of similar width and past share a call."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.traits = model, Traits(model)
