@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         progress(printable(f"Focusing on {', '.join(choice.patterns)}"))
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages = read_messages([*system, {"role": "user", "content": args.request}])
-    parts_of(mask).bind(choice)
+    parts_of(mask).bind(choice)  # It refuses a pattern that matches no tool.
 
     backend = load_backend(args)
     options = {"max_new_tokens": args.max_new_tokens, "max_masked_mass": args.max_masked_mass}

@@ -55,38 +55,50 @@ class LocalEngine(Engine):
 
     def _admit(self) -> None:
         lent, self._lent = self._lent, {}
-        waiting = self._next_in_line(self._running)
-        prompts = [request.prompt[:-1] for request in waiting] or [[]]
+        if not (waiting := self._next_in_line(self._running)):
+            return
+        self._cost.fit()
+        prompts = [request.prompt[:-1] for request in waiting]
         common = shared_length(min(prompts), max(prompts))
         for request in waiting:
             with self._failing([request]):
                 if leader := self._enlist_leader(request, common):
                     self._lent[request] = leader.pin
                     continue
-                self._cost.fit()
                 sequence = Sequence(request, self._runner, self._prefixes, lent.get(request))
                 self._running[request] = sequence
                 self._emit(request, [] if sequence.delegated else sequence.jump_forward())
 
     def _enlist_leader(self, request: Request, common: int) -> Sequence | None:
-        """Have a sequence that is about to compute a start of this prompt keep that for both.
-
-        This costs a pass. It pays for many tokens, or for few that are `common` to all who wait.
-        """
-        for other in () if self._runner.delegates(request) else self._running.values():
-            key, done = other.request.key, len(other.cache)
-            alike = (key.salt, key.head) == (request.key.salt, request.key.head)
-            least = min(common - done, WORTH_SHARING) if common > done + 1 else WORTH_SHARING
-            ahead, theirs = slice(done, done + least), other.request.prompt
-            if alike and not other.delegated and theirs[ahead] == request.prompt[ahead] != []:
-                shared = shared_length(theirs[:-1], request.prompt[:-1])
-                if ahead.stop <= common <= shared < common + WORTH_SHARING:
-                    shared = common  # A few more tokens aren't worth a second boundary.
-                rest = max(len(theirs), len(request.prompt)) - shared
-                if shared >= ahead.stop and not (self._runner.stepwise and rest > WORTH_SHARING):
-                    other.boundaries.add(shared)
-                    return other
+        """Have a sequence that is about to compute a start of this prompt keep that for both."""
+        if self._runner.delegates(request):
+            return None
+        for other in self._running.values():
+            key = other.request.key
+            if other.delegated or (key.salt, key.head) != (request.key.salt, request.key.head):
+                continue
+            if length := self._worth_waiting_for(other, request.prompt, common):
+                other.boundaries.add(length)
+                return other
         return None
+
+    def _worth_waiting_for(self, leader: Sequence, prompt: list[int], common: int) -> int:
+        """The length of the start of `prompt` that `leader` should compute for both, or 0.
+
+        That costs a pass. It pays for many tokens, or for few that are `common` to all who wait.
+        """
+        theirs, done = leader.request.prompt, len(leader.cache)
+        least = done + WORTH_SHARING
+        if common > done + 1:
+            least = min(least, common)
+        if theirs[done:least] != prompt[done:least] or done >= len(prompt):
+            return 0  # This spares most pairs the comparison of whole prompts.
+        shared = shared_length(theirs[:-1], prompt[:-1])
+        if least <= common <= shared < common + WORTH_SHARING:
+            shared = common  # A few more tokens aren't worth a second boundary.
+        if self._runner.stepwise and max(len(theirs), len(prompt)) - shared > WORTH_SHARING:
+            return 0  # Each token of the rest would take a pass.
+        return shared if shared >= least else 0
 
     def _delegate(self) -> None:
         """Have the runtime's own loop choose the tokens of the sequences that need it.

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from masking.backends.remote.identity import Sample, same_tokenizer, window_of
+from masking.backends.remote.identity import Sample, same_tokenizer, served_window
 from masking.backends.remote.transport import Fault, OnOpen, Transport
 from masking.errors import MaskingError
 
@@ -51,7 +51,7 @@ class Client:
                     f"{self!r} has another tokenizer than the mask: it has other ids for a sample "
                     "text. Build the mask with the tokenizer of the model that it serves."
                 )
-            self._windows[known] = window_of(self.transport, self.model)
+            self._windows[known] = served_window(self.transport, self.model)
         return self._windows[known]
 
     def complete(

@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     vocabulary: Vocabulary
 
 
-def window_of(transport: Transport, model: str) -> int | None:
+def served_window(transport: Transport, model: str) -> int | None:
     """The context length that `/v1/models` gives, if the server shows it.
 
     `/tokenize` has a field of the same name, but SGLang fills that with the tokenizer's limit.
