@@ -107,6 +107,7 @@ def test_call_says_when_it_was_cut_off(masking):
         (["--tools", "tools.json", "--allow", "browsr_*"], "Did you mean 'browser_"),
         (["--tools", "tools.json", "--deny", "*"], "leaves no tool"),
         (["--tools", "tools.json", "--allow", "*", "--mode", "none"], "Drop --allow"),
+        (["--tools", "tools.json", "--mode", "specified"], "needs --allow"),
         (["--tools", "tools.json", "--tools", "tools.json"], "browser_open"),
         (["--tools", "empty.json"], "empty"),
         (["--tools", "missing.json"], "missing.json"),

@@ -56,6 +56,22 @@ def test_it_serves_with_its_key_and_ends_cleanly_on_sigterm(tmp_path):
     assert [line.split()[4] for line in lines] == ["200", "401", "200"]
 
 
+def test_the_window_ends_where_dynamic_rope_would_stop_a_stream(tmp_path):
+    scaled = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    build(max_position_embeddings=2048, rope_parameters=scaled).save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    command = [sys.executable, "-m", "masking", "serve", "--model", str(tmp_path), "--port", "0"]
+    environment = os.environ | {"MASKING_SERVE_KEY": "", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            started = next(line for line in process.stderr if "Serving" in line)
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", started)[0]
+            (card,) = openai.OpenAI(base_url=url, api_key="none").models.list().data
+        finally:
+            process.terminate()
+    assert card.max_model_len == 2048
+
+
 def test_a_port_in_use_is_found_before_the_model_loads(fails):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         said = fails("--port", str(taken.getsockname()[1]), "--model", "/absent")
