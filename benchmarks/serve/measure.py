@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from benchmarks.serve.running import running
 from masking import Choice, Conversation, Local, ToolMask
 from masking.endpoint.masks import NO_TOOLS
+from masking.endpoint.server import HttpServer
 from masking.endpoint.service import Service
 
 _CITIES = ("Oslo", "Rome", "Lima", "Cairo", "Hanoi", "Quito", "Dakar", "Perth")
@@ -51,7 +52,7 @@ def warm(name: str, steps: int, rounds: int = 3) -> dict[str, Any]:
         conversation.observe(call, "Noted.")
         return call.name, call.arguments
 
-    with running(_service(tokenizer, Local(model))) as url, _client(url) as client:
+    with running(_server(tokenizer, Local(model))) as url, _client(url) as client:
         for run in range(rounds):
             arms: list[tuple[str, Callable[[str], Any]]] = [
                 ("request", partial(by_request, [], f"run {run}")),
@@ -81,7 +82,7 @@ def memory(name: str, requests: int) -> dict[str, Any]:
     config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)  # type: ignore
     model = Local(LlamaForCausalLM(config).eval(), cache_bytes=_SMALL_STORE)
     megabytes, every = {}, max(requests // 10, 1)
-    with running(_service(tokenizer, model)) as url, _client(url) as client:
+    with running(_server(tokenizer, model)) as url, _client(url) as client:
         for n in range(1, requests + 1):
             body = {
                 "messages": [{"role": "user", "content": f"Do task {n}."}],
@@ -101,7 +102,7 @@ def framework(name: str, steps: int, python: str) -> dict[str, Any]:
     tokenizer, model = _load(name)
     result = {}
     for lists in ("same", "new"):
-        with running(_service(tokenizer, Local(model))) as url:
+        with running(_server(tokenizer, Local(model))) as url:
             command = [python, str(Path(__file__).with_name("agent.py")), url, str(steps), lists]
             requests = json.loads(subprocess.check_output(command))
         prompt, cached = ([one[key] for one in requests] for key in ("prompt", "cached"))
@@ -118,8 +119,8 @@ def _load(name: str) -> tuple[Any, Any]:
     return AutoTokenizer.from_pretrained(name), model
 
 
-def _service(tokenizer: Any, model: Local) -> Service:
-    return Service(model, ToolMask(tokenizer, NO_TOOLS), "benchmark")
+def _server(tokenizer: Any, model: Local) -> HttpServer:
+    return HttpServer(Service(model, ToolMask(tokenizer, NO_TOOLS), "benchmark"), None)
 
 
 def _client(url: str) -> httpx.Client:

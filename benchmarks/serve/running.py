@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from threading import Thread
 
 from masking.endpoint.server import HttpServer, base_url, listen
-from masking.endpoint.service import Service
 
 
 @contextmanager
-def running(service: Service, key: str | None = None) -> Iterator[str]:
+def running(server: HttpServer) -> Iterator[str]:
     """Gives the base URL."""
-    server, listener = HttpServer(service, key), listen("127.0.0.1", 0, key)
+    listener = listen("127.0.0.1", 0, None)
     thread = Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

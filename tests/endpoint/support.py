@@ -16,6 +16,7 @@ from benchmarks.serve.running import running
 from masking import Local, ToolMask
 from masking.endpoint.chat import ChatCompletions
 from masking.endpoint.masks import NO_TOOLS
+from masking.endpoint.server import HttpServer
 from masking.endpoint.service import Service
 from masking.mask import parts_of
 from tests.decoding.models import TOKENIZER, build
@@ -38,13 +39,16 @@ class Endpoint:
     before_pass: is called with that text, before the pass.
     """
 
-    def __init__(self, url, key):
+    def __init__(self, url, key, server):
+        self._requests = server.server_state.tasks
         self.url, self.root = url, url.removesuffix("/v1")
         self.http = httpx.Client(trust_env=False, timeout=60)
         self.client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=60)
         self.reset()
 
     def reset(self):
+        """A request outlives its reply for a moment, and would log into the next test."""
+        wait_for(lambda: not self._requests)
         self.says, self.before_pass = "Hello.", lambda text: None
         self.passes, self.batches = [], []
 
@@ -135,8 +139,9 @@ def finish(service, job):
 @contextmanager
 def serving(model=None, key=None, plain=PLAIN, **options):
     own = build(num_hidden_layers=1) if model is None else None
-    with running(service(model or Local(own), plain, **options), key) as url:
-        endpoint = Endpoint(url, key)
+    server = HttpServer(service(model or Local(own), plain, **options), key)
+    with running(server) as url:
+        endpoint = Endpoint(url, key, server)
         if own:
             own.endpoint = endpoint
         with endpoint.http, endpoint.client:
