@@ -86,10 +86,12 @@ def build_requests(
         own_key = key
         if backend.keeps_prefixes or (key.pin and splice):  # Else no later request can use it.
             own_key = _cache_key(key, mask, history, prompt, constraint, template_kwargs, splice)
+        # An answer ends where its value does. A stop string could only leave a part of it.
+        is_answer = constraint.choice.answer is not None
         request = Request(
             prompt,
             constraint,
-            options,
+            replace(options, stop=(), stop_strings=()) if is_answer else options,
             own_key,
             prefill[: limit - 1],
             limit,

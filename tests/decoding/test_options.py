@@ -208,3 +208,11 @@ def test_an_error_in_the_callers_own_processor_stays_its_own():
 
     with pytest.raises(ValueError, match="mine"):
         MASK.generate(shared(), ASK, "required", logits_processor=[broken])
+
+
+@pytest.mark.parametrize("option", ["stop", "stop_strings"])
+@pytest.mark.parametrize(("kind", "text"), [("string", '"Room 24 is free."'), ("integer", "1243")])
+def test_a_stop_string_leaves_an_answer_whole(option, kind, text):
+    choice = Choice.none(answer={"type": kind})
+    turn = MASK.generate(scripted(text, ask("Go.")), ask("Go."), choice, **{option: ["24"]})
+    assert (turn.text, turn.finish, turn.rejected) == (text, "stop", [])
