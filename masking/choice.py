@@ -181,7 +181,7 @@ def _make(
     if patterns and not allowed:
         raise MaskingError(
             f"Choice.{mode} was given an empty list, which allows no tool. "
-            "For a turn without calls, use Choice.none()."
+            "For a turn without calls, as after a search that finds nothing, use Choice.none()."
         )
     narrowed = _narrow_as_json(narrow)
     return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, narrowed)

@@ -216,7 +216,7 @@ class ToolMask:
         return rank(runner, request.prompt, request.constraint)
 
     def search(self, text: str, k: int = 8) -> list[str]:
-        """The names of the `k` tools whose words best match `text`, best first. No model runs."""
+        """The names of up to `k` tools that share a word with `text`, best first. No model runs."""
         return self._index.search(text, k)
 
     def check(self) -> list[Gap]:

@@ -74,8 +74,9 @@ def test_call_prints_json_and_takes_files_under_prefixes(masking):
 
 def test_call_guards_against_a_substitution(masking):
     args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "--json", "Hi")
-    turn = json.loads(masking("call", "--max-masked-mass", "0.5", *args)[1])
-    assert (turn["calls"], turn["rejected"][0]["reason"]) == ([], "substitution")
+    code, out, _ = masking("call", "--max-masked-mass", "0.5", *args)
+    turn = json.loads(out)
+    assert (code, turn["calls"], turn["rejected"][0]["reason"]) == (4, [], "substitution")
     assert len(json.loads(masking("call", "--max-masked-mass", "1", *args)[1])["calls"]) == 1
 
 
@@ -97,8 +98,16 @@ def test_a_warning_is_one_line(masking, tmp_path):
 
 
 def test_call_says_when_it_was_cut_off(masking):
-    _, out, _ = masking("call", "--tools", "tools.json", "--max-new-tokens", "3", "Hi")
-    assert "cut_off" in out and out.endswith("finish   length\n")
+    args = ("--tools", "tools.json", "--max-new-tokens", "3", "Hi")
+    code, out, _ = masking("call", *args)
+    assert code == 3 and "cut_off" in out and out.endswith("finish   length\n")
+    assert masking("call", "--mode", "none", *args)[0] == 3
+
+
+def test_under_auto_a_search_that_finds_nothing_leaves_a_reply(masking):
+    args = ("--tools", "tools.json", "--top", "2", "--mode", "auto", "--max-new-tokens", "3", "Hi")
+    _, out, err = masking("call", *args)
+    assert "Focusing on no tool" in err and out.startswith("text ")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +126,7 @@ def test_call_says_when_it_was_cut_off(masking):
         (["--tools", "tools.json", "--model", "."], "tokenizer.json"),
         (["--tools", "tools.json", "--server", ""], "URL"),
         (["--tools", "tools.json", "--max-new-tokens", "0"], "1 or more"),
+        (["--tools", "tools.json", "--top", "2"], "No allowed tool shares a word"),
         (["--tools", "tools.json", "--top", "0"], "--top must be 1 or more"),
         (["--tools", "tools.json", "--top", "2", "--mode", "none"], "allows no tool"),
     ],

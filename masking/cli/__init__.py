@@ -22,13 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            import_module(f"masking.cli.{args.command}").run(args)
+            return import_module(f"masking.cli.{args.command}").run(args) or 0
     except MaskingError as error:
         print(f"masking: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -46,7 +45,11 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="show each mode on a real model")
     _add_model(demo, runs=True)
 
-    call = commands.add_parser("call", help="answer one request under a mask")
+    call = commands.add_parser(
+        "call",
+        help="answer one request under a mask",
+        epilog="The status is 3 if the turn was cut off, and else 4 if a call was rejected.",
+    )
     call.add_argument("request", help="the user's message")
     call.add_argument("--tools", action="append", required=True, **_FILES)
     call.add_argument(
@@ -63,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         "--top",
         type=int,
         metavar="K",
-        help="focus on the K allowed tools that best match the request",
+        help="focus on up to K allowed tools that best match the request",
     )
     call.add_argument("--max-calls", type=int, metavar="N", help="the most calls in the turn")
     call.add_argument("--think", type=int, default=0, metavar="N", help="a budget for thinking")

@@ -16,8 +16,10 @@ from masking.mask import parts_of
 from masking.prompt.messages import read_messages
 from masking.turn import Event, Turn
 
+CUT_OFF, REJECTED = 3, 4  # Exit statuses. 1 is for bad input, and 2 for a bad flag.
 
-def run(args: argparse.Namespace) -> None:
+
+def run(args: argparse.Namespace) -> int:
     choice = _choice(args)
     tools = read_tools(args.tools)
     mask = load_mask(args, tools, focus=args.focus or args.top is not None)
@@ -27,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         allowed = set(parts_of(mask).bind(choice).names)
         best = [name for name in mask.search(args.request, len(tools)) if name in allowed]
         choice = _among(best[: args.top], choice)
-        progress(printable(f"Focusing on {', '.join(choice.patterns)}"))
+        progress(printable(f"Focusing on {', '.join(choice.patterns) or 'no tool'}"))
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages = read_messages([*system, {"role": "user", "content": args.request}])
     parts_of(mask).bind(choice)  # It refuses a pattern that matches no tool.
@@ -40,9 +42,17 @@ def run(args: argparse.Namespace) -> None:
     progress(f"Reading a prompt of {len(request.prompt):,} tokens")
     turn = _watch(event for _, event in backend.engine(short_steps=True).run([request]))
     print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
+    return CUT_OFF if turn.finish == "length" else REJECTED if turn.rejected else 0
 
 
 def _among(names: list[str], choice: Choice) -> Choice:
+    if not names and choice.mode == "auto":
+        return Choice.none(think=choice.think)
+    if not names:
+        raise MaskingError(
+            "No allowed tool shares a word with the request. Reword it, drop --top, or allow a "
+            "reply with --mode auto."
+        )
     mode: Mode = "auto" if choice.mode == "auto" else "specified"
     return replace(choice, mode=mode, patterns=tuple(names), deny=())
 

@@ -31,12 +31,12 @@ class Index:
         self._bm25.index(documents, show_progress=False)
 
     def search(self, text: str, k: int) -> list[str]:
-        """The `k` best names, best first. Tools with equal scores keep the catalog's order."""
+        """Up to `k` names that match, best first. Equal scores keep the catalog's order."""
         if not isinstance(text, str):
             raise MaskingError(f"search takes a text, such as a user's request, not {text!r:.60}.")
         check_count("k", k, 1)
         scores = self._bm25.get_scores_from_ids(self._bm25.get_tokens_ids(_words(text)))
-        return [self._names[i] for i in np.argsort(-scores, kind="stable")[:k]]
+        return [self._names[i] for i in np.argsort(-scores, kind="stable")[:k] if scores[i]]
 
 
 def _texts(tool: Tool) -> Iterator[str]:

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from masking import MaskingError, ToolMask, load_tools
+from masking import MaskingError, ToolMask
 from tests import support
 from tests.support import TOOLS, tool
 
@@ -39,10 +39,11 @@ def test_a_tool_is_found_by_its_name_description_or_arguments(mask, text, best):
     assert mask.search(text, 1) == [best]
 
 
-def test_there_are_always_k_names_and_ties_keep_the_catalogs_order(mask):
-    names = [each.name for each in load_tools(CATALOG)]
-    assert mask.search("") == mask.search("the unheard") == names[:8]
-    assert mask.search("kill", 99) == ["shell_kill", *(n for n in names if n != "shell_kill")]
+def test_only_tools_that_match_are_found_and_ties_keep_the_catalogs_order(mask):
+    assert mask.search("") == mask.search("the unheard") == []
+    assert mask.search("kill", 99) == ["shell_kill"]
+    twins = ToolMask(support.tokenizer("bytes"), [tool("send_z"), tool("send_y")])
+    assert twins.search("send") == ["send_z", "send_y"]
     assert pickle.loads(pickle.dumps(mask)).search("kill", 1) == ["shell_kill"]
 
 

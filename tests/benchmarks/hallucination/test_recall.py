@@ -9,7 +9,7 @@ def entry(name, request):
 
 
 def test_recall_counts_the_answers_tool_among_the_first_k():
-    entries = [entry(f"tool_{number}", "Anything") for number in range(12)]
+    entries = [entry(f"tool_{number}", "Any tool") for number in range(12)]
     entries.append(entry("tool_11", "Number 11"))
     mask = ToolMask(tokenizer("bytes"), catalog(entries))
     assert [(r.count, r.total) for r in recall(mask, entries)] == [(2, 13), (6, 13), (11, 13)]
