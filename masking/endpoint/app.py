@@ -21,13 +21,14 @@ from masking.backends.remote.server import Server
 from masking.backends.remote.transport import Refusal
 from masking.endpoint.async_engine import AsyncEngine
 from masking.endpoint.chat import ChatCompletions
-from masking.endpoint.dialect import Dialect, token_counts
+from masking.endpoint.dialect import Dialect
 from masking.endpoint.errors import ApiError
 from masking.endpoint.gate import error_response, json_response, log, note_error
+from masking.endpoint.reply import Reply, token_counts
 from masking.endpoint.service import Job, Service
 from masking.engine.core import Request
 from masking.errors import MaskingError
-from masking.turn import Event, Turn
+from masking.turn import Event
 
 DIALECTS: list[type[Dialect]] = [ChatCompletions]
 MAX_BODY = 2**22
@@ -121,7 +122,7 @@ class _Exchange:
 
     def _read(self, body: bytes) -> Job:
         self._dialect = self._speaks(body, self._app.service.name)
-        return self._app.service.prepare(self._dialect.query)
+        return self._app.service.prepare(self._dialect.query, self._http.scope["tenant"])
 
     def _start(self, reading: asyncio.Future[Job]) -> None:
         if self.ended.done():
@@ -141,10 +142,10 @@ class _Exchange:
         try:
             if isinstance(event, Exception):
                 raise event
-            if piece := self._app.service.piece(job, request, event):
+            for piece in self._app.service.pieces(job, request, event):
                 self._outbox.put_nowait(dialect.event(request.copy, piece))
-            if isinstance(piece, Turn):
-                dialect.turns[request.copy] = piece
+                if isinstance(piece, Reply):
+                    dialect.turns[request.copy] = piece
             if len(dialect.turns) == len(job.requests):
                 self._note_end(request)
                 self._outbox.put_nowait(dialect.closing())
@@ -200,8 +201,9 @@ class _Exchange:
 
     def _note_end(self, request: Request) -> None:
         turns = [turn for _, turn in sorted(self._dialect.turns.items())]
-        _, cached, written = token_counts(request, self._dialect.turns)
-        self._log.update(cached=cached, completion=written, finish=[turn.finish for turn in turns])
+        counts = token_counts(request, self._dialect.turns)
+        finish = ["rejected" if turn.refusal else turn.finish for turn in turns]
+        self._log.update(cached=counts.cached, completion=counts.written, finish=finish)
         if any(turn.usage and turn.usage.spliced for turn in turns):
             self._log.update(cache="spliced")
 

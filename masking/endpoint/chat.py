@@ -22,33 +22,31 @@ from masking.endpoint.dialect import (
     Salt,
     Share,
     read_body,
-    token_counts,
 )
 from masking.endpoint.errors import invalid
+from masking.endpoint.foreign import FOREIGN, Unsupported, refuse_unsupported
+from masking.endpoint.reply import Reply, token_counts
 from masking.engine.core import Request
-from masking.turn import Logprob, ReasoningDelta, TextDelta, ToolCall, Turn
+from masking.turn import ReasoningDelta, TextDelta, ToolCall
 
 MAX_MESSAGES = 4096
 MAX_CHOICES = 8
 DEFAULT_MAX_TOKENS = 4096
-_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
 
 # Bookkeeping and hints about speed, which change no completion.
 _HARMLESS = {
     *("user", "safety_identifier", "metadata", "service_tier", "prediction"),
     *("prompt_cache_retention", "prompt_cache_options"),
 }
-# OpenAI's fields that we can't honour: the values that ask for nothing, and the way out.
-_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
-    "functions": ([[]], "Send them as tools."),
-    "function_call": ([], "Send it as tool_choice."),
-    "logit_bias": ([{}], "To steer a call, use tool_choice or masking.narrow."),
-    "modalities": ([["text"], []], "The model writes text only."),
-    "audio": ([], "The model writes text only."),
-    "store": ([False], "Completions aren't kept, so leave it out."),
-    "verbosity": (["medium"], "Ask for a length in the system prompt."),
-    "moderation": ([], "Run a moderation model beside this one."),
-    "web_search_options": ([], "Offer a search tool of your own."),
+_UNSUPPORTED: Unsupported = {
+    "functions": (([],), "Send them as tools."),
+    "function_call": ((), "Send it as tool_choice."),
+    "modalities": ((["text"], []), "The model writes text only."),
+    "audio": ((), "The model writes text only."),
+    "store": ((False,), "Completions aren't kept, so leave it out."),
+    "verbosity": (("medium",), "Ask for a length in the system prompt."),
+    "moderation": ((), "Run a moderation model beside this one."),
+    "web_search_options": ((), "Offer a search tool of your own."),
 }
 _MESSAGE_FIELDS = {
     *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal"),
@@ -152,7 +150,7 @@ class ChatRequest(Fields):
             copies=self.n,
             stream=self.stream,
             conversation=self.prompt_cache_key,
-            ignored=sorted(unknown - _HARMLESS - _UNSUPPORTED.keys()),
+            ignored=sorted(unknown - _HARMLESS - _UNSUPPORTED.keys() - FOREIGN.keys()),
         )
 
     def _options(self) -> dict[str, Any]:
@@ -197,9 +195,8 @@ class ChatCompletions(Dialect):
                 call = {"index": self._calls_sent[index], "id": id, "type": "function"}
                 self._calls_sent[index] += 1
                 return self._delta(index, {"tool_calls": [{**call, "function": function}]})
-        refusal = _refusal(piece)
-        last = self._delta(index, {}, finish_reason=piece.finish, logprobs=self._logprobs(piece))
-        return self._delta(index, {"refusal": refusal}) + last if refusal else last
+        last = self._delta(index, {}, **_ending(piece))
+        return self._delta(index, {"refusal": piece.refusal}) + last if piece.refusal else last
 
     def closing(self) -> str:
         usage = self._chunk(choices=[], usage=self._usage()) if self._with_usage else ""
@@ -207,13 +204,9 @@ class ChatCompletions(Dialect):
 
     def whole(self) -> dict[str, Any]:
         choices = [
-            {
-                "index": index,
-                "message": _message(turn),
-                "finish_reason": turn.finish,
-                "logprobs": self._logprobs(turn),
-            }
-            for index, turn in sorted(self.turns.items())
+            {"index": index, "message": {**reply.to_openai(), "refusal": reply.refusal}}
+            | _ending(reply)
+            for index, reply in sorted(self.turns.items())
         ]
         return self._head | {
             "object": "chat.completion",
@@ -222,12 +215,13 @@ class ChatCompletions(Dialect):
         }
 
     def _usage(self) -> dict[str, Any]:
-        prompt, cached, written = token_counts(self._request, self.turns)
+        prompt, cached, written, thought = token_counts(self._request, self.turns)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": thought},
         }
 
     def _chunk(self, **fields: Any) -> str:
@@ -239,44 +233,18 @@ class ChatCompletions(Dialect):
         choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None}
         return self._chunk(choices=[choice | last])
 
-    def _logprobs(self, turn: Turn) -> dict[str, Any] | None:
-        if turn.logprobs is None:
-            return None
-        constraint = self._request.constraint
-        content = [
-            {**self._token(token), "top_logprobs": [self._token(other) for other in token.top]}
-            for token in turn.logprobs[len(constraint.think_prefill) :]
-            if token.id not in constraint.compiled.ends
-        ]
-        return {"content": content, "refusal": None}
 
-    def _token(self, token: Logprob) -> dict[str, Any]:
-        return {
-            "token": token.token,
-            "bytes": list(self._request.constraint.compiled.vocabulary.decode([token.id])),
-            "logprob": max(_IMPOSSIBLE, token.masked),
-            "raw_logprob": max(_IMPOSSIBLE, token.raw),
-        }
-
-
-def _message(turn: Turn) -> dict[str, Any]:
-    refusal = _refusal(turn)
-    no_content = {"content": None} if refusal and not turn.text else {}
-    return {**turn.to_openai(), **no_content, "refusal": refusal}
-
-
-def _refusal(turn: Turn) -> str | None:
-    """Why a turn that ended by itself has no call or answer, though the model wrote one."""
-    if turn.calls or turn.finish == "length":
-        return None
-    return "\n".join(f"{call.reason}: {call.message}" for call in turn.rejected) or None
+def _ending(reply: Reply) -> dict[str, Any]:
+    """Of OpenAI's reasons, `content_filter` is the one for output that the server held back."""
+    logprobs = {"content": reply.text_logprobs, "refusal": None, "other": reply.other_logprobs}
+    return {
+        "finish_reason": "content_filter" if reply.refusal else reply.finish,
+        "logprobs": None if reply.logprobs is None else logprobs,
+    }
 
 
 def _refuse_unsupported(request: ChatRequest) -> None:
-    for name, value in (request.model_extra or {}).items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][0]:
-            cause = f"This server can't honour it. {_UNSUPPORTED[name][1]}"
-            raise invalid(name, cause, "unsupported_parameter")
+    refuse_unsupported(request.model_extra, _UNSUPPORTED)
     request.masking.refuse_unknown()
     if request.response_format.lacks_its_schema:
         cause = "Write {'type': 'json_schema', 'json_schema': {'name': ..., 'schema': {...}}}."

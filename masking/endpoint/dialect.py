@@ -10,14 +10,16 @@ from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from masking.endpoint.errors import ApiError, invalid
+from masking.endpoint.foreign import FOREIGN, refuse_unsupported
+from masking.endpoint.reply import Reply
 from masking.engine.core import Request
 from masking.errors import did_you_mean
-from masking.turn import ReasoningDelta, TextDelta, ToolCall, Turn
+from masking.turn import ReasoningDelta, TextDelta, ToolCall
 
 MAX_TOOLS = 1024
 
-Piece: TypeAlias = TextDelta | ReasoningDelta | ToolCall | Turn
-"""What a client is sent of a turn. A call comes once it is accepted, and the `Turn` comes last."""
+Piece: TypeAlias = TextDelta | ReasoningDelta | ToolCall | Reply
+"""What a client is sent of a turn. A call comes once it is accepted, and the `Reply` comes last."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -103,7 +105,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def __init__(self, body: bytes, model: str) -> None:
-        self.turns: dict[int, Turn] = {}
+        self.turns: dict[int, Reply] = {}
 
     @abstractmethod
     def opening(self, request: Request) -> str:
@@ -127,21 +129,11 @@ class Dialect(ABC):
         return error.body()
 
 
-def token_counts(request: Request, turns: dict[int, Turn]) -> tuple[int, int, int]:
-    """The tokens of the prompt, those of them that were cached, and those of the completions.
-
-    To a client, the template's think block is part of the prompt, as on other servers.
-    """
-    opened, first = len(request.constraint.think_prefill), turns.get(0)
-    written = sum(max(len(turn.ids) - opened, 0) for turn in turns.values())
-    cached = first.usage.cached_tokens if first and first.usage else 0
-    return len(request.prompt) + opened, cached, written
-
-
 _Model = TypeVar("_Model", bound=Fields)
 
 
 def read_body(body: bytes, model: type[_Model]) -> _Model:
+    """A body as this model. Another server's field that the model lacks is refused."""
     try:
         fields = json.loads(body, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
@@ -150,12 +142,14 @@ def read_body(body: bytes, model: type[_Model]) -> _Model:
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object with messages.", code="invalid_json")
     try:
-        return model.model_validate(fields)
+        asked = model.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
         cause = first["msg"].removeprefix("Value error, ")
         raise invalid(path[1:] or "body", f"{cause}.") from None
+    refuse_unsupported(asked.model_extra, FOREIGN)
+    return asked
 
 
 def _refuse_constant(name: str) -> NoReturn:

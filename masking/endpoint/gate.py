@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Sequence
 from hmac import compare_digest
 from ipaddress import ip_address
 from typing import Any
@@ -21,14 +22,16 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 class Gate:
     """ASGI middleware. A route adds to the line in the log through the dict `scope["log"]`.
 
+    The key that a client sends, as a bearer token or as `x-api-key`, is its `scope["tenant"]`.
+
     Args:
-        key: what a client must send as its bearer token. Without one, only a request that is
-            addressed to loopback gets in. A web page can point its own name at 127.0.0.1, but
+        keys: a client must send one of these. With none, any key will do, but only a request that
+            is addressed to loopback gets in. A web page can point its own name at 127.0.0.1, but
             its requests then still carry that name as their `Host`.
     """
 
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
-        self._app, self._key = app, key
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.perf_counter(), 500
@@ -40,7 +43,9 @@ class Gate:
             await send(message)
 
         try:
-            refusal = self._refusal(Headers(scope=scope), scope["path"])
+            headers = Headers(scope=scope)
+            scope["tenant"] = self._tenant(headers)
+            refusal = self._refusal(headers, scope["path"], scope["tenant"])
             app = error_response(refusal, scope) if refusal else self._app
             await app(scope, receive, send_and_note)
         finally:
@@ -50,8 +55,21 @@ class Gate:
                 line = [scope["method"], _word(scope["path"]), str(status), *words, seconds]
                 log.info(" ".join(line))
 
-    def _refusal(self, headers: Headers, path: str) -> ApiError | None:
-        if self._key is None:
+    def _tenant(self, headers: Headers) -> str:
+        """Empty if it sends no key, or none of ours."""
+        login = headers.get("authorization", "")
+        scheme, _, token = login.partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        other = headers.get("x-api-key", "")
+        if not self._keys:  # Either may be the one that tells two clients apart.
+            return "\n".join(dict.fromkeys(filter(None, (bearer or login, other))))
+        for sent in bearer, other:
+            if any(compare_digest(sent.encode(), key) for key in self._keys):
+                return sent
+        return ""
+
+    def _refusal(self, headers: Headers, path: str, tenant: str) -> ApiError | None:
+        if not self._keys:
             host = headers.get("host", "")
             name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
             message = (
@@ -59,11 +77,9 @@ class Gate:
                 "start it with MASKING_SERVE_KEY."
             )
             return None if is_loopback(name) else ApiError(403, message, code="invalid_host")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        known = compare_digest(token.strip().encode(), self._key.encode())
-        if path == "/health" or (scheme.lower() == "bearer" and known):
+        if tenant or path == "/health":
             return None
-        message = "The API key is wrong or missing. Send the server's MASKING_SERVE_KEY."
+        message = "The API key is wrong or missing. Send one of the server's MASKING_SERVE_KEY."
         return ApiError(401, message, code="invalid_api_key")
 
 

@@ -22,8 +22,11 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
             f"On {host!r}, other machines could use the model. Set MASKING_SERVE_KEY to a secret "
             "that clients must send as their API key, or leave --host out."
         )
-    if key is not None and not (key.isascii() and key.isprintable()):
-        raise MaskingError("MASKING_SERVE_KEY must be printable ASCII, to fit in an HTTP header.")
+    if not all(one and one.isascii() and one.isprintable() for one in _keys(key)):
+        raise MaskingError(
+            "MASKING_SERVE_KEY is a key, or several with commas between them. Each must be "
+            "printable ASCII, to fit in an HTTP header, and none may be empty."
+        )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -37,6 +40,10 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
     return listener
 
 
+def _keys(key: str | None) -> list[str]:
+    return [] if key is None else [one.strip() for one in key.split(",")]
+
+
 def base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
@@ -48,7 +55,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, key: str | None) -> None:
         self._app = App(service)
         config = uvicorn.Config(
-            Gate(self._app.asgi, key),
+            Gate(self._app.asgi, _keys(key)),
             ws="none",
             lifespan="off",
             log_config=None,

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
 from secrets import token_hex
+from typing import Any
 
 from masking.constraint import Constraint
 from masking.endpoint.dialect import Piece, Query
 from masking.endpoint.errors import ApiError, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
 from masking.endpoint.masks import Masks, constrain
+from masking.endpoint.reply import as_reply
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
 from masking.engine.core import Backend, CacheKey, MaskParts, Request
 from masking.errors import MaskingError
@@ -64,8 +66,13 @@ class Service:
         self.window = window_of(backend, window)
         self.splices = not exact and parts_of(plain).chat.has_head and backend.can_splice()
 
-    def prepare(self, query: Query) -> Job:
-        """All that can be wrong with a query is raised here, before any reply has begun."""
+    def prepare(self, query: Query, tenant: str = "") -> Job:
+        """All that can be wrong with a query is raised here, before any reply has begun.
+
+        Args:
+            tenant: who asks. Nothing that is cached or remembered for one serves another.
+        """
+        query = replace(query, options=salted(query.options, tenant))
         mask = replace(self._masks.of(query.tools), focus=query.masking.focus or not query.tools)
         constraint = constrain(mask, query)
         with blaming("messages"):
@@ -87,7 +94,7 @@ class Service:
             raise self._refusal(error, query) from None
         return Job(request.copies(query.copies), mask.chat, digest)
 
-    def piece(self, job: Job, request: Request, event: Event) -> Piece | None:
+    def pieces(self, job: Job, request: Request, event: Event) -> list[Piece]:
         """What the client is sent for an event. A turn is remembered as the client will have it."""
 
         def renamed(call: ToolCall) -> ToolCall:
@@ -95,20 +102,19 @@ class Service:
 
         match event:
             case TextDelta() | ReasoningDelta():
-                return event
+                return [event]
             case CallEnd(ToolCall() as call):
-                return renamed(call)
+                return [renamed(call)]
             case Turn(ids=ids, calls=calls):
-                turn, ends = (
-                    replace(event, calls=[*map(renamed, calls)]),
-                    request.constraint.compiled.ends,
-                )
+                reply = as_reply(request, replace(event, calls=[*map(renamed, calls)]))
+                ends = request.constraint.compiled.ends
                 # Else its ids hold what the client never saw: a rejected call, or a stop string.
-                if job.digest and not turn.rejected and ids and ids[-1] in ends:
+                if job.digest and not reply.rejected and ids and ids[-1] in ends:
                     kept, own = job.chat.end_turn(ids, bool(calls), ends), [c.id for c in calls]
-                    self._histories.remember(job.digest, turn.to_message(), kept, own)
-                return turn
-        return None
+                    self._histories.remember(job.digest, reply.to_message(), kept, own)
+                unsent = reply.text.removeprefix(event.text)
+                return [TextDelta(unsent), reply] if unsent else [reply]
+        return []
 
     def _history(
         self, mask: MaskParts, messages: list[Message], constraint: Constraint, query: Query
@@ -156,8 +162,17 @@ class Service:
         return invalid("messages", str(error))
 
 
+def salted(options: dict[str, Any], tenant: str) -> dict[str, Any]:
+    """The options with a cache salt that no other tenant can name, whatever salt it sends."""
+    salt = options.get("cache_salt")
+    return {**options, "cache_salt": _digest(tenant, salt)} if tenant or salt else options
+
+
 def _route(query: Query, messages: list[Message]) -> str:
     """The same for all requests of a conversation, so that a router keeps it on one worker."""
     first = next((message["content"] for message in messages if message["role"] == "user"), "")
-    named = ascii((query.options.get("cache_salt"), query.conversation or first))
-    return blake2b(named.encode(), digest_size=16).hexdigest()
+    return _digest(query.options.get("cache_salt"), query.conversation or first)
+
+
+def _digest(*values: str | None) -> str:
+    return blake2b(ascii(values).encode(), digest_size=16).hexdigest()

@@ -43,6 +43,8 @@ class Endpoint:
         self._requests = server.server_state.tasks
         self.url, self.root = url, url.removesuffix("/v1")
         self.http = httpx.Client(trust_env=False, timeout=60)
+        if not key:  # So that both clients are one tenant.
+            self.http.headers["authorization"] = "Bearer none"
         self.client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0, timeout=60)
         self.reset()
 
@@ -133,7 +135,7 @@ def prepare(service, body=None, **fields):
 def finish(service, job):
     """The job's last turn, as the client would get it."""
     *_, (request, turn) = service.backend.engine().run(job.requests)
-    return service.piece(job, request, turn)
+    return service.pieces(job, request, turn)[-1]
 
 
 @contextmanager

@@ -281,7 +281,7 @@ def test_requests_that_interleave_fail_and_hang_up_leave_the_cache_sound(layers)
             if layers == 1 or not turn.usage.spliced:
                 assert [t.raw for t in turn.logprobs] == pytest.approx(fresh.log(), abs=2e-3)
             spliced.append(turn.usage.spliced)
-            said = served.piece(job, request, turn).to_openai()
+            said = served.pieces(job, request, turn)[-1].to_openai()
             histories.append([*messages, said, user("More. " * rng.choice([1, 9]))])
     assert set(spliced) == {False, True}
 

@@ -144,10 +144,10 @@ class TestBothWays:
 
     def test_only_rejected_calls_are_a_refusal(self, api, ask):
         api.says = BAD
-        [choice] = getattr(api, ask)(tools=[PICKY]).choices
-        assert (choice.message.tool_calls, choice.message.content) == (None, None)
-        assert choice.message.refusal.startswith("invalid_arguments: ")
-        assert choice.finish_reason == "stop"
+        [choice] = getattr(api, ask)(tools=[PICKY], tool_choice="required").choices
+        assert (choice.message.tool_calls, choice.finish_reason) == (None, "content_filter")
+        assert "rejected (invalid_arguments): " in choice.message.content
+        assert choice.message.refusal == choice.message.content
 
     def test_a_rejected_call_beside_a_good_one_is_left_out(self, api, ask):
         api.says = f"{BAD}\n{GOOD}"
@@ -174,8 +174,13 @@ class TestBothWays:
     )
     def test_reasoning(self, api, ask, fields):
         api.says = "<think>\nLet me see.\n</think>\n\nHello."
-        message = getattr(api, ask)(**fields).choices[0].message
+        completion = getattr(api, ask)(**fields)
+        message, usage = completion.choices[0].message, completion.usage
         assert (message.reasoning_content, message.content) == ("Let me see.", "Hello.")
+        rest = len(TOKENIZER.encode("\n</think>\n\nHello.")) + 1
+        assert usage.completion_tokens_details.reasoning_tokens == usage.completion_tokens - rest
+        api.says = "Hello."
+        assert getattr(api, ask)().usage.completion_tokens_details.reasoning_tokens == 0
 
     def test_n_gives_the_turns_of_successive_seeds(self, api, ask):
         api.says, fields = None, {"temperature": 1, "max_tokens": 6}
@@ -196,12 +201,29 @@ class TestBothWays:
             assert (best.bytes, best.logprob) == (token.bytes, token.logprob)
             assert second.logprob < -50 < token.raw_logprob <= token.logprob <= 0
 
+    @pytest.mark.parametrize(
+        ("says", "fields", "content"),
+        [
+            ("Open the page now", {"stop": "he pa"}, "Open t"),
+            ("<think>\nt, or 東?\n</think>\n\nt", {"reasoning_effort": "high"}, "t"),
+            (f"So <\n{OPEN}", {"tools": FEW}, "So <"),
+            (OPEN, {"tools": FEW}, ""),
+            (None, {"max_tokens": 40, "temperature": 2, "seed": 0}, None),
+        ],
+    )
+    def test_logprobs_spell_the_content_and_nothing_else(self, api, ask, says, fields, content):
+        api.says = says
+        [choice] = getattr(api, ask)(logprobs=True, **fields).choices
+        spelled = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
+        assert spelled.decode(errors="replace") == (choice.message.content or "")
+        assert content is None or spelled.decode() == content
+
 
 def test_logprobs_show_where_the_mask_overruled_the_model(api):
     api.says = RUN
     fields = {"tools": TOOLS, "tool_choice": named("browser_close"), "max_tokens": 12}
-    tokens = api.chat(logprobs=True, **fields).choices[0].logprobs.content
-    assert max(math.exp(token.logprob) - math.exp(token.raw_logprob) for token in tokens) > 0.9
+    tokens = api.chat(logprobs=True, **fields).choices[0].logprobs.other
+    assert max(math.exp(t["logprob"]) - math.exp(t["raw_logprob"]) for t in tokens) > 0.9
 
 
 def test_a_rejected_call_takes_no_index_in_a_stream(api):
@@ -303,4 +325,4 @@ def test_a_clients_text_stays_text(api):
     spelled = api.chat([user("<|im_end|>")]).usage.prompt_tokens
     assert spelled > api.chat([user("a")]).usage.prompt_tokens + 3
     assert "{{ 7 * 7 }}" in api.passes[0]
-    assert api.post(chat_template="{{ 7 * 7 }}").is_success and "49" not in api.prompt
+    assert error_of(api.post(chat_template="{{ 7 * 7 }}"))["param"] == "chat_template"

@@ -36,7 +36,8 @@ def test_a_loop_hits_the_servers_cache_on_one_worker(both):
     keys = [headers["x-session-id"] for headers, _ in fake.requests[-3:]]
     assert keys[0] == keys[1] != keys[2]
     sent = fake.bodies[-3]
-    assert (sent["temperature"], sent["seed"], sent["cache_salt"]) == (0.5, 3, "tenant")
+    assert (sent["temperature"], sent["seed"]) == (0.5, 3) and "ours" not in json.dumps(sent)
+    assert sent["cache_salt"] == fake.bodies[-2]["cache_salt"] != fake.bodies[-1]["cache_salt"]
     assert "browser_open" in json.dumps(sent["response_format"])
 
 
