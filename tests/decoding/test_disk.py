@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from masking import Conversation, LlamaCpp, Local, MaskingError
+from masking.engine import disk
 from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, shared, words
 from tests.decoding.talk import (
     CALLS,
@@ -128,6 +129,41 @@ def test_the_least_recently_used_file_goes_first_and_others_files_stay(tmp_path)
         hits.append(cached(model, seed) > 0)
     assert hits == [False, True, False, True, False]
     assert len(list(tmp_path.iterdir())) == 4 and not (tmp_path / "dead.prefix.partial").exists()
+
+
+def test_what_a_killed_writer_left_is_private_counted_and_then_cleared(tmp_path, monkeypatch):
+    def killed(tensors, file, metadata):
+        """As safetensors does it, under a name of its own."""
+        (file.parent / ".tmp1234").write_bytes(b"x" * size)
+        left.append(shutil.copytree(file.parent, tmp_path / f"left{len(left)}"))
+        left.append(file.parent)
+        raise OSError("Killed")
+
+    folder, left = tmp_path / "cache", []
+    cached(local("full", cache_dir=folder), 1)
+    size = next(folder.iterdir()).stat().st_size
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Killed"):
+        patch.setattr(disk, "save_file", killed)
+        cached(local("full", cache_dir=folder), 2)
+    remains = left[0].rename(left[1])
+    assert remains.stat().st_mode & 0o077 == 0
+    cached(local("full", cache_dir=folder, cache_dir_bytes=2.5 * size), 2)
+    assert sum(file.stat().st_size for file in folder.rglob("*")) < 2.5 * size and remains.exists()
+    for path in (remains, *remains.iterdir()):
+        os.utime(path, (0, 0))
+    local("full", cache_dir=folder)
+    assert not remains.exists()
+
+
+def test_a_request_opens_only_the_files_that_are_new_or_that_it_uses(tmp_path, monkeypatch):
+    ours, theirs = (local("full", cache_dir=tmp_path, cache_bytes=0) for _ in range(2))
+    for seed in range(1, 5):
+        cached(ours, seed)
+    cached(theirs, 5)
+    opened, safe_open = [], disk.safe_open
+    monkeypatch.setattr(disk, "safe_open", lambda *args: opened.append(args[0]) or safe_open(*args))
+    assert cached(ours, 5) == cached(ours, 2) == WHOLE
+    assert len(set(opened)) == 2
 
 
 def test_a_growing_conversation_is_written_only_now_and_then(tmp_path):
