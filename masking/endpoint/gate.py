@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Sequence
 from hmac import compare_digest
-from ipaddress import ip_address
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from masking.backends.remote.transport import is_loopback
 from masking.endpoint.errors import ApiError
 
 log = logging.getLogger("masking.serve")
@@ -81,14 +81,6 @@ class Gate:
             return None
         message = "The API key is wrong or missing. Send one of the server's MASKING_SERVE_KEY."
         return ApiError(401, message, code="invalid_api_key")
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a name or an address means this machine. No name is looked up."""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def json_response(body: Any, status: int = 200) -> Response:

@@ -7,8 +7,9 @@ import socket
 
 import uvicorn
 
+from masking.backends.remote.transport import is_loopback
 from masking.endpoint.app import App
-from masking.endpoint.gate import Gate, is_loopback
+from masking.endpoint.gate import Gate
 from masking.endpoint.service import Service
 from masking.errors import MaskingError
 

@@ -234,5 +234,7 @@ def test_tool_choice_has_its_globs_resolved(mask, choice, expected):
 
 
 def test_tool_choice_warns_of_what_it_leaves_out(mask):
+    with pytest.warns(UserWarning, match="can't carry think or answer.*response_format"):
+        assert mask.tool_choice(Choice.none(think=1, answer={})) == "none"
     with pytest.warns(UserWarning, match="can't carry narrow"):
         assert mask.tool_choice(Choice.auto(narrow={"shell_kill": {"pid": {"const": 1}}})) == "auto"

@@ -5,6 +5,7 @@ import json
 import logging
 import pickle
 import re
+import socket
 import subprocess
 import sys
 import traceback
@@ -197,7 +198,47 @@ def test_a_wrong_key_that_the_server_repeats_is_not_shown(serve, mask):
         mask.generate(server, ASK, "auto")
 
 
-def test_a_password_in_the_url_is_used_and_not_shown(serve, mask, caplog):
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    """A fake that the environment names as the proxy for everything."""
+    fake, _ = serve()
+    for name in ("http", "https", "all", "no"):
+        monkeypatch.delenv(f"{name.upper()}_PROXY", raising=False)
+        monkeypatch.setenv(f"{name}_proxy", "" if name == "no" else fake.url)
+    return fake
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+def test_a_server_on_this_machine_is_asked_without_the_proxy(proxy, serve, mask, key):
+    fake, server = serve(client={"api_key": key})
+    assert mask.generate(server, ASK, "none").text == "Hello."
+    assert fake.requests and not proxy.requests
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "proxied"),
+    [
+        ("http://gpu.invalid", KEY, False),
+        ("http://me:secret@gpu.invalid", None, False),
+        ("https://localhost", KEY, False),
+        ("https://gpu.invalid", KEY, True),
+        ("http://gpu.invalid", None, True),
+    ],
+)
+def test_a_proxy_is_used_only_where_it_cant_read_a_key(proxy, mask, monkeypatch, url, key, proxied):
+    def create_connection(address, *_, **__):
+        tried.append(address)
+        raise OSError("Not in a test")
+
+    tried = []
+    monkeypatch.setattr(socket, "create_connection", create_connection)
+    with Server(url, MODEL, api_key=key, retries=0) as server, pytest.raises(MaskingError):
+        mask.generate(server, ASK, "none")
+    assert [f"{host}:{port}" in proxy.url for host, port in tried] == [proxied]
+
+
+def test_a_password_in_the_url_is_used_and_not_shown(serve, mask, caplog, monkeypatch):
+    monkeypatch.setenv("MASKING_API_KEY", "another server's")
     caplog.set_level(logging.DEBUG)
     fake, _ = serve(key="Basic " + b64encode(f"me:{KEY}".encode()).decode())
     with Server(fake.url.replace("//", f"//me:{KEY}@"), MODEL) as server:
@@ -212,6 +253,7 @@ def test_a_password_in_the_url_is_used_and_not_shown(serve, mask, caplog):
         (f"http://localhost/v1?key={KEY}", {}, "no query"),
         (f"http://localhost:{KEY}", {}, "URL must look like"),
         ("http://localhost", {"api_key": f"{KEY}\n{KEY}"}, "no HTTP header can hold"),
+        ("http://me:secret@localhost", {"api_key": KEY}, "only one of them"),
         ("http://localhost", {"api_key": KEY.encode()}, "must be a string, not bytes"),
         ("http://localhost", {"extra_body": {"temperature": 1}}, "can't set 'temperature'"),
         ("http://localhost", {"extra_body": {"a": {1}}}, "dict of JSON values"),

@@ -3,18 +3,24 @@
 import warnings
 from typing import Any
 
+from masking.choice import Choice
 from masking.constraint import Constraint
+
+_INSTEAD = {
+    "narrow": "Check the arguments of the calls that come back.",
+    "max_calls": "Count the calls, or for max_calls=1 send parallel_tool_calls=False.",
+    "think": "Ask for thinking with the API's own field, such as reasoning_effort.",
+    "answer": "Send the answer's schema as response_format.",
+}
 
 
 def tool_choice(constraint: Constraint) -> str | dict[str, Any]:
     """The plainest `tool_choice` of OpenAI's Chat API that allows the same tools."""
     choice, names = constraint.choice, constraint.names
-    if choice.narrow or choice.max_calls:
-        warnings.warn(
-            "A tool_choice can't carry narrow or max_calls, so check the calls that come back. "
-            "For max_calls=1, also send parallel_tool_calls=False.",
-            stacklevel=3,
-        )
+    plain = Choice.auto()
+    if lost := [name for name in _INSTEAD if getattr(choice, name) != getattr(plain, name)]:
+        advice = " ".join(_INSTEAD[name] for name in lost)
+        warnings.warn(f"A tool_choice can't carry {' or '.join(lost)}. {advice}", stacklevel=3)
     if choice.mode == "none":
         return "none"
     mode = "auto" if choice.mode == "auto" else "required"

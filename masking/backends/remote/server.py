@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +25,7 @@ class Server(Backend):
     Args:
         base_url: such as "http://localhost:8000", with or without "/v1".
         model: the name that the server knows the model by.
-        api_key: by default, the environment's MASKING_API_KEY.
+        api_key: by default, the environment's MASKING_API_KEY, unless the URL has a login.
         cache_salt: only requests with the same salt share the server's prefix cache.
         timeout: the longest silence to put up with, in seconds.
         retries: how often to try again after a timeout, a 429, a 5xx or a dropped stream.
@@ -53,9 +52,8 @@ class Server(Backend):
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise MaskingError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         check_count("retries", retries, 0)
-        key = os.environ.get("MASKING_API_KEY") if api_key is None else api_key
         defaults = check_extra_body(extra_body) | check_salt(cache_salt)
-        self._client = Client(Transport(base_url, key, timeout, retries), model, defaults)
+        self._client = Client(Transport(base_url, api_key, timeout, retries), model, defaults)
 
     def check(self, options: Options) -> None:
         check_options(options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import json
+import os
 import random
 import re
 import socket
@@ -11,6 +12,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from ipaddress import ip_address
 from itertools import count
 from time import sleep
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -66,7 +68,14 @@ class Transport:
         self.url, login = _split(base_url)
         if not isinstance(api_key, str | None):
             raise MaskingError(f"api_key must be a string, not {type(api_key).__name__}.")
-        key = (api_key or "").strip()
+        # The environment's key is meant for a server that has no login of its own.
+        fallback = "" if login else os.environ.get("MASKING_API_KEY", "")
+        key = (fallback if api_key is None else api_key).strip()
+        if key and login:
+            raise MaskingError(
+                "The URL has a login and api_key is given too, but a request can carry only one of "
+                "them. Drop the other."
+            )
         if not (key.isascii() and key.isprintable()):
             raise MaskingError(
                 "The API key has a character that no HTTP header can hold. Check it."
@@ -76,13 +85,19 @@ class Transport:
             secrets += [login[1] or login[0], b64encode(":".join(login).encode()).decode()]
         self._secrets = [_however_escaped(secret) for secret in secrets if secret]
         self._timeout, self._retries = timeout, retries
+        # The server batches requests and has its own queue. One here would only add waiting.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=64)
+        # The environment's proxy would read all of a plain request, and can't reach this machine.
+        url = urlsplit(self.url)
+        is_here = is_loopback(url.hostname or "") or url.hostname in ("0.0.0.0", "::")
+        direct = is_here or (url.scheme == "http" and bool(key or login))
         self._client = httpx.Client(
-            auth=None if key else login,
+            transport=httpx.HTTPTransport(limits=limits) if direct else None,
+            auth=login,
             headers={"content-type": "application/json"}
             | ({"authorization": f"Bearer {key}"} if key else {}),
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
-            # The server batches requests and has its own queue. One here would only add waiting.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            limits=limits,
         )
 
     def close(self) -> None:
@@ -190,6 +205,14 @@ class Transport:
         refusal = Refusal(f"The server at {self.url} refused the request with {cause}. {hint}")
         refusal.status = status
         return MaskingError(*refusal.args) if status == 401 else refusal
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address means this machine. No name is looked up."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _however_escaped(secret: str) -> re.Pattern[str]:
