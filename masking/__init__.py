@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from masking.backends.remote.server import Server
     from masking.backends.transformers.backend import Local
     from masking.mask import ToolMask
+    from masking.tools.deferred import defer, tool_search
     from masking.tools.files import load_tools
 
 __version__ = "0.2.0"
@@ -48,7 +49,9 @@ __all__ = [
     "ToolMask",
     "Turn",
     "Workspace",
+    "defer",
     "load_tools",
+    "tool_search",
 ]
 
 _HOMES = {
@@ -59,7 +62,9 @@ _HOMES = {
     "Server": "backends.remote.server",
     "ToolMask": "mask",
     "Workspace": "agent.workspace",
+    "defer": "tools.deferred",
     "load_tools": "tools.files",
+    "tool_search": "tools.deferred",
 }
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that any name exists.

@@ -6,7 +6,7 @@ What needs torch is imported where it is used, so that a client of a `Server` ca
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,8 +14,8 @@ import numpy as np
 
 from masking.backends.models import Model, as_backend, load_tokenizer, runner_of
 from masking.backends.remote.hosted import tool_choice
-from masking.choice import Choice, ChoiceLike
-from masking.constraint import CompiledCatalog, Ids, parse_turn
+from masking.choice import Choice, ChoiceLike, as_choice
+from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
 from masking.engine.builder import build_requests, lay_out
 from masking.engine.core import MaskParts, Progress
 from masking.errors import MaskingError
@@ -24,6 +24,7 @@ from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
 from masking.tokenizer.vocabulary import Vocabulary, end_ids
 from masking.tools.catalog import Catalog, Gap
+from masking.tools.deferred import available, loading_text
 from masking.tools.definitions import as_tools
 from masking.turn import Event, Turn
 
@@ -121,17 +122,15 @@ class ToolMask:
 
     def prefill(self, choice: ChoiceLike) -> str:
         """The prefill as text, for a server that offers nothing else."""
-        return self._parts.vocabulary.decode(self._parts.bind(choice).prefill).decode(
-            errors="ignore"
-        )
+        return self._parts.vocabulary.decode(self._bind(choice).prefill).decode(errors="ignore")
 
     def processor(self, choice: OneOrMoreChoices) -> LogitsProcessor:
         """A logits processor for `generate`. A list gives one choice per prompt."""
         from masking.backends.transformers.processor import MaskProcessor
 
         if isinstance(choice, Sequence) and not isinstance(choice, str):
-            return MaskProcessor([self._parts.bind(one) for one in choice], per_prompt=True)
-        return MaskProcessor([self._parts.bind(choice)])
+            return MaskProcessor([self._bind(one) for one in choice], per_prompt=True)
+        return MaskProcessor([self._bind(choice)])
 
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
@@ -219,18 +218,31 @@ class ToolMask:
         """The names of up to `k` tools that share a word with `text`, best first. No model runs."""
         return self._index.search(text, k)
 
+    def load(self, names: str | Iterable[str]) -> str:
+        """The definitions of these tools. A result or a message that holds them loads them."""
+        catalog, patterns = self._parts.catalog, [names] if isinstance(names, str) else [*names]
+        chosen = self._parts.bind(Choice.auto(patterns)).names if patterns else []
+        return loading_text(catalog.tools[catalog.index[name]] for name in chosen)
+
+    def available(self, messages: Messages, choice: ChoiceLike) -> Choice:
+        """The choice, less the deferred tools that these messages haven't loaded.
+
+        Only the methods that see no messages, such as `processor`, need to be given this.
+        """
+        return self._parts.bind_after(_one_history(messages), choice).choice
+
     def check(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
         return self._parts.compiled.gaps()
 
     def structural_tag(self, choice: ChoiceLike) -> dict[str, Any]:
         """The constraint on the whole turn as an xgrammar structural tag, for vLLM and SGLang."""
-        constraint = self._parts.bind(choice)
+        constraint = self._bind(choice)
         return constraint.compiled.tags.of(constraint.choice, constraint.names)
 
     def tool_choice(self, choice: ChoiceLike) -> str | dict[str, Any]:
         """The choice as OpenAI's `tool_choice`, with its globs resolved."""
-        return tool_choice(self._parts.bind(choice))
+        return tool_choice(self._bind(choice))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._options), (
@@ -240,6 +252,11 @@ class ToolMask:
 
     def __repr__(self) -> str:
         return f"<ToolMask of {len(self._parts.catalog.tools)} tools>"
+
+    def _bind(self, given: ChoiceLike) -> Constraint:
+        """With no messages to go by, a deferred tool is allowed only if the choice names it."""
+        choice = as_choice(given)
+        return self._parts.bind(available(self._parts.catalog, choice, choice.patterns))
 
     @property
     def _pad(self) -> int:

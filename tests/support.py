@@ -164,3 +164,27 @@ def lines_run(function, *arguments):
     finally:
         sys.settrace(tracer)
     return lines
+
+
+def custom(name, definition, syntax="lark"):
+    """A custom tool, as the Responses API defines one."""
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return {"type": "custom", "name": name, "description": f"Runs {name}.", "format": grammar}
+
+
+PATCH_TOOL = custom(
+    "apply_patch",
+    """start: "*** Begin Patch" LF file+ "*** End Patch" LF?
+file: "*** Add File: " path ("+" line)+ | "*** Update File: " path (/[-+ ]|@@/ line)+
+path: /.+/ LF
+line: /.*/ LF
+%import common.LF
+""",
+)
+PATCH = """*** Begin Patch
+*** Update File: a.py
+@@ def f():
+-\tprint("café")
++\tprint('a\\n', {"b": [1]}):
+*** End Patch
+"""

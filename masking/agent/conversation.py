@@ -316,7 +316,7 @@ class Conversation:
     def _bind(self, choice: ChoiceLike | None) -> Constraint:
         # The policy chooses first, since its function may change the mask with `use`.
         choice = self._context.policy.choose(self.state, self) if choice is None else choice
-        return self._context.mask.bind(choice)
+        return self._context.mask.bind_after(self._context.transcript, choice)
 
     def _events(
         self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]

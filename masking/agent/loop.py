@@ -17,6 +17,7 @@ from masking.agent.context import Context
 from masking.agent.stats import Compaction
 from masking.engine.core import Progress
 from masking.errors import MaskingError, check_count
+from masking.tools.deferred import loading_text, search_deferred
 from masking.tools.toolbox import Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
 
@@ -193,7 +194,12 @@ class Run:
 
     def _new_toolbox(self) -> Toolbox:
         workspace, catalog = self._context.observations.workspace, self._context.mask.catalog
-        return Toolbox(self._tools, catalog.tools, workspace.tools if workspace else ())
+
+        def tool_search(query: str) -> str:
+            return loading_text(search_deferred(catalog, query))
+
+        defaults = [tool_search, *(workspace.tools if workspace else ())]
+        return Toolbox(self._tools, catalog.tools, defaults)
 
     def _reason_to_end(self, steps: int, rejections: int) -> Ending | None:
         if self._context.state in self._context.policy.final:

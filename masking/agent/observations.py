@@ -17,6 +17,7 @@ from masking.agent.workspace import TODO, Folder, Workspace, result_path
 from masking.errors import MaskingError
 from masking.prompt.results import find_url, render, well_formed
 from masking.prompt.transcript import Entry
+from masking.tools.deferred import loads_tools
 from masking.turn import RejectedCall, ToolCall
 
 # Sandboxed, because a saved conversation brings its templates along.
@@ -70,6 +71,8 @@ class Observations:
         workspace, file = self.workspace, None
         keep = partial(Folder(workspace.root).store, suffix=".bin") if workspace else None
         text, failed, stated = render(result, keep)
+        if loads_tools(text):
+            return Entry(_message(call, text))
         source = well_formed(str(source)) if source else find_url(call.arguments) or stated
         if workspace and len(text) > workspace.limit:
             file = Folder(workspace.root).store(text.encode())

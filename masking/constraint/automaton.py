@@ -19,6 +19,7 @@ from masking.constraint.calls import AllowedTools, call_parser
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import GrammarEngine
 from masking.constraint.engines.guidance import GuidanceEngine
+from masking.constraint.engines.text import with_input_grammar
 from masking.constraint.envelope import BeforeName, Envelope, EnvelopeNode, Prose
 from masking.constraint.header import Header
 from masking.constraint.parser import Parser
@@ -126,7 +127,7 @@ class CompiledCatalog:
         # Narrowed grammars are new at every step, and mustn't push the others out.
         self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
         self._repeats_name = segments.delimiters.named("") != segments.delimiters
-        self._by_schema: dict[str, int] = {}  # The first tool that was called with each.
+        self._by_schema: dict[object, int] = {}  # The first tool that was called with each.
 
     @cached_property
     def tags(self) -> Tags:
@@ -145,7 +146,8 @@ class CompiledCatalog:
         """A tool's graph. Equal schemas share one, unless the format repeats the tool's name."""
         graphs = self._graph if narrow == "{}" else self._narrowed_graph
         given = self.catalog.tools[tool]
-        alike = tool if self._repeats_name else self._by_schema.setdefault(given.document, tool)
+        schema = given.document, given.grammar
+        alike = tool if self._repeats_name else self._by_schema.setdefault(schema, tool)
         return graphs(alike, narrow)
 
     def _compile(self, tool: int, narrow: str) -> ArgumentGraph:
@@ -153,6 +155,8 @@ class CompiledCatalog:
         grammar = self.engine.compile(given, json.loads(narrow))
         delimiters = self.segments.delimiters.named(given.name)
         transcriber = Transcriber(self.format, delimiters, grammar.root, eager=True)
+        if given.grammar and not self.engine.names_only:
+            grammar = with_input_grammar(grammar, given.grammar, transcriber, self.vocabulary)
         return ArgumentGraph(grammar, self.vocabulary, transcriber, self.header.anchors)
 
 

@@ -108,7 +108,7 @@ def lay_out(
     mask: MaskParts, history: History, choice: ChoiceLike, template_kwargs: Variables
 ) -> tuple[list[int], Constraint]:
     """The prompt through the assistant header, and the constraint on the turn after it."""
-    constraint = mask.bind(choice)
+    constraint = mask.bind_after(history, choice)
     if isinstance(history, Transcript):
         prompt = history.prompt()
     else:

@@ -12,8 +12,11 @@ from masking.choice import ChoiceLike, as_choice
 from masking.constraint import CompiledCatalog, Constraint, Parser
 from masking.engine.options import Options
 from masking.prompt.chat import Chat
+from masking.prompt.messages import Message
+from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
+from masking.tools.deferred import available, loaded_by
 from masking.turn import Event
 
 
@@ -36,6 +39,14 @@ class MaskParts:
 
     def bind(self, choice: ChoiceLike) -> Constraint:
         return self.compiled.bind(as_choice(choice))
+
+    def bind_after(self, history: list[Message] | Transcript, choice: ChoiceLike) -> Constraint:
+        """`bind`, less the deferred tools that this history hasn't loaded."""
+        if not self.catalog.deferred:
+            return self.bind(choice)
+        messages = history.messages() if isinstance(history, Transcript) else history
+        loaded = loaded_by(self.catalog, messages)
+        return self.bind(available(self.catalog, as_choice(choice), loaded))
 
     def keeps(self, listed: frozenset[str] | None) -> frozenset[str] | None:
         """Under focus, those of a conversation's listed tools that are in this catalog."""

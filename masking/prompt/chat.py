@@ -89,7 +89,8 @@ class Chat:
                     f"The tool {tool.name!r} can't be called in this model's format, where "
                     f"{end[0]!r} ends a name, as in {self.format.sample!r:.80}. Rename the tool."
                 )
-        self._listing = ToolListing(setup.analysis.template, setup.escaper, tools)
+        listed = [tool for tool in tools if not tool.deferred]
+        self._listing = ToolListing(setup.analysis.template, setup.escaper, listed)
         self._subset = lru_cache(_MAX_SUBSETS)(self._make_subset)
 
     def __reduce__(self) -> tuple[Any, ...]:

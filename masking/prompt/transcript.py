@@ -12,6 +12,7 @@ from masking.errors import MaskingError
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, with_results
 from masking.prompt.results import find_url
+from masking.tools.deferred import loads_tools
 from masking.turn import ToolCall
 
 Role: TypeAlias = Literal["opening", "system", "user", "assistant", "tool"]
@@ -306,7 +307,8 @@ def exchanges(messages: Sequence[Message], original_names: Mapping[str, str]) ->
                 call_id = str(given.get("id", f"call_given_{position}_{at}"))
                 call = ToolCall(call_id, name, original_names.get(name, name), arguments)
             source = find_url(call and call.arguments)
-            entry = Entry(result, not result.get("is_error"), source) if result else None
+            stays = result and (result.get("is_error") or loads_tools(result["content"]))
+            entry = Entry(result, not stays, source) if result else None
             calls.append(CallAndResult(call, entry))
         found.append(Exchange(message, calls))
         position += bool(message) + sum(result is not None for _, result in pairs)

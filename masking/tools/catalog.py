@@ -20,6 +20,7 @@ from masking.errors import MaskingError, did_you_mean
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
 from masking.schema.normal import Normal, normalise
 from masking.schema.shapes import Object, Relaxed
+from masking.tools.custom import INPUT, grammar_problem, input_problem
 from masking.tools.repair import repair
 
 MAX_TOOLS = 10_000
@@ -38,6 +39,10 @@ class Tool:
     """The schema of the arguments as JSON text. It is parsed only once the tool is used."""
     source: str | None = None
     """The file that it came from, for errors."""
+    grammar: str | None = None
+    """For a custom tool, the Lark grammar that its input must follow."""
+    deferred: bool = False
+    """Whether it is left out of the prompt, and masked, until a message loads it."""
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -83,6 +88,9 @@ class Prepared(NamedTuple):
 
 def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared:
     """Validate the tool's schema and `narrow`, which is `{argument: schema}`, and merge them."""
+    if tool.grammar is not None and (problem := grammar_problem(tool.grammar)):
+        where = label(tool.name, tool.source)
+        raise MaskingError(f"{where} has a grammar that can't be used: {problem}.")
     try:
         return _prepare(tool.document, json.dumps(narrow), extra_keys)
     except (BadSchema, RecursionError) as error:
@@ -128,6 +136,9 @@ class Catalog:
         self.extra_keys = extra_keys
         if len(self.index) < len(self.names):
             raise _duplicate(self.tools)
+        self.deferred = frozenset(tool.name for tool in tools if tool.deferred)
+        if len(self.deferred) == len(tools):
+            raise MaskingError("Every tool is deferred, so none could be found. Add a search tool.")
         # Sorted, the names under a prefix are one slice, so a glob needs no scan of them all.
         self._sorted = sorted(self.names)
         self._order = np.array([self.index[name] for name in self._sorted])
@@ -168,7 +179,8 @@ class Catalog:
         except (TimeoutError, RecursionError):
             return "the arguments take too long to validate, or nest too deeply"
         if path is None:
-            return None
+            grammar = self.tools[self.index[name]].grammar
+            return input_problem(grammar, arguments[INPUT]) if grammar else None
         if not path:
             return "no one branch of the schema lists all of these keys"
         where = f"at {validation.pointer(path[:-1])}: " if path[:-1] else ""

@@ -13,6 +13,7 @@ from typing import Any
 from masking.errors import MaskingError
 from masking.schema.document import BadSchema, serialised
 from masking.tools.catalog import Tool, label
+from masking.tools.custom import read_format
 from masking.tools.repair import names_its_keys, unknown_keys
 
 MAX_NAME = 256
@@ -41,7 +42,7 @@ _CURSORS = (
 _HARMLESS = {
     *_DESCRIPTIONS,
     *("name", "type", "title", "strict", "tags", "metadata", "_meta", "meta"),
-    *("annotations", "icons", "execution", "cache_control", "allowed_callers"),
+    *("annotations", "icons", "execution", "cache_control", "allowed_callers", "defer_loading"),
     *("examples", "input_examples", "outputSchema", "output_schema", "returns"),
     *("response", "responseJsonSchema", "response_json_schema"),
 }
@@ -188,7 +189,12 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
     description = fields.get("description") or _description_elsewhere(fields, outer)
     if not isinstance(description, str | None):
         raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
-    schema = _schema(fields, where)
+    schema, grammar = _schema(fields, where), None
+    if schema is None and fields.get("type") == "custom":
+        schema, grammar = read_format(fields.get("format"), where)
+    deferred = fields.get("defer_loading") or outer.get("defer_loading") or False
+    if not isinstance(deferred, bool):
+        raise MaskingError(f"{where} has {deferred!r:.60} at /defer_loading. Write true or false.")
     if schema is None or not ("properties" in schema or names_its_keys(schema)):
         says_none = schema is not None or any(key in fields for key in _USUAL)
         _check_for_lost_arguments({**fields, **outer}, schema or {}, where, says_none)
@@ -196,7 +202,7 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
     if isinstance(required := fields.get("required"), list) and required:
         schema = _with_required(schema, required, where)
     _warn_if_uncallable(schema, where)
-    return Tool(name, name, description or "", _document(schema, where), source)
+    return Tool(name, name, description or "", _document(schema, where), source, grammar, deferred)
 
 
 def _as_mapping(given: Any, where: str, name: str = "") -> Mapping[str, Any]:

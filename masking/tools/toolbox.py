@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from masking.errors import MaskingError, did_you_mean
 from masking.tools.catalog import Tool
+from masking.tools.deferred import tool_search
 from masking.tools.definitions import object_fields
 from masking.tools.signatures import UNREADABLE, Signature, name_of
 from masking.turn import ToolCall
@@ -25,7 +26,7 @@ class Toolbox:
     """The callables for a catalog's tools. `functions` take precedence over `defaults`."""
 
     def __init__(self, functions: Tools, catalog: Sequence[Tool], defaults: Tools = ()) -> None:
-        given = _by_name(functions)
+        given = {name: f for name, f in _by_name(functions).items() if f is not tool_search}
         self._functions = _by_name(defaults)
         # A function also serves a tool under a prefix, unless two prefixes share its name.
         uses = Counter(tool.original_name for tool in catalog)

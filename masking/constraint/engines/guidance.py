@@ -31,7 +31,7 @@ class GuidanceEngine(GrammarEngine):
     name = "llguidance"
 
     def grammar(self, root: Node) -> Grammar | None:
-        if (start := _start(self._lark(root), _tokenizer(self.vocabulary))) is None:
+        if (start := _start(self._lark(root), tokenizer_of(self.vocabulary))) is None:
             return None
         untyped = is_untyped(self.format)
         return Grammar(root, partial(_GuidanceMatcher, start, self.vocabulary), untyped)
@@ -128,5 +128,5 @@ class _Source:
 
 
 @once_per_vocabulary
-def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+def tokenizer_of(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Source(vocabulary)), slices=LLTokenizer.json_slices())
