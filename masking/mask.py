@@ -56,6 +56,8 @@ class ToolMask:
         engine: "llguidance", "outlines", or None to mask the names only.
         eos_token_id: ids that end a turn, beside the template's and the tokenizer's own.
         focus: list only a choice's tools in its prompt. A `Conversation` still keeps its cache.
+        faithful: reject a call whose tool or values the mask would have to change. With False it
+            is the classic mask, which steers to the nearest valid call.
     """
 
     def __init__(
@@ -70,7 +72,10 @@ class ToolMask:
         engine: str | None = "llguidance",
         eos_token_id: int | Sequence[int] | None = None,
         focus: bool = False,
+        faithful: bool = True,
     ) -> None:
+        if not isinstance(faithful, bool):
+            raise MaskingError(f"faithful is True or False, not {faithful!r:.60}.")
         if not isinstance(focus, bool):
             raise MaskingError(f"focus is True or False, not {focus!r:.60}. A choice names tools.")
         catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
@@ -79,7 +84,7 @@ class ToolMask:
         ends = end_ids(tokenizer, (form.end, form.end_of_calls, *form.other_ends), eos_token_id)
         vocabulary = Vocabulary.of(tokenizer, form.tags, ends)
         compiled = CompiledCatalog(catalog, vocabulary, form, ends, engine, key_order)
-        self._parts = MaskParts(tokenizer, chat, compiled, focus)
+        self._parts = MaskParts(tokenizer, chat, compiled, focus, faithful)
         self._options: dict[str, Any] = {
             "template": chat.given,
             "key_order": key_order,
@@ -87,6 +92,7 @@ class ToolMask:
             "engine": engine,
             "eos_token_id": ends,
             "focus": focus,
+            "faithful": faithful,
         }
         if strict and (gaps := self.check()):
             more = f" (and {len(gaps) - 1} more)" if gaps[1:] else ""

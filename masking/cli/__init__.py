@@ -94,6 +94,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_serve(serve)
     for caching in (call, serve):
         caching.add_argument(
+            "--no-faithful",
+            dest="faithful",
+            action="store_false",
+            help="steer to the nearest valid call, even if the model meant another",
+        )
+        caching.add_argument(
             "--cache-dir", metavar="FOLDER", help="keep computed prompts for later runs"
         )
     return parser

@@ -45,6 +45,7 @@ def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = Fals
         engine=engine,
         extra_keys=args.extra_keys,
         focus=focus,
+        faithful=getattr(args, "faithful", True),
     )
 
 

@@ -28,6 +28,7 @@ class MaskParts:
     chat: Chat
     compiled: CompiledCatalog
     focus: bool
+    faithful: bool
 
     @property
     def catalog(self) -> Catalog:
