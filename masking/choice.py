@@ -139,6 +139,8 @@ def as_choice(value: ChoiceLike) -> Choice:
             return value
         case "auto" | "required" | "none":
             return Choice(cast(Mode, value))
+        case "any":  # Mistral's word.
+            return Choice.required()
         case {"type": "function"}:
             return Choice.specified(_function_name(value))
         case {"type": "allowed_tools", **fields}:

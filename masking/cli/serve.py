@@ -6,9 +6,12 @@ import os
 import signal
 import sys
 import warnings
+from functools import lru_cache
 
-from masking.cli.setup import load_backend, load_mask
+from masking.cli.setup import load_backend, load_mask, printable
 from masking.errors import MaskingError
+
+_LONGEST_WARNING = 500
 
 
 def run(args: argparse.Namespace) -> None:
@@ -47,5 +50,12 @@ def run(args: argparse.Namespace) -> None:
 def _start_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("masking.serve").setLevel(logging.INFO)
-    # The library's warnings quote what they are about, which from now on is a client's content.
-    warnings.simplefilter("ignore")
+    # Python would remember each text that it has shown, and clients can supply any number.
+    warnings.simplefilter("always", UserWarning)
+    warnings.showwarning = lambda message, *_, **__: _log_once(str(message)[:_LONGEST_WARNING])
+
+
+@lru_cache(maxsize=256)
+def _log_once(warning: str) -> None:
+    """A warning names a client's tool or key, so it is kept from forging a line."""
+    logging.getLogger("masking.serve").warning("warning: %s", printable(" ".join(warning.split())))

@@ -129,20 +129,28 @@ class _Exchange:
             return
         try:
             job = reading.result()
-            self._requests, first = job.requests, job.requests[0]
+            first = job.requests[0]
             self._log.update(prompt=token_counts(first, {})[0], ignored=self._dialect.query.ignored)
             self._outbox.put_nowait(self._dialect.opening(first))
             for request in job.requests:
-                self._app.engine.add(request, partial(self._hear, job))
+                self._run(job, request)
         except Exception as error:
             self.end(error)
+
+    def _run(self, job: Job, request: Request) -> None:
+        self._requests.append(request)
+        self._app.engine.add(request, partial(self._hear, job))
 
     def _hear(self, job: Job, request: Request, event: Event | Exception) -> None:
         dialect = self._dialect
         try:
             if isinstance(event, Exception):
                 raise event
-            for piece in self._app.service.pieces(job, request, event):
+            pieces = self._app.service.pieces(job, request, event)
+            if isinstance(pieces, Request):
+                self._log.update(tries=2)
+                return self._run(job, pieces)
+            for piece in pieces:
                 self._outbox.put_nowait(dialect.event(request.copy, piece))
                 if isinstance(piece, Reply):
                     dialect.turns[request.copy] = piece

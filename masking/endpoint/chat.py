@@ -27,6 +27,7 @@ from masking.endpoint.errors import invalid
 from masking.endpoint.foreign import FOREIGN, Unsupported, refuse_unsupported
 from masking.endpoint.reply import Reply, token_counts
 from masking.engine.core import Request
+from masking.formats.template import REASONING_KEYS
 from masking.turn import ReasoningDelta, TextDelta, ToolCall
 
 MAX_MESSAGES = 4096
@@ -48,9 +49,10 @@ _UNSUPPORTED: Unsupported = {
     "moderation": ((), "Run a moderation model beside this one."),
     "web_search_options": ((), "Offer a search tool of your own."),
 }
+# The library reads a message, and refuses or warns of its other keys. The log names those too.
 _MESSAGE_FIELDS = {
-    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call", "refusal"),
-    *("audio", "annotations", "parsed", "reasoning_content", "reasoning"),
+    *("role", "content", "parts", "name", "tool_calls", "tool_call_id", "function_call"),
+    *("refusal", "audio", "annotations", "parsed", "is_error", *REASONING_KEYS),
 }
 _AS_THEY_ARE = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs"),
@@ -87,10 +89,9 @@ class ResponseFormat(Fields):
     def lacks_its_schema(self) -> bool:
         """A schema in the wrong place would be ignored, and any object would pass for an answer."""
         inner = self.json_schema
+        beside = any(isinstance(value, dict) for value in (self.model_extra or {}).values())
         if self.type != "json_schema":
-            return self.type == "json_object" and bool(
-                inner or "schema" in (self.model_extra or ())
-            )
+            return bool(inner or beside)
         return inner is None or bool(inner.model_extra and "document" not in inner.model_fields_set)
 
 
@@ -132,13 +133,21 @@ class ChatRequest(Fields):
         ours, wanted = self.masking, self.response_format
         answer = {"type": "object"} if wanted.type == "json_object" else None
         if wanted.type == "json_schema" and wanted.json_schema:
-            answer = wanted.json_schema.document
+            answer, about = wanted.json_schema.document, wanted.json_schema.description
+            if about and about != answer.get("description"):
+                answer = {
+                    **answer,
+                    "description": f"{about}\n{answer.get('description', '')}".strip(),
+                }
         # A named function is called once, and clients of structured output count on that.
         named = isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "function"
         in_messages = {key for message in self.messages for key in message} - _MESSAGE_FIELDS
         unknown = {*_unknown(self), *(f"messages[].{key}" for key in in_messages)}
+        messages = [_with_readable_calls(message) for message in self.messages]
+        if any(new is not old for new, old in zip(messages, self.messages, strict=True)):
+            unknown.add("messages[].tool_calls[].function.arguments")
         return Query(
-            messages=[_known_fields(message) for message in self.messages],
+            messages=messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
             max_calls=(ours.max_calls or (1 if named else None)) if self.parallel_tool_calls else 1,
@@ -157,7 +166,8 @@ class ChatRequest(Fields):
         options = self.model_dump(include=_AS_THEY_ARE) | {
             "stop": [text for text in self.stop if text],
             "max_masked_mass": self.masking.max_masked_mass,
-            "cache_salt": self.masking.cache_salt or self.cache_salt,
+            "cache_salt": "/".join(filter(None, (self.masking.cache_salt, self.cache_salt)))
+            or None,
         }
         # OpenAI's API samples by default, so a client that shapes the sampling expects some.
         if (self.top_k or 0) > 0 or self.min_p or self.top_p not in (None, 1) or self.n > 1:
@@ -260,16 +270,8 @@ def _unknown(fields: BaseModel, path: str = "") -> Iterator[str]:
             yield from _unknown(inner, f"{path}{name}.")
 
 
-def _known_fields(message: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _readable_calls(value) if key == "tool_calls" else value
-        for key, value in message.items()
-        if key in _MESSAGE_FIELDS
-    }
-
-
-def _readable_calls(calls: Any) -> Any:
-    """Past calls, with `{}` for arguments that are cut off. A client can't mend its past."""
+def _with_readable_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """With `{}` for a past call's arguments that are cut off. A client can't mend its past."""
 
     def readable(call: Any) -> Any:
         match call:
@@ -277,7 +279,10 @@ def _readable_calls(calls: Any) -> Any:
                 return {**call, "function": {**function, "arguments": "{}"}}
         return call
 
-    return [readable(call) for call in calls] if isinstance(calls, list) else calls
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list) or all(readable(call) is call for call in calls):
+        return message
+    return {**message, "tool_calls": [*map(readable, calls)]}
 
 
 def _is_object(given: Any) -> bool:

@@ -55,6 +55,7 @@ class Extension(Fields):
     narrow: dict[str, Any] = {}
     think: Any = None
     focus: bool = False
+    faithful: bool | None = None
     max_masked_mass: Share | None = None
     cache_salt: Salt | None = None
 

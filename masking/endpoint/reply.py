@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from masking.engine.core import Request
 from masking.turn import Logprob, TextDelta, Turn
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
+GAP = "\n\n"
+"""Between the text of a first try and what follows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Reply(Turn):
             one. `text` ends with it, since that is all that some clients show. Such a turn must
             not be reported as an ordinary stop.
         written: the tokens of the completion. `thought` is how many of them were reasoning.
+        told: after a second try, the tokens that told the model of its first. None without one.
         text_logprobs: under `logprobs`, the tokens that spell the model's text, in OpenAI's shape.
         other_logprobs: those of its thought, its calls and the format's markers.
     """
@@ -29,6 +32,7 @@ class Reply(Turn):
     refusal: str | None
     written: int
     thought: int
+    told: int | None = None
     text_logprobs: list[dict[str, Any]] = field(repr=False)
     other_logprobs: list[dict[str, Any]] = field(repr=False)
 
@@ -43,10 +47,13 @@ class TokenCounts(NamedTuple):
 
 
 def token_counts(request: Request, replies: dict[int, Reply]) -> TokenCounts:
-    """To a client, the template's think block is part of the prompt, as on other servers."""
+    """To a client, the template's think block is part of the prompt, as on other servers.
+
+    After a second try each token counts once, so that the total is what the window had to hold.
+    """
     first = replies.get(0)
     return TokenCounts(
-        len(request.prompt) + len(request.constraint.think_prefill),
+        _read(request) + sum(reply.told or 0 for reply in replies.values()),
         first.usage.cached_tokens if first and first.usage else 0,
         sum(reply.written for reply in replies.values()),
         sum(reply.thought for reply in replies.values()),
@@ -63,13 +70,44 @@ def as_reply(request: Request, turn: Turn) -> Reply:
         )
     text_logprobs, other_logprobs = tokens.logprobs()
     return Reply(
-        **vars(turn) | {"text": "\n\n".join(filter(None, (turn.text, refusal)))},
+        **vars(turn) | {"text": _joined(turn.text, refusal)},
         refusal=refusal,
         written=max(len(turn.ids) - tokens.opened, 0),
         thought=tokens.thought(),
         text_logprobs=text_logprobs,
         other_logprobs=other_logprobs,
     )
+
+
+def after_both(first: tuple[Request, Turn], request: Request, second: Reply) -> Reply:
+    """One reply for a turn of rejected calls and its second try, which `request` was for."""
+    earlier = as_reply(first[0], replace(first[1], rejected=[]))
+    later = [*second.text_logprobs]
+    if earlier.text and later:
+        start = later[0]
+        later[0] = start | {
+            "token": GAP + start["token"],
+            "bytes": [*GAP.encode(), *start["bytes"]],
+        }
+    return replace(
+        second,
+        text=_joined(earlier.text, second.text),
+        reasoning=_joined(earlier.reasoning, second.reasoning),
+        usage=earlier.usage,
+        written=earlier.written + second.written,
+        thought=earlier.thought + second.thought,
+        told=_read(request) - _read(first[0]) - earlier.written,
+        text_logprobs=earlier.text_logprobs + later,
+        other_logprobs=earlier.other_logprobs + second.other_logprobs,
+    )
+
+
+def _read(request: Request) -> int:
+    return len(request.prompt) + len(request.constraint.think_prefill)
+
+
+def _joined(*texts: str | None) -> str:
+    return GAP.join(filter(None, texts))
 
 
 class _Tokens:

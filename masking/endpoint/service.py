@@ -10,12 +10,13 @@ from hashlib import blake2b
 from secrets import token_hex
 from typing import Any
 
+from masking.agent.retry import second_try
 from masking.constraint import Constraint
 from masking.endpoint.dialect import Piece, Query
 from masking.endpoint.errors import ApiError, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
 from masking.endpoint.masks import Masks, constrain
-from masking.endpoint.reply import as_reply
+from masking.endpoint.reply import GAP, after_both, as_reply
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
 from masking.engine.core import Backend, CacheKey, MaskParts, Request
 from masking.errors import MaskingError
@@ -32,14 +33,32 @@ class Job:
     Attributes:
         digest: of the conversation, to remember its turns by, if we do.
         call_ids: the random id that the client gets for each call, by its turn and its own id.
+        first_tries: the turns of rejected calls that the model has been told of, by their index.
+        sent: the text and the reasoning that the client has of each turn.
     """
 
     requests: list[Request]
-    chat: Chat
+    mask: MaskParts
+    messages: list[Message]
     digest: bytes | None
     call_ids: dict[tuple[int, str], str] = field(
         default_factory=lambda: defaultdict(lambda: f"call_{token_hex(12)}")
     )
+    first_tries: dict[int, tuple[Request, Turn]] = field(default_factory=dict)
+    sent: dict[tuple[int, type], str] = field(default_factory=lambda: defaultdict(str))
+
+    def renamed(self, index: int, call: ToolCall) -> ToolCall:
+        return replace(call, id=self.call_ids[index, call.id])
+
+    def going_on(self, index: int, delta: TextDelta | ReasoningDelta) -> TextDelta | ReasoningDelta:
+        """A delta as the client gets it. That of a second try is set off from the first."""
+        key = index, type(delta)
+        if self.sent[key] and index in self.first_tries:
+            first = self.first_tries[index][1]
+            if self.sent[key] == (first.text if isinstance(delta, TextDelta) else first.reasoning):
+                delta = replace(delta, text=GAP + delta.text)
+        self.sent[key] += delta.text
+        return delta
 
 
 class Service:
@@ -73,7 +92,9 @@ class Service:
             tenant: who asks. Nothing that is cached or remembered for one serves another.
         """
         query = replace(query, options=salted(query.options, tenant))
-        mask = replace(self._masks.of(query.tools), focus=query.masking.focus or not query.tools)
+        mask, ours = self._masks.of(query.tools), query.masking
+        faithful = mask.faithful if ours.faithful is None else ours.faithful
+        mask = replace(mask, focus=ours.focus or not query.tools, faithful=faithful)
         constraint = constrain(mask, query)
         with blaming("messages"):
             messages = normalise(query.messages)
@@ -92,29 +113,46 @@ class Service:
             )
         except (MaskingError, RecursionError) as error:
             raise self._refusal(error, query) from None
-        return Job(request.copies(query.copies), mask.chat, digest)
+        return Job(request.copies(query.copies), mask, messages, digest)
 
-    def pieces(self, job: Job, request: Request, event: Event) -> list[Piece]:
-        """What the client is sent for an event. A turn is remembered as the client will have it."""
+    def pieces(self, job: Job, request: Request, event: Event) -> list[Piece] | Request:
+        """What the client is sent for an event, or a request to run in place of the one that ended.
 
-        def renamed(call: ToolCall) -> ToolCall:
-            return replace(call, id=job.call_ids[request.copy, call.id])
-
+        That is the model's second try after rejected calls. The client gets both as one turn.
+        """
         match event:
             case TextDelta() | ReasoningDelta():
-                return [event]
+                return [job.going_on(request.copy, event)]
             case CallEnd(ToolCall() as call):
-                return [renamed(call)]
-            case Turn(ids=ids, calls=calls):
-                reply = as_reply(request, replace(event, calls=[*map(renamed, calls)]))
-                ends = request.constraint.compiled.ends
-                # Else its ids hold what the client never saw: a rejected call, or a stop string.
-                if job.digest and not reply.rejected and ids and ids[-1] in ends:
-                    kept, own = job.chat.end_turn(ids, bool(calls), ends), [c.id for c in calls]
-                    self._histories.remember(job.digest, reply.to_message(), kept, own)
-                unsent = reply.text.removeprefix(event.text)
-                return [TextDelta(unsent), reply] if unsent else [reply]
+                return [job.renamed(request.copy, call)]
+            case Turn():
+                return self._again(job, request, event) or self._end(job, request, event)
         return []
+
+    def _again(self, job: Job, request: Request, turn: Turn) -> Request | None:
+        if request.copy in job.first_tries:
+            return None
+        with suppress(MaskingError):  # A template may have no way to write such an error.
+            if again := second_try(job.mask, job.messages, request, turn, window=self.window):
+                job.first_tries[request.copy] = request, turn
+                return again
+        return None
+
+    def _end(self, job: Job, request: Request, turn: Turn) -> list[Piece]:
+        """A turn is remembered as the client will have it."""
+        calls = [job.renamed(request.copy, call) for call in turn.calls]
+        reply, ends = (
+            as_reply(request, replace(turn, calls=calls)),
+            request.constraint.compiled.ends,
+        )
+        if first := job.first_tries.get(request.copy):
+            reply = after_both(first, request, reply)
+        # Else its ids hold what the client never saw: a rejected call, or a stop string.
+        elif job.digest and not turn.rejected and turn.ids and turn.ids[-1] in ends:
+            kept, own = job.mask.chat.end_turn(turn.ids, bool(calls), ends), turn.calls
+            self._histories.remember(job.digest, reply.to_message(), kept, [c.id for c in own])
+        unsent = reply.text.removeprefix(job.sent[request.copy, TextDelta])
+        return [TextDelta(unsent), reply] if reply.refusal else [reply]
 
     def _history(
         self, mask: MaskParts, messages: list[Message], constraint: Constraint, query: Query

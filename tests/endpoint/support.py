@@ -34,6 +34,7 @@ _HEADER = b"<|im_start|>assistant\n"
 class Endpoint:
     """Attributes:
     says: what the model writes in each turn. With None, it has its own mind.
+    then_says: what it writes instead, if anything, once it has been told of a rejected call.
     passes: the text in a sequence's cache after each forward pass.
     batches: those texts, grouped by the pass that they shared.
     before_pass: is called with that text, before the pass.
@@ -52,7 +53,7 @@ class Endpoint:
         """A request outlives its reply for a moment, and would log into the next test."""
         wait_for(lambda: not self._requests)
         self.says, self.before_pass = "Hello.", lambda text: None
-        self.passes, self.batches = [], []
+        self.passes, self.batches, self.then_says = [], [], None
 
     @property
     def prompt(self):
@@ -111,8 +112,9 @@ class Endpoint:
         output = forward(runner, chunks)
         for ids, logits in zip(held, output if self.says is not None else (), strict=False):
             for back in range(len(logits)):
-                said = _decode(ids[: len(ids) - back]).rpartition(_HEADER)[2]
-                rest = _VOCABULARY.encode(self.says.encode()[len(said) :])
+                past, _, said = _decode(ids[: len(ids) - back]).rpartition(_HEADER)
+                says = (b"was not run" in past and self.then_says) or self.says
+                rest = _VOCABULARY.encode(says.encode()[len(said) :])
                 logits[-1 - back, rest[0] if rest else TOKENIZER.eos_token_id] += 100
         return output
 
@@ -134,8 +136,11 @@ def prepare(service, body=None, **fields):
 
 def finish(service, job):
     """The job's last turn, as the client would get it."""
-    *_, (request, turn) = service.backend.engine().run(job.requests)
-    return service.pieces(job, request, turn)[-1]
+    pieces = job.requests[-1]
+    while not isinstance(pieces, list):  # It is a request: the first, or a second try.
+        *_, (request, turn) = service.backend.engine().run([pieces])
+        pieces = service.pieces(job, request, turn)
+    return pieces[-1]
 
 
 @contextmanager

@@ -48,12 +48,15 @@ def test_it_serves_with_its_key_and_ends_cleanly_on_sigterm(tmp_path):
             fields = {"tools": FEW, "tool_choice": scroll, "parallel_tool_calls": False}
             completion = client.chat.completions.create(model="any", messages=ASK, **fields)
             assert [name for name, _ in called(completion)] == ["browser_scroll"]
+            odd = [{"type": "function", "function": {"name": "tide", "args_spec": {"a": "str"}}}]
+            client.chat.completions.create(model="any", messages=ASK, tools=odd, max_tokens=1)
         finally:
             process.terminate()
         lines = process.stderr.read().splitlines()
     assert process.returncode == 0 and "computes the history again" in started
     assert "Ignoring use_cache, no_repeat_ngram_size in" in warned
-    assert [line.split()[4] for line in lines] == ["200", "401", "200"]
+    assert "warning: Tool 'tide'" in lines[3] and "'args_spec' is ignored" in lines.pop(3)
+    assert [line.split()[4] for line in lines] == ["200", "401", "200", "200"]
 
 
 def test_the_window_ends_where_dynamic_rope_would_stop_a_stream(tmp_path):

@@ -66,6 +66,7 @@ def test_a_request_without_tools_is_plain_chat(api):
     [
         ({}, {"shell_run"}),
         ({"tool_choice": "required"}, {"shell_run"}),
+        ({"tool_choice": "any"}, {"shell_run"}),
         ({"tool_choice": "none"}, set()),
         ({"tool_choice": named("browser_close")}, {"browser_close"}),
         ({"tool_choice": among("required", "browser_scroll")}, {"browser_scroll"}),
@@ -318,6 +319,17 @@ def test_the_window_ends_a_turn_and_refuses_a_prompt():
         error = error_of(api.post(messages=ASK * 9))
         assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
         assert "60 tokens" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"role": "user", "parts": [{"text": "Where is Narvik?"}]}, "Where is Narvik?"),
+        ({"role": "tool", "tool_call_id": "a", "content": "Gone", "is_error": True}, "Error: Gone"),
+    ],
+)
+def test_all_of_a_message_is_read(api, message, shown):
+    assert api.post(messages=[*ASK, message]).is_success and shown in api.prompt
 
 
 def test_a_clients_text_stays_text(api):

@@ -150,6 +150,7 @@ def test_null_is_absent_and_no_tools_are_plain_chat(api):
         assert error_of(api.post(tools=[], tool_choice=choice))["param"] == "tool_choice"
 
 
+@pytest.mark.filterwarnings("ignore:A message has the key")
 def test_unknown_fields_are_ignored_and_named_in_the_log(api, log):
     """vllm-project/vllm#10463"""
     messages = [{**ASK[0], "colour": "red"}, {"role": "assistant", "mood": 1}, user("Well?")]

@@ -78,10 +78,27 @@ def post(api, body=BODY, **headers):
             for misplaced in (
                 {"type": "json_schema", "json_schema": CITY},
                 {"type": "json_object", "schema": CITY},
+                {"type": "json_object", "value": CITY},
+                {"type": "text", "json_schema": {"schema": CITY}},
                 {"type": "json_object", "json_schema": {"schema": CITY}},
             )
         ),
         ({"logit_bias": {"5": 100}}, "logit_bias", "can't honour"),
+        ({"guided_json": CITY}, "guided_json", "response format"),
+        ({"structured_outputs": {"regex": "a+"}}, "structured_outputs", "can't honour"),
+        ({"continue_final_message": True}, "continue_final_message", "a new one"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "a new one"),
+        ({"n_predict": 5}, "n_predict", "limit"),
+        ({"repeat_penalty": 1.1}, "repeat_penalty", "repetition_penalty"),
+        ({"deny": ["browser_*"]}, "deny", "object masking"),
+        ({"extra_body": {"masking": {"deny": "*"}}}, "extra_body", "body itself"),
+        ({"messages": [{**ASK[0], "images": ["AAAA"]}]}, "messages", "only text"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages", "'text'"),
+        (
+            {"messages": [*ASK, {"role": "assistant", "content": "A", "prefix": True}]},
+            "messages",
+            "prefix",
+        ),
         ({"modalities": ["text", "audio"]}, "modalities", "text only"),
         ({"functions": [FEW[0]["function"]]}, "functions", "as tools"),
         ({"web_search_options": {}}, "web_search_options", "can't honour"),
@@ -101,6 +118,11 @@ def test_a_400_names_the_field_and_the_cause(api, fields, param, cause):
     error = error_of(api.post(stream=True, **fields))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert cause in error["message"] and len(error["message"]) < 2100 and not api.passes
+
+
+def test_another_servers_fields_pass_where_they_ask_for_nothing(api):
+    off = {"add_generation_prompt": True, "min_tokens": 0, "n_predict": -1, "repeat_penalty": 1.0}
+    assert api.post(grammar="", thinking={"type": "disabled"}, **off).is_success
 
 
 def test_every_field_of_openais_api_is_known():
