@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,16 +21,20 @@ from masking.backends.remote.server import Server
 from masking.backends.remote.transport import Refusal
 from masking.endpoint.async_engine import AsyncEngine
 from masking.endpoint.chat import ChatCompletions
-from masking.endpoint.dialect import Dialect
+from masking.endpoint.dialect import Dialect, Piece
 from masking.endpoint.errors import ApiError
 from masking.endpoint.gate import error_response, json_response, log, note_error
+from masking.endpoint.messages import CountTokens, Messages
 from masking.endpoint.reply import Reply, token_counts
+from masking.endpoint.responses import Responses
+from masking.endpoint.search import Searches, Sequel
 from masking.endpoint.service import Job, Service
+from masking.endpoint.store import Caller, Store
 from masking.engine.core import Request
 from masking.errors import MaskingError
 from masking.turn import Event
 
-DIALECTS: list[type[Dialect]] = [ChatCompletions]
+DIALECTS: list[type[Dialect]] = [ChatCompletions, Responses, Messages]
 MAX_BODY = 2**22
 # To read a body of megabytes takes seconds of Python and hundreds of megabytes. So bodies over
 # this size are read one at a time, and the others don't wait for them.
@@ -47,6 +51,8 @@ class App:
         running = MAX_RUNNING_UPSTREAM if self.upstream else MAX_RUNNING
         self.engine = AsyncEngine(service.backend.engine(max_running=running, short_steps=True))
         self.at_work: set[_Exchange] = set()
+        self.store = Store()
+        self.note_once = lru_cache(64)(partial(log.warning, "Serving requests without %s."))
         self._most, self._closed = running + MAX_WAITING, False
         self._readers = ThreadPoolExecutor(self._most), ThreadPoolExecutor(1)
         model = {"id": service.name, "object": "model", "created": int(time.time())}
@@ -57,6 +63,7 @@ class App:
             # As in a completion, any name means the one that we serve.
             Route("/v1/models/{name:path}", partial(_constant, model)),
             *(Route(one.path, partial(self._respond, one), methods=["POST"]) for one in DIALECTS),
+            Route(CountTokens.path, self._count, methods=["POST"]),
         ]
         self.asgi = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
         self.asgi.router.redirect_slashes = False
@@ -82,6 +89,9 @@ class App:
     async def _respond(self, dialect: type[Dialect], http: HttpRequest) -> Response:
         return await _Exchange(self, http, dialect).respond()
 
+    async def _count(self, http: HttpRequest) -> Response:
+        return await _Count(self, http, CountTokens).respond()
+
 
 class _Exchange:
     """One HTTP request. What is to be sent waits in a queue, so a slow reader holds up nobody."""
@@ -95,9 +105,8 @@ class _Exchange:
     async def respond(self) -> Response:
         try:
             body = await self._body()
-            readers = self._app.admit(self, len(body))
-            self._reading = asyncio.wrap_future(readers.submit(self._read, body))
-            self._reading.add_done_callback(self._start)
+            self._readers = self._app.admit(self, len(body))
+            self._in_thread(partial(self._read, body), self._start)
             self._watcher = asyncio.create_task(self._end_at_hang_up())
             opening = await self._take()
             if self._dialect.query.stream:
@@ -120,29 +129,39 @@ class _Exchange:
                 self._app.engine.abort(request)
             self._outbox.put_nowait(error)
 
-    def _read(self, body: bytes) -> Job:
-        self._dialect = self._speaks(body, self._app.service.name)
-        return self._app.service.prepare(self._dialect.query, self._http.scope["tenant"])
+    def _in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        """Do slow work beside the loop, and go on with its result unless the request has ended."""
 
-    def _start(self, reading: asyncio.Future[Job]) -> None:
-        if self.ended.done():
-            return
-        try:
-            job = reading.result()
-            first = job.requests[0]
-            self._log.update(prompt=token_counts(first, {})[0], ignored=self._dialect.query.ignored)
-            self._outbox.put_nowait(self._dialect.opening(first))
-            for request in job.requests:
-                self._run(job, request)
-        except Exception as error:
-            self.end(error)
+        def go_on(reading: asyncio.Future[Any]) -> None:
+            try:
+                if not self.ended.done():
+                    then(reading.result())
+            except Exception as error:
+                self.end(error)
+
+        self._reading = asyncio.wrap_future(self._readers.submit(work))
+        self._reading.add_done_callback(go_on)
+
+    def _read(self, body: bytes) -> Job | None:
+        service, tenant = self._app.service, self._http.scope["tenant"]
+        self._dialect = self._speaks(body, service.name, Caller(tenant, self._app.store))
+        self._searches = Searches(service, self._dialect.query, tenant)
+        return service.prepare(self._dialect.query, tenant)
+
+    def _start(self, job: Job) -> None:
+        query, first = self._dialect.query, job.requests[0]
+        self._log.update(prompt=token_counts(first, {})[0], ignored=query.ignored)
+        for part in query.left_out:
+            self._app.note_once(part)
+        self._outbox.put_nowait(self._dialect.opening(first))
+        for request in job.requests:
+            self._run(job, request)
 
     def _run(self, job: Job, request: Request) -> None:
         self._requests.append(request)
         self._app.engine.add(request, partial(self._hear, job))
 
     def _hear(self, job: Job, request: Request, event: Event | Exception) -> None:
-        dialect = self._dialect
         try:
             if isinstance(event, Exception):
                 raise event
@@ -151,15 +170,31 @@ class _Exchange:
                 self._log.update(tries=2)
                 return self._run(job, pieces)
             for piece in pieces:
-                self._outbox.put_nowait(dialect.event(request.copy, piece))
-                if isinstance(piece, Reply):
-                    dialect.turns[request.copy] = piece
-            if len(dialect.turns) == len(job.requests):
-                self._note_end(request)
-                self._outbox.put_nowait(dialect.closing())
-                self.end()
+                if isinstance(piece, Reply) and self._searches.are_in(piece):
+                    search = partial(self._searches.answer, piece)
+                    self._in_thread(search, partial(self._after_search, request, piece))
+                else:
+                    self._send(request, piece)
         except Exception as error:
             self.end(error)
+
+    def _after_search(self, request: Request, reply: Reply, sequel: Sequel) -> None:
+        for found in sequel.found:
+            self._send(request, found)
+        if sequel.job:
+            self._run(sequel.job, *sequel.job.requests)
+        else:
+            self._send(request, reply)
+
+    def _send(self, request: Request, piece: Piece) -> None:
+        dialect = self._dialect
+        if isinstance(piece, Reply):
+            piece = dialect.turns[request.copy] = self._searches.total(piece)
+        self._outbox.put_nowait(dialect.event(request.copy, piece))
+        if len(dialect.turns) == dialect.query.copies:
+            self._note_end(request)
+            self._outbox.put_nowait(dialect.closing())
+            self.end()
 
     async def _take(self) -> str | None:
         item = await self._outbox.get()
@@ -200,12 +235,13 @@ class _Exchange:
                 except TimeoutError:
                     if not silence.expired():  # It is the turn's own failure.
                         raise
-                    text = ": keep-alive\n\n"
+                    self._outbox.put_nowait(self._dialect.keep_alive())  # Events have an order.
+                    text = await self._take()
         except asyncio.CancelledError:
             self._failure(ClientDisconnect())
             raise
         except Exception as error:
-            yield f"data: {json.dumps(self._speaks.error(self._failure(error)))}\n\n"
+            yield self._dialect.failure(self._failure(error))
 
     def _note_end(self, request: Request) -> None:
         turns = [turn for _, turn in sorted(self._dialect.turns.items())]
@@ -237,15 +273,28 @@ class _Exchange:
         return failure
 
 
+class _Count(_Exchange):
+    """A request for the length of its prompt."""
+
+    def _read(self, body: bytes) -> None:
+        self._dialect = counting = CountTokens(body, self._app.service.name)
+        counting.tokens = self._app.service.count(counting.query, self._http.scope["tenant"])
+
+    def _start(self, _: Any) -> None:
+        self._outbox.put_nowait("")
+        self.end()
+
+
 async def _constant(body: object, _: HttpRequest) -> Response:
     return json_response(body)
 
 
 async def _no_route(http: HttpRequest, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
+    paths = ", ".join(one.path for one in DIALECTS)
     message = (
-        f"{error.detail}. This server has POST /v1/chat/completions, GET /v1/models and "
-        "GET /health. End the base URL in /v1, and have the client use chat completions."
+        f"{error.detail}. This server has POST {paths}, GET /v1/models and GET /health. End the "
+        "base URL in /v1 for OpenAI's clients, and before it for Anthropic's."
     )
     return error_response(ApiError(error.status_code, message), http.scope)
 

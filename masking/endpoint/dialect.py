@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from masking.endpoint.errors import ApiError, invalid
 from masking.endpoint.foreign import FOREIGN, refuse_unsupported
 from masking.endpoint.reply import Reply
+from masking.endpoint.store import Caller
 from masking.engine.core import Request
 from masking.errors import did_you_mean
+from masking.tools.catalog import Tool
 from masking.turn import ReasoningDelta, TextDelta, ToolCall
 
 MAX_TOOLS = 1024
 
-Piece: TypeAlias = TextDelta | ReasoningDelta | ToolCall | Reply
+
+class Found(NamedTuple):
+    """The result of a call to `Query.search`."""
+
+    call: ToolCall
+    tools: list[Tool]
+
+
+Piece: TypeAlias = TextDelta | ReasoningDelta | ToolCall | Found | Reply
 """What a client is sent of a turn. A call comes once it is accepted, and the `Reply` comes last."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -77,6 +87,8 @@ class Query:
         copies: how many turns are wanted.
         conversation: a name for the conversation, by which a router can keep it on one worker.
         ignored: the names of the fields that mean nothing to us, for the log.
+        left_out: what we can't honour, but serve without, since some client always sends it.
+        search: the name of the tool search that the server is to run.
     """
 
     messages: list[dict[str, Any]]
@@ -92,6 +104,8 @@ class Query:
     stream: bool
     conversation: str | None
     ignored: list[str]
+    left_out: list[str] = field(default_factory=list)
+    search: str | None = None
 
 
 class Dialect(ABC):
@@ -105,7 +119,7 @@ class Dialect(ABC):
     query: Query
 
     @abstractmethod
-    def __init__(self, body: bytes, model: str) -> None:
+    def __init__(self, body: bytes, model: str, caller: Caller | None = None) -> None:
         self.turns: dict[int, Reply] = {}
 
     @abstractmethod
@@ -124,10 +138,23 @@ class Dialect(ABC):
     def whole(self) -> dict[str, Any]:
         """The reply, if it isn't streamed."""
 
+    def keep_alive(self) -> str:
+        """What a stream sends after a silence."""
+        return ": keep-alive\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        """What a stream ends with after an error."""
+        return f"data: {json.dumps(self.error(error))}\n\n"
+
     @staticmethod
     def error(error: ApiError) -> dict[str, Any]:
         """The body of an error."""
         return error.body()
+
+
+def named_event(kind: str, **fields: Any) -> str:
+    """A server-sent event that has its type both as its name and in its data."""
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
 
 _Model = TypeVar("_Model", bound=Fields)
@@ -141,7 +168,7 @@ def read_body(body: bytes, model: type[_Model]) -> _Model:
         cause = "It is nested too deeply" if isinstance(error, RecursionError) else error
         raise ApiError(400, f"The body is no JSON: {cause}.", code="invalid_json") from None
     if not isinstance(fields, dict):
-        raise ApiError(400, "The body must be a JSON object with messages.", code="invalid_json")
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     try:
         asked = model.model_validate(fields)
     except ValidationError as error:

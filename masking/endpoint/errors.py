@@ -1,6 +1,6 @@
 """Failures, with OpenAI's statuses and in its shape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,25 @@ class ApiError(MaskingError):
         kind = "server" if ours else "rate_limit" if self.status == 429 else "invalid_request"
         fields = {"type": f"{kind}_error", "param": self.param, "code": self.code}
         return {"error": {"message": str(self), **fields}}
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """The error for an API that has other names for the fields of chat completions."""
+        if self.param not in names:
+            return self
+        param = names[self.param]
+        return ApiError(self.status, str(self).replace(self.param, param, 1), param, self.code)
+
+
+class TooLong(ApiError):
+    """A prompt that leaves no room in the window."""
+
+    def __init__(self, length: int, window: int | None) -> None:
+        message = (
+            f"messages: This model's maximum context length is {window} tokens, and the messages "
+            f"and tools take {length}. Send fewer, or list fewer tools with masking.focus."
+        )
+        super().__init__(400, message, "messages", "context_length_exceeded")
+        self.length, self.window = length, window
 
 
 def invalid(param: str, cause: str, code: str = "invalid_value") -> ApiError:

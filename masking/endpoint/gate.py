@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from masking.backends.remote.transport import is_loopback
 from masking.endpoint.errors import ApiError
+from masking.endpoint.messages import Messages
 
 log = logging.getLogger("masking.serve")
 
@@ -90,7 +91,8 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 def error_response(error: ApiError, scope: Scope) -> Response:
     note_error(error, scope)
-    return json_response(error.body(), error.status)
+    is_anthropics = scope["path"].startswith(Messages.path)
+    return json_response(Messages.error(error) if is_anthropics else error.body(), error.status)
 
 
 def note_error(error: ApiError, scope: Scope) -> None:

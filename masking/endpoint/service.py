@@ -13,16 +13,17 @@ from typing import Any
 from masking.agent.retry import second_try
 from masking.constraint import Constraint
 from masking.endpoint.dialect import Piece, Query
-from masking.endpoint.errors import ApiError, blaming, invalid
+from masking.endpoint.errors import ApiError, TooLong, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
 from masking.endpoint.masks import Masks, constrain
-from masking.endpoint.reply import GAP, after_both, as_reply
+from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
 from masking.engine.core import Backend, CacheKey, MaskParts, Request
 from masking.errors import MaskingError
 from masking.mask import ToolMask, parts_of
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, normalise
+from masking.tools.catalog import Catalog
 from masking.turn import CallEnd, Event, ReasoningDelta, TextDelta, ToolCall, Turn
 
 
@@ -115,6 +116,16 @@ class Service:
             raise self._refusal(error, query) from None
         return Job(request.copies(query.copies), mask, messages, digest)
 
+    def count(self, query: Query, tenant: str = "") -> int:
+        """The tokens of a query's prompt, even if that is past the window."""
+        try:
+            return token_counts(self.prepare(query, tenant).requests[0], {}).prompt
+        except TooLong as error:
+            return error.length
+
+    def catalog(self, query: Query) -> Catalog:
+        return self._masks.of(query.tools).catalog
+
     def pieces(self, job: Job, request: Request, event: Event) -> list[Piece] | Request:
         """What the client is sent for an event, or a request to run in place of the one that ended.
 
@@ -186,13 +197,7 @@ class Service:
     def _refusal(self, error: Exception, query: Query) -> ApiError:
         """The 400 for a request that can't be built. An option's error starts with its name."""
         if isinstance(error, WindowFull):
-            return invalid(
-                "messages",
-                f"This model's maximum context length is {self.window} tokens, and the messages "
-                f"and tools take {error.length}. Send fewer, or list fewer tools with "
-                "masking.focus.",
-                "context_length_exceeded",
-            )
+            return TooLong(error.length, self.window)
         for name in query.options:
             if str(error).startswith(name):
                 param = f"masking.{name}" if name == "max_masked_mass" else name

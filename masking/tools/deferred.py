@@ -37,6 +37,13 @@ def tool_search(query: str) -> str:
     raise MaskingError("Outside run, answer tool_search with mask.load(mask.search(query)).")
 
 
+def search_definition(name: str, topics: Iterable[str] = ()) -> dict[str, Any]:
+    """`tool_search` under any name. Each of `topics` tells the model of some tools to find."""
+    (tool,) = as_tools(tool_search)
+    fields = {"description": "\n".join([tool.description, *topics]), "parameters": tool.parameters}
+    return {"type": "function", "name": name, **fields}
+
+
 def defer(tools: Any) -> list[Tool]:
     """These tools, as if each definition had `"defer_loading": true`."""
     return [replace(tool, deferred=True) for tool in as_tools(tools)]

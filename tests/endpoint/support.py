@@ -156,8 +156,7 @@ def serving(model=None, key=None, plain=PLAIN, **options):
 
 
 def data_of(reply):
-    events = reply.text.split("\n\n")
-    return [event.removeprefix("data: ") for event in events if event.startswith("data: ")]
+    return [line[6:] for line in reply.text.split("\n") if line.startswith("data: ")]
 
 
 def deltas(chunks):

@@ -47,7 +47,7 @@ def test_models_and_health(api):
     assert api.client.models.retrieve("org/any").max_model_len == 16384
     assert api.http.get(f"{api.root}/health").json() == {"status": "ok"}
     assert api.http.head(f"{api.root}/health").is_success
-    assert "chat completions" in error_of(api.http.post(f"{api.url}/responses"), 404)["message"]
+    assert "/v1/responses" in error_of(api.http.post(f"{api.url}/embeddings"), 404)["message"]
     error_of(api.http.get(f"{api.url}/chat/completions"), 405)
 
 

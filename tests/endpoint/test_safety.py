@@ -13,8 +13,10 @@ import pytest
 
 from masking import Local, MaskingError
 from masking.endpoint.app import MAX_BODY
-from masking.endpoint.chat import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS, ChatRequest
+from masking.endpoint.chat import ChatRequest
+from masking.endpoint.dialect import MAX_TOOLS
 from masking.endpoint.errors import ApiError
+from masking.endpoint.fields import MAX_CHOICES, MAX_MESSAGES
 from masking.endpoint.server import listen
 from tests.decoding.models import build
 from tests.endpoint.support import (
