@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from masking.backends.remote.server import Server
     from masking.backends.transformers.backend import Local
     from masking.mask import ToolMask
+    from masking.tools.catalog import Tool
     from masking.tools.deferred import defer, tool_search
     from masking.tools.files import load_tools
+    from masking.tools.mcp import mcp_tools
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,12 +47,14 @@ __all__ = [
     "RejectedCall",
     "Server",
     "TextDelta",
+    "Tool",
     "ToolCall",
     "ToolMask",
     "Turn",
     "Workspace",
     "defer",
     "load_tools",
+    "mcp_tools",
     "tool_search",
 ]
 
@@ -60,10 +64,12 @@ _HOMES = {
     "Local": "backends.transformers.backend",
     "Policy": "agent.policy",
     "Server": "backends.remote.server",
+    "Tool": "tools.catalog",
     "ToolMask": "mask",
     "Workspace": "agent.workspace",
     "defer": "tools.deferred",
     "load_tools": "tools.files",
+    "mcp_tools": "tools.mcp",
     "tool_search": "tools.deferred",
 }
 

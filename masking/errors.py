@@ -1,7 +1,8 @@
-"""The error that this package raises."""
+"""The error that this package raises, and checks that many parts share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from inspect import get_annotations
 from math import inf
 
 
@@ -11,6 +12,31 @@ class MaskingError(Exception):
     def __str__(self) -> str:
         """The message on one line, even if it quotes text that has line breaks."""
         return " ".join(line.strip() for line in super().__str__().splitlines())
+
+
+class Fixed:
+    """An object whose settings are read when it is made, so that a later one would be ignored.
+
+    It takes one value for each attribute that its class annotates, and any for a private one.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        kind = type(self)
+        is_own = not kind.__module__.startswith("masking.") and not hasattr(self, name)
+        if name.startswith("_") or is_own or callable(getattr(kind, name, None)):
+            return super().__setattr__(name, value)
+        if hasattr(self, name) or not any(name in get_annotations(c) for c in kind.__mro__):
+            raise AttributeError(
+                f"{kind.__name__}.{name} can't be assigned. Pass a setting as a keyword, when you "
+                "make the object or to the method that takes it."
+            )
+        super().__setattr__(name, value)
+
+
+def check_flag(name: str, value: object) -> None:
+    """Raise unless the argument `name` is a truth value. The text "false" would count as true."""
+    if value not in (True, False):
+        raise MaskingError(f"{name} must be True or False, not {value!r:.40}.")
 
 
 def check_count(name: str, value: object, least: int, most: float = inf) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from masking.agent.observations import Observations, correction, failure, rejection
+from masking.agent.approval import as_json
+from masking.agent.claims import Claims
+from masking.agent.observations import Observations, correction, failure, rejection, with_notes
 from masking.agent.policy import Policy
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
@@ -24,6 +27,7 @@ from masking.turn import RejectedCall, ToolCall, Turn
 
 SYSTEM = "system"
 """The breakpoint at the end of the system prompt and the tools."""
+_MOST_LENT = 1000
 
 
 class Mark(NamedTuple):
@@ -38,6 +42,10 @@ class Context:
 
     Attributes:
         steps: what the latest turns cost, one for each step that this conversation took.
+        claims: which of the pending calls have been started.
+        written_under: the constraint that the pending calls were written under. It is None for
+            those of a history, a file or another catalog, which have yet to be checked.
+        recent: a hash of each call and its result, for those that ran since the user's message.
     """
 
     def __init__(
@@ -54,6 +62,10 @@ class Context:
         self.marks = {SYSTEM: Mark(1)}
         self.steps: tuple[Tokens, ...] = ()
         self.compactions: tuple[Compaction, ...] = ()
+        self.claims = Claims()
+        self.written_under: Constraint | None = None
+        self.recent: tuple[int, ...] = ()
+        self._lent: tuple[tuple[int, ToolCall], ...] = ()
         past = _as_json(read_messages(messages), "messages", default=str) if messages else []
         first = (
             None if system is None else read_messages([{"role": "system", "content": system}])[0]
@@ -91,7 +103,7 @@ class Context:
         state = self.policy.after(self.state, "user") or self.state
         longer = self.transcript.append([Entry(message)], state)
         self.window.admit(used, longer.length - used)
-        self.transcript = longer
+        self.transcript, self.recent = longer, ()
 
     def listing_for(self, constraint: Constraint) -> Transcript:
         """The transcript with the tools that a step under `constraint` sees."""
@@ -144,27 +156,52 @@ class Context:
         elif turn.rejected and not made:
             state = self.policy.after(state, "error") or state
             transcript = transcript.append([correction(turn.rejected[0])], state)
+        self.claims, self.written_under, self._lent = Claims(), constraint, ()
         self.transcript, self.steps = transcript, (*self.steps, spent_on(turn, self.mask.focus))
 
     def observe(self, given: ToolCall | str, result: object, source: str | None = None) -> None:
         """Give a call its result. With the turn's last, they all join the transcript."""
         at, call = self._owed(given)
-        entry = self.observations.result(call, result, source, self.transcript.turns + at)
-        # With a workspace, `compact` can always take a result out again.
-        self._answer(at, entry, must_fit=not self.observations.workspace)
+        self._answer(at, self.observations.result(call, result, source, self.transcript.turns + at))
+        with suppress(MaskingError):  # The caller has run it, so no copy of the conversation may.
+            self.claims.take(at)
 
-    def observe_or_explain(self, call: ToolCall, result: object) -> None:
-        """`observe` for a call that has been run. Left pending, it would be run a second time."""
-        at, _ = self._owed(call)
+    def report(
+        self,
+        at: int,
+        result: object,
+        notes: Callable[[str], Iterable[str]] = lambda _: (),
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
+        """`observe` for a run, by the call's position. A result that can't be shown is an error."""
+        calls, position = self.transcript.open_calls, self.transcript.turns + at
+        call, answered = calls[at] if at < len(calls) else (None, None)
+        if answered or not call:
+            return
         try:
-            self.observe(call, result)
+            entry = self.observations.result(call, result, None, position, secrets)
+            self._answer(at, with_notes(entry, notes))
         except Exception as error:
+            ours = str(result) if isinstance(result, MaskingError) and not secrets else ""
+            brief = ours[:200] or "The tool ran, but its result is lost."
             try:
-                self.observe(call, MaskingError(f"The tool ran, but its result is lost. {error}"))
+                self._answer(at, failure(call, f"{brief} {error}"))
             except MaskingError:
-                self._answer(
-                    at, failure(call, "The tool ran, but its result is lost."), must_fit=False
-                )
+                self._answer(at, failure(call, brief), must_fit=False)
+
+    def lend(self, copies: list[ToolCall]) -> list[ToolCall]:
+        """Keep sight of copies of the pending calls that the user gets, and may edit for `run`."""
+        owed = [at for at, (c, result) in enumerate(self.transcript.open_calls) if c and not result]
+        self._lent = (*self._lent[-_MOST_LENT:], *zip(owed, copies, strict=False))
+        return copies
+
+    def as_edited(self, at: int) -> ToolCall:
+        """A copy of the pending call at this position, with the user's latest edits."""
+        call = self.transcript.open_calls[at].call
+        assert call
+        written = as_json(call.arguments)
+        edits = [c for n, c in self._lent if n == at and as_json(c.arguments) != written]
+        return deepcopy(edits[-1] if edits else call)
 
     def refuse_while_owed(self, action: str) -> None:
         """Raise if anything but a result would come between a call and its result."""
@@ -208,7 +245,7 @@ class Context:
         listed = frozenset(self.mask.catalog.names) if old.listed is None else old.listed
         new = old.listing(mask.keeps(listed if old.turns else old.listed), mask.chat)
         self.window.admit_list(new, old)
-        self.mask, self.transcript = mask, new
+        self.mask, self.transcript, self.written_under = mask, new, None
 
     def mark(self, name: str) -> None:
         self.refuse_while_owed("mark")
@@ -232,9 +269,20 @@ class Context:
         fork.transcript = self.transcript if at is None else self.at_mark(at)
         fork.marks = {n: m for n, m in self.marks.items() if m.parts <= len(fork.transcript.parts)}
         fork.steps, fork.compactions = (), ()
+        fork.recent, fork._lent = (self.recent, deepcopy(self._lent)) if at is None else ((), ())
         return fork
 
-    def _answer(self, at: int, entry: Entry, must_fit: bool) -> None:
+    def before_last_turn(self) -> Context:
+        """A copy that shows a policy's function what it would have seen before the last turn."""
+        before, (*parts, last) = copy(self), self.transcript.parts
+        if last.given:
+            parts.append(replace(last, entries=last.entries[:-1]))
+        before.transcript, before.steps = self.transcript.with_parts(parts), self.steps[:-1]
+        return before
+
+    def _answer(self, at: int, entry: Entry, must_fit: bool = True) -> None:
+        # With a workspace, `compact` can always take a result out again.
+        must_fit &= not self.observations.workspace
         calls, used = list(self.transcript.open_calls), self.transcript.length
         calls[at] = CallAndResult(calls[at].call, entry)
         if must_fit:

@@ -14,18 +14,19 @@ from uuid import uuid4
 
 from masking.agent import saved
 from masking.agent.context import SYSTEM, Context
-from masking.agent.loop import Outcome, Run, RunEvent
+from masking.agent.folder import TODO
+from masking.agent.loop import Approver, Callback, Limits, Outcome, Run, RunEvent
 from masking.agent.observations import Observations, Variation
 from masking.agent.policy import Chooser, Policy, as_policy
 from masking.agent.stats import Compaction, Stats, total
 from masking.agent.window import Window
-from masking.agent.workspace import Folder, Workspace, as_workspace, require_file_tools
+from masking.agent.workspace import Workspace, as_workspace, require_file_tools, with_plan
 from masking.backends.models import Model, as_backend
-from masking.choice import ChoiceLike
+from masking.choice import Choice, ChoiceLike
 from masking.constraint import Constraint
 from masking.engine.builder import WindowFull, build_requests
 from masking.engine.core import Backend, CacheKey, DraftBudget, Pin, Progress
-from masking.errors import MaskingError
+from masking.errors import Fixed, MaskingError, check_flag
 from masking.formats.template import HERMES
 from masking.mask import ToolMask, like, parts_of
 from masking.prompt.transcript import Transcript
@@ -37,10 +38,10 @@ from masking.turn import CallEnd, Event, ToolCall, Turn
 _FIRST_DRAFTS = 32
 
 
-class Conversation:
+class Conversation(Fixed):
     """A context that only grows, so that the model computes each of its tokens once.
 
-    Whatever raises leaves the conversation as it was. Use one from one thread at a time.
+    A step that raises leaves the conversation as it was. Use one from one thread at a time.
 
     Args:
         model: a transformers model, a `Local`, a `LlamaCpp` or a `Server`.
@@ -84,7 +85,7 @@ class Conversation:
             raise MaskingError(f"key must be 1 to 200 visible ASCII characters, not {key!r:.60}.")
         if max_masked_mass is not None and not _is_share(max_masked_mass):
             raise MaskingError(f"max_masked_mass must be from 0 to 1, not {max_masked_mass!r:.60}.")
-        self._model, self._salt = model, cache_salt
+        self._model, self._salt, self._is_salted = model, cache_salt, cache_salt is not None
         self._guard = None if max_masked_mass is None else float(max_masked_mass)
         self._backend = _backend_for(model, parts.focus)
         self._draft_budget = DraftBudget(_FIRST_DRAFTS)
@@ -114,7 +115,7 @@ class Conversation:
     @property
     def pending(self) -> list[ToolCall]:
         """The calls whose results are still owed."""
-        return deepcopy(self._context.transcript.pending)
+        return self._context.lend(deepcopy(self._context.transcript.pending))
 
     @property
     def state(self) -> str:
@@ -158,14 +159,14 @@ class Conversation:
         """
         *_, turn = self._step(choice, False, options)
         assert isinstance(turn, Turn)
+        self._context.lend(turn.calls)
         return turn
 
     def stream(
         self, choice: ChoiceLike | None = None, **options: Any
     ) -> Generator[Event, None, None]:
         """`step`, as events. The turn joins the context just before the last, the `Turn`."""
-        events = self._step(choice, True, options)
-        return (event for event in events if not isinstance(event, Progress))
+        return self._lending(self._step(choice, True, options))
 
     def observe(self, call: ToolCall | str, result: object, *, source: str | None = None) -> None:
         """Give a call, or the call with this id, its result: any value, or an exception.
@@ -183,24 +184,31 @@ class Conversation:
         *,
         max_steps: int = 50,
         max_rejections: int | None = 3,
+        max_repeats: int | None = 10,
+        tool_timeout: float | None = None,
         approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         **options: Any,
     ) -> Outcome:
-        """Step, run the calls and observe their results, until a reply, a final state or the limit.
+        """Step, run the calls and observe their results, until a reply, a final state or a limit.
+
+        A call runs at most once, whatever is interrupted, forked or loaded.
 
         Args:
             tools: functions, or `{name: callable}`. The workspace's are there already.
             max_rejections: end after so many turns in a row in which no call could be run.
                 None goes on until `max_steps`.
-            approve: is asked before each call runs, and returns True to let it. Anything false
-                refuses it, and so does a string, which the model reads as the reason.
+            max_repeats: end after so many identical calls in a row with the same result. The model
+                is told from the third on. None goes on until `max_steps`.
+            tool_timeout: stop waiting for a call after so many seconds.
+            approve: is asked before each call runs, and may edit its `arguments`. True, "y" or
+                "yes" lets it run. Anything false refuses it, and so does another string, which the
+                model reads as the reason.
             on_event: gets each event of `stream`, each `Observation` and each `Compaction`.
-            options: for `step`.
+            options: for `step`. With `stream=True`, a `Server`'s events come as they are written.
         """
-        step = partial(self._step_of_run, **options)
-        run = Run(self._context, step, tools, max_steps, max_rejections, on_event, approve)
-        return run.blocking()
+        limits = Limits(max_steps, max_rejections, max_repeats, tool_timeout)
+        return self._run(tools, limits, on_event, approve, options).blocking()
 
     async def arun(
         self,
@@ -208,6 +216,8 @@ class Conversation:
         *,
         max_steps: int = 50,
         max_rejections: int | None = 3,
+        max_repeats: int | None = 10,
+        tool_timeout: float | None = None,
         approve: Callable[[ToolCall], object] | None = None,
         on_event: Callable[[RunEvent], object] | None = None,
         concurrent: bool = False,
@@ -218,9 +228,9 @@ class Conversation:
         Args:
             concurrent: run one turn's calls all at once, rather than in their order.
         """
-        step = partial(self._step_of_run, **options)
-        run = Run(self._context, step, tools, max_steps, max_rejections, on_event, approve)
-        return await run.in_threads(concurrent)
+        check_flag("concurrent", concurrent)
+        limits = Limits(max_steps, max_rejections, max_repeats, tool_timeout)
+        return await self._run(tools, limits, on_event, approve, options).in_threads(concurrent)
 
     def compact(self, keep: int = 1) -> Compaction | None:
         """Swap old results for references to files, and say what that did, if anything.
@@ -256,13 +266,18 @@ class Conversation:
         Args:
             at: a name given to `mark`, or "system" for the end of the system prompt and tools.
             workspace: one of its own. This one's files are copied there, unless `at` is "system".
+                By default it shares them, all but `todo.md`.
         """
-        context, key = self._context.fork(at), self._key
-        if workspace is not None:
-            own = as_workspace(workspace, like=self.workspace)
+        context, key, ours = self._context.fork(at), self._key, self.workspace
+        own = ours if workspace is None else as_workspace(workspace, like=ours)
+        if own:
             require_file_tools(own, context.mask.catalog)
-            if self.workspace and at != SYSTEM:
-                Folder(own.root).copy_from(Folder(self.workspace.root))
+            if ours and own.root == ours.root:
+                own = with_plan(own, uuid4().hex)
+                if at != SYSTEM and ours.folder.todo.is_file():
+                    own.folder.copy_from(ours.folder, TODO)
+            elif ours and at != SYSTEM:
+                own.folder.copy_from(ours.folder)
             context.observations = replace(context.observations, workspace=own)
             context.window = replace(context.window, compacts=True)
         # Only one server has this history cached, so a fork follows its parent there. Every server
@@ -274,7 +289,7 @@ class Conversation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all but the KV cache and the workspace's files to a JSON file, atomically."""
-        saved.write(path, self._context, self._key, self._guard)
+        saved.write(path, self._context, self._key, self._guard, self._is_salted)
 
     @classmethod
     def load(
@@ -287,17 +302,19 @@ class Conversation:
         workspace: Workspace | str | os.PathLike[str] | None = None,
         cache_salt: str | None = None,
     ) -> Conversation:
-        """Go on from a saved file. The mask must have the same tokenizer and tools.
+        """Go on from a saved file. The mask must have the same tokenizer and template.
 
         Args:
             policy: in place of the saved one. A policy's functions aren't saved.
             workspace: where the workspace is now, if it has moved.
+            cache_salt: a salt isn't saved. Without it, a conversation that had one gets a random
+                one, and so shares no cache.
         """
         file = saved.SavedFile(path, parts_of(mask))
         if file.needs_our_template:
             mask = like(mask, parts_of(mask).catalog.tools, template=HERMES)
         file.check_template(parts_of(mask))
-        conversation = cls(model, mask, cache_salt=cache_salt, **file.settings(policy, workspace))
+        conversation = cls(model, mask, **file.settings(mask, policy, workspace, cache_salt))
         file.restore(conversation._context)
         return conversation
 
@@ -310,7 +327,9 @@ class Conversation:
             raise MaskingError("template_kwargs hold for a whole run. Pass them to Conversation.")
         constraint = self._bind(choice)
         guard = {} if self._guard is None else {"max_masked_mass": self._guard}
-        options = {"cache_salt": self._salt, **guard, **options}
+        salt = self._salt if options.get("cache_salt") is None else options["cache_salt"]
+        self._is_salted |= salt is not None
+        options = {**guard, **options, "cache_salt": salt}
         return self._events(self._context.transcript, constraint, streamed, options)
 
     def _bind(self, choice: ChoiceLike | None) -> Constraint:
@@ -360,8 +379,34 @@ class Conversation:
                 self._fork_pin, self._forked_at = Pin(), frozenset()
             yield event
 
+    def _lending(self, events: Iterator[Event | Progress]) -> Generator[Event, None, None]:
+        for event in events:
+            if isinstance(event, Turn):
+                self._context.lend(event.calls)
+            if not isinstance(event, Progress):
+                yield event
+
+    def _run(
+        self,
+        tools: Tools,
+        limits: Limits,
+        on_event: Callback,
+        approve: Approver,
+        options: dict[str, Any],
+    ) -> Run:
+        choice, streamed = options.pop("choice", None), options.pop("stream", False)
+        check_flag("stream", streamed)
+        step = partial(self._step_of_run, choice, streamed, options)
+        allowed = partial(self._allowed_in_last_turn, choice)
+        return Run(self._context, step, allowed, tools, limits, on_event, approve)
+
+    def _allowed_in_last_turn(self, choice: ChoiceLike | None) -> Constraint:
+        before = copy(self)._take_over(self._context.before_last_turn(), self._key)
+        has_ended = choice is None and before.state not in self._context.policy.choices
+        return before._bind(Choice.none() if has_ended else choice)
+
     def _step_of_run(
-        self, choice: ChoiceLike | None = None, **options: Any
+        self, choice: ChoiceLike | None, streamed: bool, options: dict[str, Any]
     ) -> Iterator[Event | Progress | Compaction]:
         yield from self._compact_if_due(self._context.transcript)
         constraint = self._bind(choice)
@@ -369,7 +414,7 @@ class Conversation:
             listed = self._context.listing_for(constraint)
             if listed.head > self._context.transcript.head:
                 yield from self._compact_if_due(listed)
-        yield from self._step(constraint.choice, False, options)
+        yield from self._step(constraint.choice, streamed, options)
 
     def _compact_if_due(self, transcript: Transcript) -> Iterator[Compaction]:
         self._ask_window()

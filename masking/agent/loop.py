@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from numbers import Real
 from typing import Literal, TypeAlias
 
+from masking.agent.approval import as_json, objection, read_verdict
+from masking.agent.attempts import attempt, attempt_async, settled
 from masking.agent.context import Context
 from masking.agent.stats import Compaction
+from masking.constraint import Constraint
 from masking.engine.core import Progress
 from masking.errors import MaskingError, check_count
 from masking.tools.deferred import loading_text, search_deferred
-from masking.tools.toolbox import Toolbox, Tools
+from masking.tools.mcp import is_disconnection
+from masking.tools.toolbox import Runner, Toolbox, Tools
 from masking.turn import Event, ToolCall, Turn
 
-Ending: TypeAlias = Literal["reply", "final", "max_steps", "rejections"]
+Ending: TypeAlias = Literal["reply", "final", "cut_off", "max_steps", "rejections", "repeats"]
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,49 @@ class Outcome:
 RunEvent: TypeAlias = Event | Observation | Compaction
 Callback: TypeAlias = Callable[[RunEvent], object] | None
 Approver: TypeAlias = Callable[[ToolCall], object] | None
-_Bound: TypeAlias = tuple[ToolCall, Callable[[], object]]
 
-_LEFT_RUNNING = "The run was cancelled while the tool ran. It goes on, but its result is lost."
+_REPEATS_TOLD = 3
+_MAY_HAVE_RUN = "It may have run, so check before you repeat it."
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When a run gives up."""
+
+    max_steps: int
+    max_rejections: int | None
+    max_repeats: int | None
+    tool_timeout: float | None
+
+    def __post_init__(self) -> None:
+        check_count("max_steps", self.max_steps, 0)
+        if self.max_rejections is not None:
+            check_count("max_rejections", self.max_rejections, 1)
+        if self.max_repeats is not None:
+            check_count("max_repeats", self.max_repeats, 2)
+        seconds = self.tool_timeout
+        is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and 0 < seconds < 1e9):
+            raise MaskingError(f"tool_timeout must be seconds above 0, or None, not {seconds!r}.")
+
+
+@dataclass
+class _Job:
+    """The pending call at a position in its turn. It has a `refusal` once it is not to run."""
+
+    at: int
+    written: ToolCall
+    call: ToolCall
+    """With any edits."""
+    refusal: MaskingError | None = None
+    runner: Runner | None = None
+
+    @property
+    def is_edited(self) -> bool:
+        return as_json(self.call.arguments) != as_json(self.written.arguments)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = MaskingError(f"This call was not run. {reason}")
 
 
 class Run:
@@ -60,32 +105,28 @@ class Run:
 
     Args:
         step: has the model take a turn in `context`, after a compaction if one is due.
+        allowed: what the last turn may call, for calls that the present mask didn't write.
     """
 
     def __init__(
         self,
         context: Context,
         step: Callable[[], Iterable[Event | Progress | Compaction]],
+        allowed: Callable[[], Constraint],
         tools: Tools,
-        max_steps: int,
-        max_rejections: int | None,
+        limits: Limits,
         on_event: Callback,
         approve: Approver,
     ) -> None:
-        self._context, self._step = context, step
+        self._context, self._step, self._allowed, self._limits = context, step, allowed, limits
         self._tools = list(tools) if isinstance(tools, Iterator) else tools
         self._mask, self._toolbox = context.mask, self._new_toolbox()
-        check_count("max_steps", max_steps, 0)
-        if max_rejections is not None:
-            check_count("max_rejections", max_rejections, 1)
         if on_event is not None and not callable(on_event):
             raise MaskingError(f"on_event must be a function of one event, not {on_event!r:.60}.")
         if approve is not None and not callable(approve):
             raise MaskingError(f"approve must be a function of one call, not {approve!r:.60}.")
-        self._max_steps, self._max_rejections = max_steps, max_rejections
-        self._on_event = on_event or (lambda event: None)
-        self._approve = approve
-        self._calls_run = 0
+        self._on_event, self._approve = on_event or (lambda event: None), approve
+        self._calls_run, self._is_stuck = 0, False
 
     def blocking(self) -> Outcome:
         def emit(event: RunEvent) -> None:
@@ -93,17 +134,11 @@ class Run:
 
         with closing(self._drive()) as items:
             while not isinstance(item := next(items), Outcome):
-                if isinstance(item, Progress):
-                    continue
-                if not isinstance(item, list):
+                if isinstance(item, list):
+                    for job in item:
+                        emit(self._answer(job))
+                elif not isinstance(item, Progress):
                     emit(item)
-                    continue
-                for call, function in self._bind(item):
-                    verdict = self._approve(deepcopy(call)) if self._approve else True
-                    _refuse_awaitable(verdict, "approve")
-                    result = self._refusal(verdict) or _attempt(function)
-                    _refuse_awaitable(result, f"The tool {call.name!r}")
-                    emit(self._observe(call, result))
         return item
 
     async def in_threads(self, concurrent: bool) -> Outcome:
@@ -113,68 +148,26 @@ class Run:
             submit = partial(asyncio.get_running_loop().run_in_executor, thread)
             try:
                 while not isinstance(item := await submit(next, items), Outcome):
-                    if isinstance(item, Progress):  # A point at which the step can be cancelled.
-                        continue
-                    if not isinstance(item, list):
-                        await _settled(self._on_event(item))
-                        continue
-                    bound = self._bind(item)
-                    for group in [bound] if concurrent else [[one] for one in bound]:
-                        await self._answer_together(group)
+                    if isinstance(item, list):
+                        for group in [item] if concurrent else [[job] for job in item]:
+                            await self._answer_together(group)
+                    elif not isinstance(item, Progress):  # That only lets the step be cancelled.
+                        await settled(self._on_event(item))
             finally:
                 # After a cancellation, nothing may still be at work on the conversation.
                 await asyncio.shield(submit(items.close))
         return item
 
-    async def _answer_together(self, bound: list[_Bound]) -> None:
-        """Ask about each call in turn, since a person may be answering. Then run them at once."""
-        approve, refusals = self._approve, []
-        for call, _ in bound:
-            verdict = await asyncio.to_thread(approve, deepcopy(call)) if approve else True
-            refusals.append(self._refusal(await _settled(verdict)))
-        answers = [
-            self._answer(*one, refusal) for one, refusal in zip(bound, refusals, strict=True)
-        ]
-        # Wait for all, even when one raises: the others' results mustn't arrive after the run.
-        for outcome in await asyncio.gather(*answers, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-
-    async def _answer(
-        self, call: ToolCall, function: Callable[[], object], refusal: MaskingError | None
-    ) -> None:
-        result = refusal or await self._in_thread(call, function)
-        try:
-            result = await _settled(result)
-        except Exception as error:
-            result = error
-        await _settled(self._on_event(self._observe(call, result)))
-
-    async def _in_thread(self, call: ToolCall, function: Callable[[], object]) -> object:
-        started = threading.Event()
-
-        def attempt() -> object:
-            started.set()
-            return _attempt(function)
-
-        try:
-            return await asyncio.to_thread(attempt)
-        except asyncio.CancelledError:
-            # A thread can't be stopped. Left pending, its call would be run a second time.
-            if started.is_set():
-                self._observe(call, MaskingError(_LEFT_RUNNING))
-            raise
-
-    def _drive(self) -> Generator[RunEvent | Progress | list[ToolCall] | Outcome, None, None]:
+    def _drive(self) -> Generator[RunEvent | Progress | list[_Job] | Outcome, None, None]:
         """The events, the calls that must be answered before it goes on, and last the outcome."""
         context, turn, steps, rejections = self._context, None, 0, 0
         while True:
             calls_run = self._calls_run
-            if calls := context.transcript.pending:
-                yield deepcopy(calls)
+            if jobs := self._jobs():
+                yield jobs
             tried = turn and (turn.calls or turn.rejected)
             rejections = rejections + 1 if tried and self._calls_run == calls_run else 0
-            if reason := self._reason_to_end(steps, rejections):
+            if reason := self._reason_to_end(turn, steps, rejections):
                 yield Outcome(reason, turn, steps)
                 return
             goes_on = context.policy.after(context.state, "reply")
@@ -183,14 +176,141 @@ class Run:
                 yield event
             steps += 1
             if turn and not (turn.calls or turn.rejected or (goes_on and turn.finish != "length")):
-                yield Outcome("reply", turn, steps)
+                yield Outcome("cut_off" if turn.finish == "length" else "reply", turn, steps)
                 return
 
-    def _bind(self, calls: list[ToolCall]) -> list[_Bound]:
+    def _reason_to_end(self, turn: Turn | None, steps: int, rejections: int) -> Ending | None:
+        if self._context.state in self._context.policy.final:
+            return "final"
+        if self._is_stuck:
+            return "repeats"
+        if rejections == self._limits.max_rejections:
+            return "cut_off" if turn and turn.finish == "length" else "rejections"
+        return "max_steps" if steps == self._limits.max_steps else None
+
+    def _jobs(self) -> list[_Job]:
+        """The pending calls. If one that may run has no function, none of them starts."""
+        context = self._context
+        self._allowed_by_mask = cache(lambda _: self._allowed())  # A policy is asked once a turn.
+        jobs = [
+            _Job(at, deepcopy(call), context.as_edited(at))
+            for at, (call, result) in enumerate(context.transcript.open_calls)
+            if call and not result
+        ]
+        for job in filter(self._may_run, jobs):
+            self._runner(job)
+        return jobs
+
+    def _may_run(self, job: _Job) -> bool:
+        """Check a call, unless the present mask wrote it just so, and note any refusal."""
+        context = self._context
+        if job.refusal:
+            return False
+        if context.claims.is_taken(job.at):
+            job.refusal = _started_elsewhere()
+        elif self._is_stuck:
+            job.refuse("The same call has been repeated too often.")
+        elif job.is_edited and as_json(job.call.arguments) is None:
+            job.refuse("Its arguments were edited, and are no longer JSON values.")
+        elif job.is_edited or not context.written_under:
+            job.call = replace(job.call, arguments=json.loads(json.dumps(job.call.arguments)))
+            constraint = context.written_under or self._allowed_by_mask(context.mask.compiled)
+            before = (call for call, _ in context.transcript.open_calls[: job.at] if call)
+            earlier = sum(call.name in constraint.names for call in before)
+            if problem := objection(job.call, earlier, constraint):
+                job.refuse(f"Its arguments were edited: {problem}" if job.is_edited else problem)
+        return not job.refusal
+
+    def _decide(self, job: _Job, verdict: object) -> None:
+        decided = read_verdict(verdict, job.call)
+        if isinstance(decided, str):
+            job.refuse(decided)
+        else:
+            job.call = decided
+
+    def _answer(self, job: _Job) -> Observation:
+        if self._may_run(job) and self._runner(job).is_async:
+            raise _is_async(f"The tool {job.call.name!r}")
+        if self._approve and not job.refusal:
+            _refuse_awaitable(verdict := self._approve(job.call), "approve")
+            self._decide(job, verdict)
+        with self._claimed(job) as function:
+            result = attempt(function, self._limits.tool_timeout) if function else job.refusal
+            _refuse_awaitable(result, f"The tool {job.call.name!r}")
+            return self._observe(job, result)
+
+    async def _answer_together(self, jobs: list[_Job]) -> None:
+        """Ask about each call in turn, since a person may be answering. Then run them at once."""
+        for job in jobs:
+            if self._approve and self._may_run(job):
+                verdict = await attempt_async(partial(self._approve, job.call))
+                if isinstance(verdict, Exception):
+                    raise verdict
+                self._decide(job, verdict)
+        # Wait for all, even when one raises: the others' results mustn't arrive after the run.
+        for outcome in await asyncio.gather(*map(self._answer_async, jobs), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def _answer_async(self, job: _Job) -> None:
+        with self._claimed(job) as function:
+            timeout = self._limits.tool_timeout
+            result = await attempt_async(function, timeout) if function else job.refusal
+            observation = self._observe(job, result)
+        await settled(self._on_event(observation))
+
+    @contextmanager
+    def _claimed(self, job: _Job) -> Iterator[Callable[[], object] | None]:
+        """The function that runs the call, unless it is refused. A started call gets a result."""
+        function = partial(self._runner(job), job.call.arguments) if self._may_run(job) else None
+        if function and not self._context.claims.take(job.at):
+            function, job.refusal = None, _started_elsewhere()
+        self._calls_run += bool(function)
+        try:
+            yield function
+        except BaseException as error:
+            how = "cancelled" if isinstance(error, asyncio.CancelledError) else "interrupted"
+            if function:
+                notice = MaskingError(f"This call was {how} before its result. {_MAY_HAVE_RUN}")
+                self._context.report(job.at, notice)
+            raise
+
+    def _observe(self, job: _Job, result: object) -> Observation:
+        if is_disconnection(result):
+            assert isinstance(result, Exception)
+            raise MaskingError(
+                f"The connection to the MCP server of {job.call.name!r} is closed, and the call "
+                "may have run. Connect again, and run with the new tools."
+            ) from result
+        if job.refusal:
+            self._context.report(job.at, result)
+        else:
+            secrets = self._runner(job).secrets
+            self._context.report(job.at, result, partial(self._notes, job), secrets)
+        return Observation(job.call, result)
+
+    def _notes(self, job: _Job, text: str) -> Iterator[str]:
+        """What the model is told beside the result of a call that ran."""
+        context, arguments = self._context, as_json(job.call.arguments)
+        if job.is_edited:
+            yield f"The call was edited, and ran with these arguments: {arguments}"
+        context.recent += (hash((job.call.name, arguments, text)),)
+        in_turn = sum(call is not None for call, _ in context.transcript.open_calls)
+        repeats = max(_repeats(context.recent, period) for period in {1, in_turn})
+        if repeats >= _REPEATS_TOLD:
+            yield (
+                f"This same call has given this same result {repeats} times in a row. Unless you "
+                "are waiting for a change, do something else or reply."
+            )
+        if self._limits.max_repeats and repeats >= self._limits.max_repeats:
+            self._is_stuck, context.recent = True, ()
+
+    def _runner(self, job: _Job) -> Runner:
         # After `use`, a dict of tools may hold new functions for the new catalog.
-        if self._mask is not self._context.mask:
+        if self._mask is not self._context.mask and job.runner is None:
             self._mask, self._toolbox = self._context.mask, self._new_toolbox()
-        return self._toolbox.bind(calls)
+        job.runner = job.runner or self._toolbox.find(job.call.name)
+        return job.runner
 
     def _new_toolbox(self) -> Toolbox:
         workspace, catalog = self._context.observations.workspace, self._context.mask.catalog
@@ -201,39 +321,24 @@ class Run:
         defaults = [tool_search, *(workspace.tools if workspace else ())]
         return Toolbox(self._tools, catalog.tools, defaults)
 
-    def _reason_to_end(self, steps: int, rejections: int) -> Ending | None:
-        if self._context.state in self._context.policy.final:
-            return "final"
-        if rejections == self._max_rejections:
-            return "rejections"
-        return "max_steps" if steps == self._max_steps else None
 
-    def _refusal(self, verdict: object) -> MaskingError | None:
-        """What the model is told, unless `approve` let the call run. A string is a reason."""
-        if verdict and not isinstance(verdict, str):
-            self._calls_run += 1
-            return None
-        reason = verdict if verdict else "It was not approved."
-        return MaskingError(f"This call was not run. {reason}")
-
-    def _observe(self, call: ToolCall, result: object) -> Observation:
-        self._context.observe_or_explain(call, result)
-        return Observation(call, result)
+def _repeats(items: Sequence[int], period: int) -> int:
+    """How often the last `period` items occur in a row at the end."""
+    start = len(items) - period
+    while start > 0 and items[start - 1] == items[start - 1 + period]:
+        start -= 1
+    return (len(items) - start) // period
 
 
-def _attempt(function: Callable[[], object]) -> object:
-    """What a tool returns or raises. Raised through a future, a StopIteration would hang it."""
-    try:
-        return function()
-    except Exception as error:
-        return error
+def _started_elsewhere() -> MaskingError:
+    return MaskingError(f"This call was started before, and its result is lost. {_MAY_HAVE_RUN}")
 
 
 def _refuse_awaitable(value: object, subject: str) -> None:
     if inspect.isawaitable(value):
         getattr(value, "close", bool)()  # Or Python would warn that it was never awaited.
-        raise MaskingError(f"{subject} is async. Use `await conversation.arun(...)`.")
+        raise _is_async(subject)
 
 
-async def _settled(value: object) -> object:
-    return await value if inspect.isawaitable(value) else value
+def _is_async(subject: str) -> MaskingError:
+    return MaskingError(f"{subject} is async. Use `await conversation.arun(...)`.")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
@@ -13,7 +13,8 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from masking.agent.workspace import TODO, Folder, Workspace, result_path
+from masking.agent.folder import TODO, result_path
+from masking.agent.workspace import Workspace
 from masking.errors import MaskingError
 from masking.prompt.results import find_url, render, well_formed
 from masking.prompt.transcript import Entry
@@ -66,16 +67,30 @@ class Observations:
     workspace: Workspace | None
     variation: Variation
 
-    def result(self, call: ToolCall, result: object, source: str | None, position: int) -> Entry:
-        """A call's result. `position` counts up through the conversation, for the variation."""
+    def result(
+        self,
+        call: ToolCall,
+        result: object,
+        source: str | None,
+        position: int,
+        secrets: Mapping[str, str] | None = None,
+    ) -> Entry:
+        """A call's result. `position` counts up through the conversation, for the variation.
+
+        Args:
+            secrets: texts that an error must not show, each with what stands in its place.
+        """
         workspace, file = self.workspace, None
-        keep = partial(Folder(workspace.root).store, suffix=".bin") if workspace else None
+        keep = partial(workspace.folder.store, suffix=".bin") if workspace else None
         text, failed, stated = render(result, keep)
+        if failed and secrets:
+            for secret in sorted(secrets, key=len, reverse=True):
+                text, stated = text.replace(secret, secrets[secret]), None
         if loads_tools(text):
             return Entry(_message(call, text))
         source = well_formed(str(source)) if source else find_url(call.arguments) or stated
         if workspace and len(text) > workspace.limit:
-            file = Folder(workspace.root).store(text.encode())
+            file = workspace.folder.store(text.encode())
             text = _shipped("observation_stored").render(
                 start=text[: workspace.preview], size=len(text), path=file, source=source
             )
@@ -90,7 +105,7 @@ class Observations:
         workspace = self.workspace
         if not (workspace and workspace.recite_every and turns) or turns % workspace.recite_every:
             return None
-        if not os.path.isfile(workspace.root / TODO):
+        if not os.path.isfile(workspace.folder.todo):
             return None
         try:
             todo = workspace.file_read(TODO).removeprefix("\ufeff").replace("\r\n", "\n").strip()
@@ -111,10 +126,19 @@ class Observations:
         if size(short) >= size(entry):
             return entry
         if not entry.file:
-            Folder(self.workspace.root).store(data)
+            self.workspace.folder.store(data)
         elif not (self.workspace.root / file).is_file():
             return entry  # The file was deleted, so the preview is all that is left of the result.
         return short
+
+
+def with_notes(entry: Entry, notes: Callable[[str], Iterable[str]]) -> Entry:
+    """A result with our own remarks after it. `notes` gets a text that tells results apart."""
+    content = entry.message["content"]
+    if not (remarks := [f"[{note}]" for note in notes(entry.file or entry.original or content)]):
+        return entry
+    message = {**entry.message, "content": well_formed("\n".join([content, *remarks]))}
+    return replace(entry, message=message)
 
 
 def rejection(call: RejectedCall, available: Sequence[str]) -> Entry:

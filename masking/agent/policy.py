@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from masking.choice import Choice, ChoiceLike, as_choice
-from masking.errors import MaskingError, did_you_mean
+from masking.errors import Fixed, MaskingError, did_you_mean
 from masking.mask import ToolMask, parts_of
 from masking.prompt.transcript import CallAndResult, Exchange
 
@@ -31,7 +31,7 @@ class Transition(NamedTuple):
     """For a call, the name or glob of the tools that trigger it."""
 
 
-class Policy:
+class Policy(Fixed):
     """Named states, each with a choice, and the events that lead from one to another.
 
     A policy never changes, so conversations can share one. Each keeps its own `state`.
@@ -53,6 +53,11 @@ class Policy:
     ...     final="done",
     ... )
     """
+
+    choices: dict[str, Choice | Chooser]
+    start: str
+    final: tuple[str, ...]
+    names: tuple[str, ...]
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Policy:
         ends: Any = final if several else () if final is None else (final,)
         self.choices = {name: c if callable(c) else as_choice(c) for name, c in states.items()}
         self.start = next(iter(states)) if start is None else start
-        self.final: tuple[str, ...] = tuple(ends)
+        self.final = tuple(ends)
         for name in (*states, *self.final):
             if not isinstance(name, str) or name in ("", ANY):
                 raise MaskingError(f"{name!r} can't name a state. Use a word, such as 'browse'.")

@@ -14,23 +14,28 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from secrets import token_hex
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
+from masking.agent.claims import Claims
 from masking.agent.context import SYSTEM, Context, Mark
+from masking.agent.folder import write_atomically
 from masking.agent.policy import Chooser, Policy, Transition
 from masking.agent.stats import Compaction, Tokens, Way
-from masking.agent.workspace import Workspace, write_atomically
+from masking.agent.workspace import Workspace, as_workspace, with_plan
 from masking.choice import Choice, ChoiceLike, Mode
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError
+from masking.mask import ToolMask
 from masking.prompt.transcript import CallAndResult, Entry, Part, Role
 from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
+_Hex = Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]  # It goes into a file's name.
 _KEYWORDS = ("deny", "max_calls", "think", "narrow")
 
 
@@ -55,6 +60,14 @@ class _Workspace:
     limit: int
     preview: int
     recite_every: int | None
+    plan: _Hex | None = None
+
+
+@dataclass
+class _Claims:
+    turn: _Hex
+    taken: list[int]
+    folder: Annotated[str, Field(pattern=r"^[^\x00]*\.started$")]
 
 
 @dataclass
@@ -108,14 +121,21 @@ class _Saved:
     # Version 1 lacks these.
     max_masked_mass: float | None = None
     focus: _Focus | None = None
+    # Versions 1 and 2 lack these.
+    salted: bool = False
+    claims: _Claims | None = None
 
 
 def write(
-    path: str | os.PathLike[str], context: Context, key: str, max_masked_mass: float | None
+    path: str | os.PathLike[str],
+    context: Context,
+    key: str,
+    max_masked_mass: float | None,
+    salted: bool,
 ) -> None:
     """Save a conversation, in the latest version of the format."""
     target = Path(os.path.realpath(os.path.expanduser(_named(path))))
-    mask, observations = context.mask, context.observations
+    mask, observations, shared_in = context.mask, context.observations, context.claims.folder
     saved = _Saved(
         tokenizer=_tokenizer_digest(mask.vocabulary),
         header=mask.chat.format.after_user.header,
@@ -133,6 +153,8 @@ def write(
         ids=context.transcript.ids(),
         max_masked_mass=max_masked_mass,
         focus=_save_focus(context),
+        salted=salted,
+        claims=_save_claims(context.claims, target) if context.transcript.pending else None,
     )
     body = {
         "format": FORMAT,
@@ -140,9 +162,9 @@ def write(
         **json.loads(json.dumps(saved, default=vars)),
     }
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, json.dumps({**body, "sha256": _digest(body)}).encode() + b"\n")
     except OSError as error:
+        context.claims.folder = shared_in
         raise MaskingError(
             f"Can't save to {os.fspath(path)}: {error.strerror}. Choose another path."
         ) from error
@@ -178,13 +200,24 @@ class SavedFile:
 
     def settings(
         self,
+        mask: ToolMask,
         policy: Policy | Chooser | ChoiceLike | None,
         workspace: Workspace | str | os.PathLike[str] | None,
+        cache_salt: str | None,
     ) -> dict[str, Any]:
         """The keywords for `Conversation`. A `policy` or `workspace` replaces the saved one."""
         saved = self._saved
+        if policy is None:
+            policy = _load_policy(saved.policy)
+            try:
+                policy.check(mask)
+            except MaskingError as error:
+                raise MaskingError(
+                    f"{error} {self._name} was saved with that policy. Load it with another."
+                ) from None
         return {
-            "policy": _load_policy(saved.policy) if policy is None else policy,
+            "policy": policy,
+            "cache_salt": token_hex() if saved.salted and cache_salt is None else cache_salt,
             "workspace": _load_workspace(saved.workspace, workspace, self._name),
             "variation": saved.variation,
             "variation_templates": saved.variation_templates,
@@ -217,6 +250,8 @@ class SavedFile:
         ways = chain(focus.steps, repeat(None))
         context.steps = tuple(Tokens(**vars(usage), focus=next(ways)) for usage in used)
         context.compactions = tuple(saved.compactions)
+        if context.transcript.pending:
+            context.claims = _load_claims(saved, Path(self._name).expanduser().resolve())
 
     def _parts(self, policy: Policy) -> Iterator[Part]:
         saved, start = self._saved, 0
@@ -243,8 +278,27 @@ def _save_parts(context: Context) -> list[_Part]:
     written = [record for record in records if record.role == "assistant" and not record.given]
     for record, step in zip(reversed(written), reversed(context.steps), strict=False):
         record.usage = _Usage(step.computed, step.reused, step.written)
-    records[-1].slots = [_Slot(call, result) for call, result in transcript.open_calls]
+    for at, (call, result) in enumerate(transcript.open_calls):
+        if call and not result:
+            edited = json.dumps(context.as_edited(at).arguments, default=str)
+            call = replace(call, arguments=json.loads(edited))
+        records[-1].slots.append(_Slot(call, result))
     return records
+
+
+def _save_claims(claims: Claims, file: Path) -> _Claims:
+    """All saves of a turn name the folder beside the first, so that they share their claims."""
+    claims.folder = claims.folder or Path(f"{file}.started")
+    return _Claims(claims.turn, claims.taken, str(claims.folder))
+
+
+def _load_claims(saved: _Saved, file: Path) -> Claims:
+    if not saved.claims:
+        return Claims(_digest([saved.key, saved.ids]), (), Path(f"{file}.started"))
+    folder = Path(saved.claims.folder)
+    if not os.access(folder.parent, os.W_OK):  # The file has moved, perhaps with that folder.
+        folder = file.with_name(folder.name)
+    return Claims(saved.claims.turn, saved.claims.taken, folder)
 
 
 def _named(path: str | os.PathLike[str]) -> str:
@@ -348,23 +402,27 @@ def _save_workspace(workspace: Workspace | None, folder: Path) -> _Workspace | N
         return None
     root = workspace.root
     near = root.relative_to(folder) if root.is_relative_to(folder) else root
-    return _Workspace(near.as_posix(), workspace.limit, workspace.preview, workspace.recite_every)
+    settings = workspace.limit, workspace.preview, workspace.recite_every, workspace.folder.plan
+    return _Workspace(near.as_posix(), *settings)
 
 
 def _load_workspace(
     saved: _Workspace | None, given: Workspace | str | os.PathLike[str] | None, name: str
-) -> Workspace | str | os.PathLike[str] | None:
-    if saved is None or isinstance(given, Workspace):
-        return given
+) -> Workspace | None:
+    if saved is None:
+        return None if given is None else as_workspace(given)
+    if isinstance(given, Workspace):
+        return given if given.folder.plan == saved.plan else with_plan(given, saved.plan)
     root = Path(name).expanduser().resolve().parent / saved.root if given is None else given
     if given is None and not os.path.isdir(root):
         raise MaskingError(
             f"{name} refers to the workspace {root}, which isn't there. "
             "Pass workspace= with the folder's new place."
         )
-    return Workspace(
+    found = Workspace(
         root, limit=saved.limit, preview=saved.preview, recite_every=saved.recite_every
     )
+    return with_plan(found, saved.plan)
 
 
 @once_per_vocabulary

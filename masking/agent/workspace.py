@@ -4,95 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from hashlib import sha256
+from copy import copy
 from inspect import signature
 from pathlib import Path
-from typing import Annotated, NamedTuple
-from uuid import uuid4
+from typing import Annotated
 
 from pydantic import Field
 
-from masking.errors import MaskingError, check_count
+from masking.agent.folder import RESULTS, Folder, file_errors, make_folder
+from masking.errors import Fixed, MaskingError, check_count
 from masking.tools.catalog import Catalog
 
-RESULTS = "results"
-TODO = "todo.md"
-_MAX_BYTES = 100_000_000  # The tools hold a file in memory.
-_MAX_DEPTH = 64  # Python's own tools for folders, such as `rmtree`, recurse on each level.
-_TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")  # Left by a killed `write_atomically`.
 _NOTE_ROOM = 60  # For the line that says that more follows.
 _EXCERPT = 60  # Characters shown on each side of a match.
 
 
-class Folder(NamedTuple):
-    """The files under `root`. A path that leads outside it is refused."""
-
-    root: Path
-
-    def locate(self, path: str) -> Path:
-        with _file_errors("find", path):
-            real = os.path.realpath(self.root / path)
-            # At a loop of links, realpath gives up and returns the rest of the path unresolved.
-            settled = os.path.realpath(real) == real
-        if not settled or not Path(real).is_relative_to(self.root):
-            raise MaskingError(f"{path!r} is outside the workspace. Use a path from file_list.")
-        return Path(real)
-
-    def read(self, path: str) -> str:
-        file = self.locate(path)
-        with _file_errors("read", path):
-            if not file.is_file():
-                raise MaskingError(f"There is no file {path!r}. Use a path from file_list.")
-            if file.stat().st_size > _MAX_BYTES:
-                raise MaskingError(f"{path!r} is over {_MAX_BYTES:,} bytes. Use a smaller file.")
-            return file.read_bytes().decode()
-
-    def write(self, path: str, data: bytes) -> None:
-        file = self.locate(path)
-        if file.is_dir():
-            raise MaskingError(f"{path!r} is a folder. Give the path of a file.")
-        if len(file.relative_to(self.root).parts) > _MAX_DEPTH:
-            raise MaskingError(
-                f"{path!r:.60} is over {_MAX_DEPTH} folders deep. Use a shorter path."
-            )
-        if _TEMPORARY.fullmatch(file.name):
-            raise MaskingError(f"{path!r} is named like an unfinished write. Use another name.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, data)
-
-    def walk(self, path: str) -> list[tuple[str, Path]]:
-        """The regular files at or under `path`, by name. Links on the way down are skipped."""
-        top = self.locate(path)
-        if not os.path.exists(top):
-            raise MaskingError(f"There is no file or folder {path!r}. Use '.' for all files.")
-        found = [top]
-        for entry in found:  # Not `os.walk`, which recurses.
-            if os.path.isdir(entry) and not os.path.islink(entry):
-                with suppress(OSError):
-                    found += entry.iterdir()
-        whole = (file for file in found if not _TEMPORARY.fullmatch(file.name))
-        regular = (file for file in whole if os.path.isfile(file) and not os.path.islink(file))
-        return sorted((file.relative_to(self.root).as_posix(), file) for file in regular)
-
-    def store(self, data: bytes, suffix: str = ".txt") -> str:
-        """Write a result under `results/`, and return its path."""
-        path = result_path(data, suffix)
-        with _file_errors("write", path):
-            self.write(path, data)
-        return path
-
-    def copy_from(self, other: Folder) -> None:
-        """Copy the files of `other` that aren't here."""
-        for name, file in other.walk("."):
-            with _file_errors("copy", name):
-                if not self.locate(name).exists():
-                    self.write(name, file.read_bytes())
-
-
-class Workspace:
+class Workspace(Fixed):
     """A folder for large results, the model's notes and its `todo.md`. It is made if absent.
 
     Args:
@@ -100,6 +28,12 @@ class Workspace:
             to a file, and the context gets its first `preview` characters and the file's path.
         recite_every: repeat `todo.md` to the model every so many steps. None turns that off.
     """
+
+    limit: int
+    preview: int
+    recite_every: int | None
+    root: Path
+    folder: Folder
 
     def __init__(
         self,
@@ -118,10 +52,10 @@ class Workspace:
         if recite_every is not None:
             check_count("recite_every", recite_every, 1)
         self.recite_every = recite_every
-        with _file_errors("make the workspace", os.fspath(root)):
+        with file_errors("make the workspace", os.fspath(root)):
             self.root = Path(os.path.realpath(os.path.expanduser(root)))
-            self.root.mkdir(parents=True, exist_ok=True)
-        self._folder = Folder(self.root)
+            make_folder(self.root)
+        self.folder = Folder(self.root)
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -133,7 +67,7 @@ class Workspace:
 
     def files(self) -> list[str]:
         """The paths of all files, sorted: an `enum` for `Choice(narrow=...)`."""
-        return [name for name, _ in self._folder.walk(".")]
+        return [name for name, _ in self.folder.walk(".")]
 
     # These docstrings are the tools' descriptions, and so part of every prompt.
 
@@ -152,7 +86,7 @@ class Workspace:
         """
         if start < 0 or length < 1:
             raise MaskingError("start must be 0 or more, and length 1 or more.")
-        text = self._folder.read(path)
+        text = self.folder.read(path)
         if start > len(text):
             raise MaskingError(f"{path!r} has only {len(text)} characters. Use a lower start.")
         wanted = text[start : start + length]
@@ -178,9 +112,9 @@ class Workspace:
         Args:
             path: The folder to list.
         """
-        with _file_errors("list", path):
+        with file_errors("list", path):
             lines = (
-                f"{name} ({file.stat().st_size} bytes)" for name, file in self._folder.walk(path)
+                f"{name} ({file.stat().st_size} bytes)" for name, file in self.folder.walk(path)
             )
             return self._fit(lines, "path") or "No files."
 
@@ -192,21 +126,21 @@ class Workspace:
             content: All of its new text.
         """
         if (
-            self._folder.locate(path).relative_to(self.root).as_posix().split("/")[0].lower()
+            self.folder.locate(path).relative_to(self.root).as_posix().split("/")[0].lower()
             == RESULTS
         ):
             raise MaskingError(f"{RESULTS}/ holds past results and is read-only. Use another path.")
-        with _file_errors("write", path):
-            self._folder.write(path, content.encode())
+        with file_errors("write", path):
+            self.folder.write(path, content.encode())
         return f"Wrote {len(content)} characters to {path}."
 
     def _matches(self, needle: str, path: str) -> Iterator[str]:
         pattern = re.compile(re.escape(needle), re.IGNORECASE)
-        for name, file in self._folder.walk(path):
+        for name, file in self.folder.walk(path):
             try:
-                text = self._folder.read(name)
+                text = self.folder.read(name)
             except MaskingError:
-                if file == self._folder.locate(path):
+                if file == self.folder.locate(path):
                     raise
                 continue  # One picture in a folder shouldn't stop the search.
             for match in pattern.finditer(text):
@@ -237,6 +171,13 @@ def as_workspace(
     return Workspace(value, limit=like.limit, preview=like.preview, recite_every=like.recite_every)
 
 
+def with_plan(workspace: Workspace, plan: str | None) -> Workspace:
+    """The same files and settings, but for `todo.md`, which is the one of this name."""
+    other = copy(workspace)
+    vars(other)["folder"] = Folder(workspace.root, plan)
+    return other
+
+
 def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
     """Raise unless the catalog has the file tools, which the model needs for stored results."""
     for tool in workspace.tools:
@@ -247,35 +188,3 @@ def require_file_tools(workspace: Workspace, catalog: Catalog) -> None:
                 f"The mask lacks the workspace's {tool.__name__}. Put workspace.tools in the "
                 "catalog from the start: ToolMask(tokenizer, [*tools, *workspace.tools])."
             )
-
-
-def result_path(data: bytes, suffix: str = ".txt") -> str:
-    """The path for a result. It is a hash of the content, so forks and reruns get the same ids."""
-    return f"{RESULTS}/{sha256(data).hexdigest()[:12]}{suffix}"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` with `data`. Whenever the process dies, it holds the old bytes or the new."""
-    temporary = path.with_name(f".{uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def _file_errors(verb: str, path: str) -> Iterator[None]:
-    """Raise file errors as `MaskingError`, without the absolute path, since the model reads it."""
-    try:
-        yield
-    except UnicodeError:
-        raise MaskingError(f"Can't {verb} {path!r}: only UTF-8 text is supported.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise MaskingError(f"Can't {verb} {path!r}: {cause}. Use another path.") from None

@@ -6,8 +6,8 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -43,6 +43,16 @@ class Tool:
     """For a custom tool, the Lark grammar that its input must follow."""
     deferred: bool = False
     """Whether it is left out of the prompt, and masked, until a message loads it."""
+    read_only: bool = False
+    """Whether its definition has MCP's `readOnlyHint`, and so claims to change nothing."""
+    destructive: bool = True
+    """False only if it is read-only, or if MCP's `destructiveHint` is false."""
+    function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    """What `run` calls for it, as `mcp_tools` sets it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A mask can be pickled, and a connection can't."""
+        return {**vars(self), "function": None}
 
     @cached_property
     def parameters(self) -> dict[str, Any]:

@@ -32,6 +32,13 @@ _ARGUMENTS = (
     *("tool_call_schema", "args_schema", "params_json_schema"),  # LangChain, OpenAI Agents
     *_LISTED,
 )
+# Keywords that say which arguments are valid, and mean nothing else beside a schema.
+_STRAYS = frozenset(
+    {
+        *("required", "additionalProperties", "$defs", "definitions", "allOf", "anyOf", "oneOf"),
+        *("not", "if", "then", "else", "dependentRequired", "minProperties", "maxProperties"),
+    }
+)
 _AROUND_A_SCHEMA = {"schema", "jsonSchema", "json_schema", "parameters", "inputSchema"}
 _DESCRIPTIONS = ("description", "desc", "Description", "summary")
 _CURSORS = (
@@ -190,6 +197,9 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
     if not isinstance(description, str | None):
         raise MaskingError(f"{where} has {description!r:.60} at /description. Write a string.")
     schema, grammar = _schema(fields, where), None
+    other = None if outer is fields or schema is None else _schema(outer, where)
+    if other and other.get("properties") and other != schema:
+        raise MaskingError(f"{where} has a schema in its wrapper and one beside it. Drop one.")
     if schema is None and fields.get("type") == "custom":
         schema, grammar = read_format(fields.get("format"), where)
     deferred = fields.get("defer_loading") or outer.get("defer_loading") or False
@@ -199,10 +209,22 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
         says_none = schema is not None or any(key in fields for key in _USUAL)
         _check_for_lost_arguments({**fields, **outer}, schema or {}, where, says_none)
     schema = _NO_ARGUMENTS if schema is None else schema
-    if isinstance(required := fields.get("required"), list) and required:
-        schema = _with_required(schema, required, where)
+    for holder in [fields] if outer is fields else [fields, outer]:
+        schema = schema if _STRAYS.isdisjoint(holder) else _with_strays(schema, holder, where)
     _warn_if_uncallable(schema, where)
-    return Tool(name, name, description or "", _document(schema, where), source, grammar, deferred)
+    document, hints = _document(schema, where), _hints(fields, outer)
+    return Tool(name, name, description or "", document, source, grammar, deferred, *hints)
+
+
+def _hints(fields: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[bool, bool]:
+    """Whether a tool is read-only, and whether it is destructive. Unsaid, MCP assumes the worst."""
+    given: Any = fields.get("annotations") or outer.get("annotations")
+    hints = given.model_dump() if hasattr(given, "model_dump") else given
+    if not isinstance(hints, _MAPPING):
+        return False, True
+    read_only = hints.get("readOnlyHint", hints.get("read_only_hint")) is True
+    destructive = hints.get("destructiveHint", hints.get("destructive_hint")) is not False
+    return read_only, destructive and not read_only
 
 
 def _as_mapping(given: Any, where: str, name: str = "") -> Mapping[str, Any]:
@@ -322,16 +344,28 @@ def _is_named(entry: Any) -> bool:
     return isinstance(entry, _MAPPING) and isinstance(entry.get("name"), str)
 
 
-def _with_required(schema: Mapping[str, Any], names: list[Any], where: str) -> Mapping[str, Any]:
-    """Move a `required` that stands beside the schema into it, if it names the schema's keys."""
-    properties = schema.get("properties", schema)
-    if isinstance(properties, _MAPPING) and all(n in [*properties] for n in names):
-        return {**schema, "required": schema.get("required") or names}
-    message = (
-        f"{where} has 'required' beside its schema, with keys that aren't in it. It is ignored."
-    )
-    warnings.warn(message, stacklevel=5)
-    return schema
+def _with_strays(
+    schema: Mapping[str, Any], holder: Mapping[str, Any], where: str
+) -> Mapping[str, Any]:
+    """Move the keywords that a misplaced brace has left beside the schema into it."""
+    strays = {k: v for k, v in holder.items() if k in _STRAYS and (v or v is False)}
+    names = strays.pop("required", None)
+    whole = {**strays, **schema}
+    if key := next((key for key in strays if whole[key] != strays[key]), None):
+        raise MaskingError(f"{where} has {key!r} in its schema and another beside it. Drop one.")
+    if isinstance(names, str | list | tuple):
+        names = [names] if isinstance(names, str) else names
+        properties, own = schema.get("properties", schema), schema.get("required") or []
+        known = [*properties] if isinstance(properties, _MAPPING) else []
+        if isinstance(own, list | tuple) and (more := [n for n in known if n in names]):
+            whole["required"] = [*own, *(name for name in more if name not in own)]
+        if unknown := [name for name in names if name not in known]:
+            warnings.warn(
+                f"{where} has 'required' beside its schema, with {unknown[0]!r:.60}, which is no "
+                "argument and is ignored.",
+                stacklevel=5,
+            )
+    return whole
 
 
 def _document(schema: Mapping[str, Any], where: str) -> str:
@@ -375,12 +409,7 @@ def _check_for_lost_arguments(
         )
     advice = "Put a JSON Schema beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
     for key, value in fields.items():
-        if (
-            key in _HARMLESS
-            or key in _WRAPPERS
-            or key == "required"
-            or "output" in str(key).lower()
-        ):
+        if key in _HARMLESS or key in _WRAPPERS or key in _STRAYS or "output" in str(key).lower():
             continue
         read = _as_schema(key, value) if says_none and key in _ARGUMENTS else None
         if isinstance(read, _MAPPING) and (read == schema or not read.get("properties")):

@@ -4,8 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from enum import Enum
-from functools import partial
+from functools import partial, partialmethod
 from typing import (
     Annotated,
     Any,
@@ -44,7 +43,7 @@ class Signature:
         self.layers = list(_layers(function))
         self.inner = self.layers[-1]
         partials = [layer for layer in self.layers if isinstance(layer, partial)]
-        keywords = {name for layer in partials for name in layer.keywords}
+        keywords = {name for name, _ in bindings(function) if name}
         self.bound: set[str] = set()
         self.parameters: list[inspect.Parameter] = []
         if self.is_record:  # Its fields are its arguments, and a TypedDict has no signature.
@@ -53,7 +52,9 @@ class Signature:
         bare = partial(self.inner, *(a for p in partials[::-1] for a in p.args))
         whole = inspect.signature(bare if partials else function).parameters
         self.bound = keywords | (inspect.signature(self.inner).parameters.keys() - whole.keys())
-        self.parameters = [p for p in whole.values() if p.name not in keywords]
+        aliased = _aliased(self.inner, keywords)
+        self.bound |= aliased
+        self.parameters = [p for p in whole.values() if p.name not in keywords | aliased]
 
     def typed(self, *, lenient: bool = False) -> Any:
         """A type for `TypeAdapter`: the class itself, or a stub function with these parameters.
@@ -119,19 +120,62 @@ class Signature:
         return Unpack[TypedDict(whole.__name__, fields)]  # type: ignore[operator]
 
 
+def _aliased(record: Any, keywords: set[str]) -> set[str]:
+    """All spellings of a pydantic model's bound fields, since one would override another."""
+    fields = getattr(record, "__pydantic_fields__", {}) if inspect.isclass(record) else {}
+    spellings = [
+        {name, field.alias, *(a for a in _aliases(field) if isinstance(a, str))} - {None}
+        for name, field in fields.items()
+    ]
+    return set().union(*(names for names in spellings if names & keywords))
+
+
+def _aliases(field: FieldInfo) -> list[Any]:
+    return getattr(field.validation_alias, "choices", [field.validation_alias])
+
+
 def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """A callable, each `partial` that it wraps, and the function of the innermost one."""
     yield function
     inside = inspect.unwrap(function, stop=lambda layer: isinstance(layer, partial))
     if isinstance(inside, partial):
         yield from _layers(inside.func if inside is function else inside)
+    elif not inspect.isclass(inside) and isinstance(inside.__call__, partial):  # type: ignore[operator]
+        yield from _layers(inside.__call__)  # type: ignore[operator]
+
+
+def bindings(function: Any, depth: int = 20) -> Iterator[tuple[str, object]]:
+    """Each value that is bound to a callable at any depth, with its keyword if it has one."""
+    # A `partialmethod` on what is no descriptor hides behind a plain function.
+    method = getattr(function, "__partialmethod__", getattr(function, "_partialmethod", None))
+    binder = function if isinstance(function, partial) else method
+    inside = [getattr(function, "__wrapped__", None)]
+    if isinstance(binder, partial | partialmethod):
+        yield from binder.keywords.items()
+        yield from (("", value) for value in binder.args)
+        inside.append(binder.func)
+    elif inspect.ismethod(function):
+        inside = [function.__func__]
+    elif inspect.isclass(function):
+        inside.append(function.__init__)
+    elif callable(function) and not inspect.isroutine(function):
+        inside.append(function.__call__)
+    for inner in filter(callable, inside if depth else ()):
+        yield from bindings(inner, depth - 1)
+
+
+def shown(function: object) -> str:
+    """How an error names a callable. The `repr` of a partial or an object may hold a secret."""
+    if not callable(function):
+        return f"{function!r:.60}"
+    return getattr(function, "__qualname__", None) or f"this {type(function).__name__}"
 
 
 def name_of(function: Callable[..., Any]) -> str:
     """The name of the tool that a callable defines. It is empty if there is none."""
-    name: str = getattr(
-        function.func if isinstance(function, partial) else function, "__name__", ""
-    )
+    name: str = getattr(function, "__name__", "")
+    if not name and isinstance(function, partial):
+        return name_of(function.func)
     return "" if name == "<lambda>" else name
 
 
@@ -139,7 +183,7 @@ def describe(source: Callable[..., Any], name: str = "") -> dict[str, Any]:
     """The name, description and parameters of a function, or of a model or dataclass."""
     if not (name := name or name_of(source)):
         raise MaskingError(
-            f"The tool {source!r:.80} has no name. Define it with `def`, or pass {{name: tool}}."
+            f"A tool, {shown(source)}, has no name. Define it with `def`, or pass {{name: tool}}."
         )
     try:
         signature = Signature(source)
@@ -180,7 +224,10 @@ def _docstring(signature: Signature) -> str:
     if inspect.isclass(signature.inner):  # A named tuple's default docstring is its signature.
         text = inspect.cleandoc(signature.inner.__doc__ or "")
         return "" if text.startswith(f"{signature.inner.__name__}(") else text
-    return inspect.getdoc(signature.inner) or ""
+    inner = signature.inner
+    call = None if inspect.isroutine(inner) else inspect.getattr_static(inner, "__call__", None)
+    of_call = inspect.cleandoc(call.__doc__ or "") if inspect.isfunction(call) else ""
+    return "\n\n".join(filter(None, [inspect.getdoc(inner), of_call]))
 
 
 def _fields(record: Any) -> dict[str, tuple[Any, Any]]:
@@ -198,8 +245,7 @@ def _describe_fields(schema: dict[str, Any], fields: dict[str, tuple[Any, Any]])
     properties, keys = schema.get("properties", {}), {}
     for name, (hint, default) in fields.items():
         notes = [default, *_metadata(hint)]
-        aliases = [note.validation_alias for note in notes if isinstance(note, FieldInfo)]
-        spellings = [one for alias in aliases for one in getattr(alias, "choices", [alias])]
+        spellings = [one for note in notes if isinstance(note, FieldInfo) for one in _aliases(note)]
         keys[name] = next((s for s in spellings if isinstance(s, str) and s in properties), name)
         texts = (getattr(note, "documentation", note) for note in notes[1:])  # From `Doc("text")`.
         text = " ".join(text for text in texts if isinstance(text, str))
@@ -296,16 +342,6 @@ class _ToolSchema(GenerateJsonSchema):
         if pattern := _KEYS.get(schema.get("keys_schema", {}).get("type")):
             made["propertyNames"] = {"pattern": pattern}
         return made
-
-    def literal_schema(self, schema: Any) -> dict[str, Any]:
-        for value in schema["expected"]:
-            if isinstance(value, Enum) and value != value.value:
-                warnings.warn(
-                    f"No call can pass Literal[{value}], as pydantic takes only the member itself. "
-                    f"Derive {type(value).__name__} from str or int too.",
-                    stacklevel=1,
-                )
-        return super().literal_schema(schema)
 
 
 def _with_texts(schema: dict[str, Any], record: Any) -> dict[str, Any]:

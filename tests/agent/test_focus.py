@@ -230,7 +230,7 @@ def test_a_fork_has_the_list_of_its_breakpoint_also_after_a_load(mask, model, tm
     assert snapshot(loaded) == snapshot(conversation)
     for one in conversation, loaded:
         assert (one.fork("here").ids, one.fork("system").ids) == (marked, bare)
-    assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["version"] == 3
     assert error_of_a_step(model, loaded, KILL) < 2e-3
 
 
@@ -293,7 +293,7 @@ def test_without_focus_another_catalog_is_listed_whole_and_stays_exact(model, tm
     assert conversation.fork("system").ids == opening(*NAMES)
     assert error_of_a_step(model, conversation, KILL) < 2e-3 and conversation.stats.focus is None
     conversation.save(tmp_path / "run.json")
-    assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["version"] == 3
     assert Conversation.load(tmp_path / "run.json", model, whole).ids == conversation.ids
 
 

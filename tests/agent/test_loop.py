@@ -1,6 +1,8 @@
 import asyncio
 import datetime
 import threading
+from contextvars import ContextVar
+from functools import partial
 
 import pytest
 from pydantic import BaseModel, field_validator
@@ -37,13 +39,6 @@ def shell_run(command):
 FUNCTIONS = [browser_open, browser_close, shell_run]
 
 
-@pytest.fixture(params=["run", "arun"])
-def run(request):
-    if request.param == "run":
-        return lambda conversation, *args, **options: conversation.run(*args, **options)
-    return lambda conversation, *args, **options: asyncio.run(conversation.arun(*args, **options))
-
-
 def test_a_run_ends_on_a_reply_and_reports_each_event(run):
     conversation, events = scripted(f"{OPEN}\n{RUN}", "Done."), []
     outcome = run(conversation, FUNCTIONS, on_event=events.append)
@@ -68,8 +63,8 @@ def test_a_run_goes_on_after_a_reply_with_a_transition_and_ends_in_a_final_state
 
 def test_a_run_ends_at_its_limit_with_no_result_owed(run):
     conversation = scripted(CLOSE)
-    outcome = run(conversation, {"browser_close": lambda: 1}, max_steps=3)
-    assert (outcome.reason, results(conversation)) == ("max_steps", ["1"] * 3)
+    outcome = run(conversation, {"browser_close": lambda: 1}, max_steps=2)
+    assert (outcome.reason, results(conversation)) == ("max_steps", ["1"] * 2)
 
 
 def test_a_rejected_call_is_not_run_and_does_not_end_the_run(run):
@@ -98,6 +93,11 @@ def test_a_missing_function_is_an_error_and_the_run_can_be_resumed(run):
         ({"on_event": []}, "on_event"),
         ({"approve": True}, "approve"),
         ({"max_rejections": 0}, "max_rejections"),
+        ({"max_repeats": 1}, "max_repeats"),
+        ({"tool_timeout": "5"}, "tool_timeout"),
+        ({"tool_timeout": float("nan")}, "tool_timeout"),
+        ({"stream": "false"}, "True or False"),
+        ({"tools": [partial(browser_open, tab=1), browser_open]}, "two functions"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_step(run, options, message):
@@ -126,7 +126,8 @@ def test_a_typed_function_gets_its_own_types_also_under_a_prefix(run):
 
 def test_a_run_compacts_in_one_go_when_the_window_is_nearly_full(run, tmp_path):
     conversation, events = scripted(SCROLL, workspace=tmp_path, window=9000), []
-    tools = {"browser_scroll": lambda direction: "z" * 900}
+    pages = (letter * 900 for letter in "zy" * 6)
+    tools = {"browser_scroll": lambda direction: next(pages)}
     assert run(conversation, tools, max_steps=12, on_event=events.append).steps == 12
     compactions = [event for event in events if isinstance(event, Compaction)]
     assert 1 <= len(compactions) <= 2 and tuple(compactions) == conversation.stats.compactions
@@ -154,7 +155,7 @@ def test_a_reply_that_is_cut_off_fires_no_transition_and_ends_the_run(run):
     policy = Policy({"report": "none"}, on_reply={"report": "done"}, final="done")
     conversation = scripted("More than three tokens of text.", policy=policy)
     outcome = run(conversation, max_new_tokens=3)
-    assert (outcome.reason, outcome.turn.finish, outcome.steps) == ("reply", "length", 1)
+    assert (outcome.reason, outcome.turn.finish, outcome.steps) == ("cut_off", "length", 1)
     assert conversation.state == "report" and run(conversation).reason == "final"
 
 
@@ -239,23 +240,14 @@ def test_a_stop_iteration_in_a_tool_is_an_error_like_any_other():
     assert results(blocking) == results(threaded) == ["Error: StopIteration"]
 
 
-def test_ctrl_c_in_a_tool_leaves_its_call_pending():
-    def interrupted():
-        raise KeyboardInterrupt
-
-    conversation = scripted(f"{OPEN}\n{CLOSE}")
-    with pytest.raises(KeyboardInterrupt):
-        conversation.run({"browser_open": browser_open, "browser_close": interrupted})
-    assert [made.name for made in conversation.pending] == ["browser_close"]
-
-
 def test_run_points_async_tools_to_arun():
     async def browser_close(): ...
 
     conversation = scripted(CLOSE)
     with pytest.raises(MaskingError, match="arun"):
         conversation.run([browser_close])
-    assert conversation.pending
+    assert asyncio.run(conversation.arun([browser_close], max_steps=0)).reason == "max_steps"
+    assert results(conversation) == ["null"]
 
 
 def test_concurrent_calls_overlap_and_their_results_keep_their_order():
@@ -332,3 +324,79 @@ def test_an_invalid_answer_is_an_error_that_the_model_reads_as_a_users_message()
     assert messages[2]["is_error"] and "it must be even" in messages[2]["content"]
     assert scripted(messages=messages, policy=policy, ask=None).state == "late"
     assert scripted('{"n": 3}', policy=choice).run(max_rejections=2).reason == "rejections"
+
+
+def test_a_run_whose_calls_are_all_cut_off_says_so(run):
+    assert run(scripted(OPEN), FUNCTIONS, max_new_tokens=9).reason == "cut_off"
+
+
+def told(conversation):
+    return [" in a row" in text for text in results(conversation)]
+
+
+@pytest.mark.parametrize("function", [browser_close, lambda: 1 / 0], ids=["result", "error"])
+def test_the_third_identical_call_is_pointed_out_and_the_tenth_ends_the_run(run, function):
+    conversation = scripted(CLOSE, variation=0)
+    outcome = run(conversation, {"browser_close": function})
+    assert (outcome.reason, outcome.steps) == ("repeats", 10)
+    assert told(conversation) == [False] * 2 + [True] * 8
+
+
+def test_repeats_are_counted_across_runs_until_the_user_speaks():
+    conversation = scripted(CLOSE)
+    reasons = [conversation.run(FUNCTIONS, max_steps=1, max_repeats=4).reason for _ in range(6)]
+    conversation.add_user("Again.")
+    conversation.run(FUNCTIONS, max_steps=1)
+    assert reasons.index("repeats") == 3 and told(conversation) == [0, 0, 1, 1, 0, 0, 0]
+
+
+def test_repeats_within_a_turn_and_repeated_turns_count_too():
+    burst = scripted("\n".join([CLOSE] * 5))
+    assert burst.run(FUNCTIONS, max_repeats=4).reason == "repeats"
+    assert results(burst)[4].startswith("Error: This call was not run") and not burst.pending
+    outcome = scripted(f"{OPEN}\n{CLOSE}").run(FUNCTIONS, max_repeats=3)
+    assert (outcome.reason, outcome.steps) == ("repeats", 3)
+
+
+def test_scrolling_and_polling_go_on(tmp_path):
+    scrolling, lines = scripted(SCROLL, workspace=tmp_path), iter(range(99))
+    tools = {"browser_scroll": lambda direction: "header " * 600 + str(next(lines))}
+    assert scrolling.run(tools, max_steps=4, max_repeats=3).reason == "max_steps"
+    assert not any(told(scrolling))
+    polling, states = scripted(*[CLOSE] * 12, "Done."), iter(["busy"] * 11 + ["ready"])
+    assert polling.run({"browser_close": lambda: next(states)}, max_repeats=None).reason == "reply"
+    assert results(polling)[-1] == "ready"
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_tool_that_takes_too_long_may_have_run_and_the_run_goes_on(run, lazy):
+    conversation, released = scripted(CLOSE, "Sorry."), threading.Event()
+
+    def lines():
+        yield released.wait()
+
+    tools = {"browser_close": lines if lazy else lambda: released.wait()}
+    outcome = run(conversation, tools, tool_timeout=0.01)
+    released.set()
+    assert outcome.text == "Sorry."
+    assert "timed out after 0.01 s. It may have run" in results(conversation)[0]
+
+
+def test_an_async_tool_that_takes_too_long_is_cancelled():
+    async def browser_close():
+        await asyncio.Event().wait()
+
+    conversation = scripted(CLOSE)
+    asyncio.run(conversation.arun([browser_close], max_steps=1, tool_timeout=0.01))
+    assert "may have run" in results(conversation)[0]
+
+
+def test_within_the_timeout_a_tool_keeps_its_context_and_its_own_errors(run):
+    def browser_open(url):
+        raise TimeoutError("the page is slow")
+
+    user, conversation = ContextVar("user"), scripted(f"{OPEN}\n{CLOSE}")
+    user.set("Ada")
+    tools = {"browser_open": browser_open, "browser_close": lambda: user.get()}
+    run(conversation, tools, max_steps=1, tool_timeout=600)
+    assert results(conversation) == ["Error: TimeoutError: the page is slow", "Ada"]

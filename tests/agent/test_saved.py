@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from pydantic import RootModel
 
-from masking import Choice, Conversation, MaskingError, Policy, ToolMask, Workspace
+from masking import Choice, Conversation, Local, MaskingError, Policy, ToolMask, Workspace
 from tests import support
 from tests.agent.support import (
     OPEN,
@@ -83,11 +83,12 @@ def test_a_loaded_conversation_goes_on_exactly_as_the_saved_one(path, tmp_path):
     assert loaded.fork("here").ids == original.fork("here").ids
 
 
-def test_the_version_1_fixture_opens(granite):
+def test_the_version_1_fixture_opens(granite, tmp_path):
     """Never regenerate the fixture: it stands for the files that users already have."""
     tools = json.loads((FIXTURES / "tools.json").read_text())
     mask = ToolMask(granite, [*tools, *Workspace(FIXTURES / "files").tools])
-    conversation = Conversation.load(FIXTURES / "version-1.json", tiny_model(granite), mask)
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    conversation = Conversation.load(tmp_path / "version-1.json", tiny_model(granite), mask)
     assert granite.decode(conversation.ids).count("<tool_response>\nError: OSError: offline") == 1
     assert (conversation.state, conversation.key) == ("recover", "fixture")
     assert (len(conversation.stats.steps), len(conversation.stats.compactions)) == (3, 1)
@@ -101,8 +102,8 @@ def test_the_version_1_fixture_opens(granite):
     assert not conversation.step(max_new_tokens=3).calls
 
 
-def test_every_file_is_written_as_version_2(path, simple):
-    assert json.loads(path.read_text())["version"] == 2
+def test_every_file_is_written_as_version_3(path, simple):
+    assert json.loads(path.read_text())["version"] == 3
 
 
 def test_a_given_history_is_compacted_after_a_load_with_the_tools_in_another_order(path):
@@ -174,7 +175,7 @@ def resealed(data, **changes):
         (lambda data: b"[" * 100_000, "isn't whole JSON"),
         (lambda data: b"[]", "not a saved conversation"),
         (lambda data: data.replace(b'"ids": [', b'"ids": [1'), "checksum"),
-        (lambda data: resealed(data, version=3), "version 3.*Upgrade"),
+        (lambda data: resealed(data, version=4), "version 4.*Upgrade"),
         (lambda data: resealed(data, ids="none"), "at /ids"),
         (lambda data: resealed(data, ids=[1]), "don't agree"),
         (lambda data: resealed(data, parts=[]), "don't agree"),
@@ -273,3 +274,17 @@ def test_an_answers_schema_is_saved_and_a_pydantic_model_is_asked_for(path):
     scripted("7", policy=Choice.none(answer=RootModel[int])).save(path)
     with pytest.raises(MaskingError, match=r"pydantic model.*policy="):
         load(path, "7").step()
+
+
+@pytest.mark.parametrize("where", ["conversation", "step"])
+def test_a_salted_conversation_shares_no_cache_after_load_unless_it_gets_its_salt(path, where):
+    local, salt = Local(following("Hello.")), {"cache_salt": "tenant-1"}
+    Conversation(local, plain_mask(), messages=support.ASK).step()
+    own = salt if where == "conversation" else {}
+    original = Conversation(local, plain_mask(), messages=support.ASK, **own)
+    assert original.step(cache_salt=None if own else "tenant-1").usage.cached_tokens == 0
+    original.save(path)
+    Conversation.load(path, local, plain_mask()).save(path)
+    assert "tenant-1" not in path.read_text()
+    assert Conversation.load(path, local, plain_mask()).step().usage.cached_tokens == 0
+    assert Conversation.load(path, local, plain_mask(), **salt).step().usage.cached_tokens > 0

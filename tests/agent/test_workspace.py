@@ -13,6 +13,7 @@ from tests.agent.support import (
     RUN,
     SCROLL,
     act,
+    following,
     mask_for,
     plain_mask,
     results,
@@ -310,3 +311,70 @@ def test_a_path_of_very_many_folders_is_refused_and_leaves_none(workspace):
     with pytest.raises(MaskingError, match="folders deep"):
         workspace.file_write("a/" * 1400 + "f", "x")
     assert os.listdir(workspace.root) == []
+
+
+def recited(conversation):
+    conversation.add_user("Go on.")
+    conversation.step()
+    return [m["content"] for m in conversation.messages if "todo.md now" in m["content"]][-1]
+
+
+def test_each_fork_has_its_own_plan_and_shares_the_other_files(tmp_path):
+    workspace = Workspace(tmp_path / "files", recite_every=1)
+    workspace.file_write("todo.md", "Book.")
+    parent = scripted("Yes.", workspace=workspace)
+    parent.step()
+    fork, fresh = parent.fork(), parent.fork("system")
+    assert fork.workspace.file_read("todo.md") == "Book." and fresh.workspace.files() == []
+    fork.workspace.file_write("./todo.md", "Cancel.")
+    fork.workspace.file_write("notes.md", "Shared.")
+    assert recited(parent).endswith("Book.") and recited(fork).endswith("Cancel.")
+    assert workspace.files() == fork.workspace.files() == ["notes.md", "todo.md"]
+    assert workspace.file_search("Cancel") == fork.workspace.file_search("Book") == "No matches."
+    with pytest.raises(MaskingError, match="outside"):
+        workspace.file_list(".plans")
+
+    fork.save(tmp_path / "fork.json")
+    model, mask = following("Yes."), mask_for(workspace)
+    loaded = [
+        Conversation.load(tmp_path / "fork.json", model, mask, workspace=w)
+        for w in (None, workspace)
+    ]
+    for heir in *loaded, fork.fork(), fork.fork(workspace=tmp_path / "other"):
+        assert heir.workspace.file_read("todo.md") == "Cancel."
+
+
+def test_a_fork_writes_its_own_plan_even_if_run_gets_its_parents_file_tools(workspace):
+    fork = scripted(
+        call("file_write", {"path": "todo.md", "content": "Mine."}), workspace=workspace
+    ).fork()
+    fork.run(workspace.tools, max_steps=1)
+    assert (workspace.files(), fork.workspace.file_read("todo.md")) == ([], "Mine.")
+
+
+def test_what_is_written_is_for_its_owner_alone(tmp_path):
+    usual = os.umask(0o022)
+    try:
+        conversation = scripted(OPEN, workspace=tmp_path / "a" / "files")
+        conversation.workspace.file_write("b/c/notes.md", "Private.")
+        conversation.workspace.file_write("todo.md", "Private.")
+        conversation.step()
+        conversation.save(tmp_path / "d" / "e" / "run.json")
+        conversation.run({"browser_open": lambda url: PAGE * 9}, max_steps=0)
+        conversation.fork().fork(workspace=tmp_path / "copy")
+    finally:
+        os.umask(usual)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
+    assert modes == {(True, 0o700), (False, 0o600)}
+
+
+def test_a_read_only_file_stays_as_it_is(workspace, tmp_path):
+    conversation = scripted(OPEN, workspace=workspace)
+    (signed := workspace.root / "signed.txt").write_text("Signed.")
+    signed.chmod(0o444)
+    for one in workspace, conversation.fork(workspace=tmp_path / "copy").workspace:
+        with pytest.raises(MaskingError, match="read-only"):
+            one.file_write("signed.txt", "Changed.")
+    with pytest.raises(MaskingError, match="read-only"):
+        conversation.save(signed)
+    assert signed.read_text() == "Signed."

@@ -66,7 +66,7 @@ def test_the_model_goes_on_from_it(load, name):
 
 
 @each_file
-def test_saving_it_again_writes_the_same_records_as_version_2(load, name, tmp_path):
+def test_saving_it_again_writes_the_same_records_as_version_3(load, name, tmp_path):
     """This also shows that the policy, its `answer=`, the guard and the focus were all read."""
     load(name).save(tmp_path / "again.json")
     old, new = records(SAVED / f"{name}.json"), records(tmp_path / "again.json")
@@ -74,7 +74,9 @@ def test_saving_it_again_writes_the_same_records_as_version_2(load, name, tmp_pa
     for choice in old["policy"]["states"].values():
         if choice["mode"] == "specified":
             choice["patterns"] = choice["patterns"] or ["*"]
-    assert new == {"max_masked_mass": None, "focus": None, **old, "version": 2}
+    assert bool(new.pop("claims")) == bool(expected(name)["loaded"]["pending"])
+    old["workspace"] = old["workspace"] and {**old["workspace"], "plan": None}
+    assert new == {"max_masked_mass": None, "focus": None, "salted": False, **old, "version": 3}
     assert load(name, tmp_path / "again.json").ids == expected(name)["loaded"]["ids"]
 
 

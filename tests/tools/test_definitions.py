@@ -233,3 +233,35 @@ def test_any_data_is_read_or_refused_with_our_error(data, key):
     for tools in (data, {"name": "t", key: data}, {"name": "t", "parameters": {key: data}}):
         with suppress(MaskingError), warnings.catch_warnings(action="ignore"):
             ToolMask(support.tokenizer("bytes"), tools, engine=None).check()
+
+
+@pytest.mark.parametrize("place", ["function", "wrapper"])
+def test_keywords_beside_a_schema_are_moved_into_it(place):
+    schema = {"properties": {"to": {"$ref": "#/$defs/id"}, "sum": {}}, "required": ["sum"]}
+    strays = {"required": ["to"], "additionalProperties": False, "$defs": {"id": {"const": 1}}}
+    inner, outer = (strays, {}) if place == "function" else ({}, strays)
+    (read,) = load_tools([{"function": {"name": "pay", "parameters": schema, **inner}, **outer}])
+    assert read.parameters == {**schema, **strays, "required": ["sum", "to"]}
+
+
+@pytest.mark.parametrize(
+    "beside", [{"additionalProperties": False}, {"parameters": {"properties": {"other": {}}}}]
+)
+def test_a_part_that_contradicts_the_schema_is_refused(beside):
+    function = {"name": "go", "parameters": {**SCHEMA, "additionalProperties": True}}
+    with pytest.raises(MaskingError, match="Drop one"):
+        load_tools([{"function": function, **beside}])
+
+
+@pytest.mark.parametrize(
+    ("annotations", "read_only", "destructive"),
+    [
+        (None, False, True),
+        ({"readOnlyHint": True, "destructiveHint": True}, True, False),
+        ({"destructiveHint": False}, False, False),
+        ({"readOnlyHint": "false", "destructiveHint": None}, False, True),
+    ],
+)
+def test_mcps_hints_are_kept_and_the_worst_is_assumed(annotations, read_only, destructive):
+    (read,) = load_tools(load_tools([{**MCP, "annotations": annotations}]), prefix="a_")
+    assert (read.read_only, read.destructive) == (read_only, destructive)

@@ -252,7 +252,6 @@ def test_a_partials_own_docstring_counts():
 
 def add(*numbers: int): ...
 def wrapper(*args, **kwargs): ...
-def convert(unit: Literal[Unit.C]): ...
 
 
 @pytest.mark.parametrize(
@@ -260,7 +259,6 @@ def convert(unit: Literal[Unit.C]): ...
     [
         (add, r"takes \*numbers"),
         (wrapper, "functools.wraps"),
-        (convert, r"Literal\[Unit.C\]"),
         (RootModel[list[int]], "of type array"),
     ],
 )

@@ -8,8 +8,9 @@ import functools
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Annotated, Literal, NamedTuple
+from urllib.parse import urlencode
 from uuid import UUID
 
 import pytest
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 from pydantic import UUID4, BaseModel, ConfigDict, Field, NaiveDatetime
 from typing_extensions import TypedDict, Unpack
 
-from masking import Choice, Conversation, ToolMask
+from masking import Choice, Conversation, MaskingError, ToolMask, load_tools
 from tests import support
 from tests.drive import passes, random_walk, turn_ids
 
@@ -209,3 +210,122 @@ def test_a_frameworks_tool_is_run_by_its_own_method():
     )
     mask = ToolMask(TOKENIZER, [tool])
     assert run(mask, parse(mask, "echo", '{"x": 1}'), [tool]) == {"x": 1}
+
+
+KEY = "s3cret/key+1"
+
+
+class Search:
+    def find(self, query: str, key: str, **more):
+        """Search the web.
+
+        Args:
+            key: Who pays.
+        """
+        return query, key
+
+
+class ByMethod(Search):
+    __call__ = functools.partialmethod(Search.find, key=KEY)
+
+
+class ByPartial:
+    __call__ = staticmethod(partial(Search().find, key=KEY))
+
+
+class OverPartial(Search):
+    __call__ = functools.partialmethod(partial(Search.find), key=KEY)
+
+
+class Client(BaseModel):
+    model_config = ConfigDict(populate_by_name=True)
+    query: str
+    secret: str = Field("", alias="key")
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        *(ByMethod(), ByMethod().__call__, ByPartial(), OverPartial(), partial(ByMethod())),
+        *(functools.cache(ByMethod()), MethodType(partial(Search.find, key=KEY), Search())),
+        partial(Client, secret=KEY),
+    ],
+)
+def test_a_value_is_hidden_and_fixed_however_it_was_bound(tool):
+    (read,) = load_tools({"find": tool})
+    assert list(read.parameters["properties"]) == ["query"]
+    assert "s3cret" not in read.document and "Who pays" not in read.description
+    by_hand = ToolMask(TOKENIZER, [{"name": "find"}], extra_keys=True)
+    results = [
+        run(by_hand, parse(by_hand, "find", arguments), {"find": tool})
+        for arguments in ('{"query": "a", "key": "mine"}', '{"query": "a"}')
+    ]
+    assert "'key' is fixed" in str(results[0]) and KEY in repr(results[1])
+
+
+def test_no_error_shows_a_bound_secret():
+    def fetch(page: str, key: str, headers: dict):
+        raise OSError(f"401 for /{page}?{urlencode({'key': key})}, sent {headers}")
+
+    tool = partial(fetch, key=KEY, headers={"Authorization": "Bearer another-secret"})
+    mask = ToolMask(TOKENIZER, [tool])
+    turn = parse(mask, "fetch", '{"page": "news"}')
+    conversation = Conversation(MODEL, mask, messages=[*support.ASK, turn.to_message()])
+    conversation.run([tool], max_steps=0)
+    assert conversation.messages[-1]["content"] == (
+        "Error: OSError: 401 for /news?key=<key>, sent {'Authorization': '<headers>'}"
+    )
+    for action in load_tools, conversation.run:
+        with pytest.raises(MaskingError, match="this partial"):
+            action([partial(lambda key: None, KEY)])
+
+
+def test_partials_of_one_function_go_by_their_own_names():
+    mine, theirs = partial(orders, "mine"), partial(orders, "theirs")
+    mine.__name__, theirs.__name__ = "my_orders", "their_orders"
+    tools = [mine, partial(theirs, kind="open")]
+    mask = ToolMask(TOKENIZER, tools)
+    assert run(mask, parse(mask, "my_orders", "{}"), tools) == ("mine", {})
+    assert run(mask, parse(mask, "their_orders", "{}"), tools) == ("theirs", {"kind": "open"})
+
+
+class Low(BaseModel):
+    level: Literal[Level.LOW]
+
+
+class High(BaseModel):
+    level: Literal[Level.HIGH]
+
+
+@pytest.mark.parametrize(
+    ("hint", "written", "value"),
+    [
+        (Literal[Level.LOW], '"low"', Level.LOW),
+        (list[Literal[Level.LOW, Level.HIGH, "x"]] | None, '[2, "x"]', [Level.HIGH, "x"]),
+        (Low | High, '{"level": 2}', High(level=Level.HIGH)),
+        (
+            Annotated[Low | High, Field(discriminator="level")],
+            '{"level": "low"}',
+            Low(level=Level.LOW),
+        ),
+    ],
+)
+def test_a_literal_member_of_an_enum_arrives_as_the_member(hint, written, value):
+    def tool(given: hint, note: str):
+        return given, note
+
+    assert result(tool, f'{{"given": {written}, "note": "low"}}') == (value, "low")
+
+
+def test_a_callable_object_is_described_by_its_method():
+    class Finder:
+        def __call__(self, query: str):
+            """Search.
+
+            Args:
+                query: For what.
+            """
+
+    (tool,) = load_tools({"find": Finder()})
+    assert tool.description == "Search."
+    assert tool.parameters["properties"]["query"]["description"] == "For what."
