@@ -66,14 +66,14 @@ class Context:
         self.written_under: Constraint | None = None
         self.recent: tuple[int, ...] = ()
         self._lent: tuple[tuple[int, ToolCall], ...] = ()
-        past = _as_json(read_messages(messages), "messages", default=str) if messages else []
-        first = (
-            None if system is None else read_messages([{"role": "system", "content": system}])[0]
-        )
-        if past and past[0]["role"] == "system":
+        read = read_messages(messages) if messages else []
+        # A text is kept as it is, since its type says whether it is a result's JSON.
+        copies = zip(_as_json(read, "messages", default=str), read, strict=True)
+        first, past = mask.chat.split_system([c | {"content": m["content"]} for c, m in copies])
+        if system is not None:
             if first:
                 raise MaskingError("messages has a system prompt, and so has system=. Drop one.")
-            first = past.pop(0)
+            (first,) = read_messages([{"role": "system", "content": system}])
         variables = (
             dict(template_kwargs) if isinstance(template_kwargs, Mapping) else template_kwargs
         )

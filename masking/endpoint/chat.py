@@ -36,7 +36,7 @@ from masking.endpoint.foreign import Unsupported, refuse_unsupported
 from masking.endpoint.reply import Reply, token_counts
 from masking.endpoint.store import Caller
 from masking.engine.core import Request
-from masking.formats.template import REASONING_KEYS
+from masking.formats.workarounds import REASONING_KEYS
 from masking.turn import ReasoningDelta, TextDelta, ToolCall
 
 DEFAULT_MAX_TOKENS = 4096

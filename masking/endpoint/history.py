@@ -75,8 +75,8 @@ class Histories:
         render_all: bool = False,
     ) -> Recalled:
         """Normalised `messages` as a transcript. A turn that the client edited is rendered."""
-        system = tuple(Entry(first) for first in messages[:1] if first["role"] == "system")
-        digest = _digest(b"", [salt, messages[: len(system)], variables])
+        first, later = chat.split_system(messages)
+        system, digest = (Entry(first),) if first else (), _digest(b"", [salt, first, variables])
         empty = Transcript(chat, variables)
         head = self._once((weakref.ref(chat), digest), partial(empty.encode_opening, system))
         parts = [Part("opening", system, head)]
@@ -85,8 +85,8 @@ class Histories:
         renamed: dict[str, str] = {}
         has_thoughts = False
         # A template may move a later system message, so all up to there is rendered as a whole.
-        last_system = max((at for at, m in enumerate(messages) if m["role"] == "system"), default=0)
-        for at, message in enumerate(messages[len(system) :], len(system)):
+        last_system = max((at for at, m in enumerate(later) if m["role"] == "system"), default=-1)
+        for at, message in enumerate(later):
             before, digest = digest, _extend(digest, message)
             if at > last_system and not render_all and (own := self._find(digest, message)):
                 parts += [self._rendered(start, parts, others, before)] if others else []
@@ -113,7 +113,8 @@ class Histories:
         """Messages that aren't our own turns, as the template writes them after `past`."""
         key, first = _digest(digest, [entry.message for entry in entries]), len(past) == 1
         if first:  # Only these are rendered along with the tools.
-            ids = self._once((weakref.ref(start.chat), key), partial(start.encode_history, entries))
+            encode = partial(start.encode_history, entries, exact=True)
+            ids = self._once((weakref.ref(start.chat), key), encode)
         else:
             ids = self._once(key, partial(start.encode, entries, past[-1].role, past))
         return Part(entries[-1].message["role"], tuple(entries), ids, given=first)

@@ -165,7 +165,7 @@ def _cache_key(
         return key
     system = repr(
         (
-            [entry.message["content"] for entry in transcript.parts[0].entries],
+            [entry.message for entry in transcript.parts[0].entries],
             transcript.template_kwargs,
         )
     )
@@ -178,13 +178,14 @@ def _as_transcript(
     """A rendered prompt, split into its head and its history. None if it has no head."""
     if not chat.has_head:
         return None
-    entries, split = tuple(map(Entry, messages)), messages[0]["role"] == "system"
-    empty = Transcript(chat, variables)
-    head = empty.encode_opening(entries[:split])
+    system, others = chat.split_system(messages)
+    empty, first = Transcript(chat, variables), (Entry(system),) if system else ()
+    head = empty.encode_opening(first)
     if tuple(prompt[: len(head)]) != head:  # The system text can depend on later messages.
         return None
-    rest = Part(messages[-1]["role"], entries[split:], tuple(prompt[len(head) :]), given=True)
-    return empty.with_parts([Part("opening", entries[:split], head), rest])
+    entries = tuple(map(Entry, others))
+    rest = Part(messages[-1]["role"], entries, tuple(prompt[len(head) :]), given=True)
+    return empty.with_parts([Part("opening", first, head), rest])
 
 
 def _used_ids(history: History) -> frozenset[str]:

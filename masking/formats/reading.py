@@ -29,7 +29,6 @@ from masking.formats.probe import (
     QUESTION,
     REPLY,
     SYSTEM,
-    THOUGHT,
     TOOL,
     USER,
     Probe,
@@ -38,6 +37,7 @@ from masking.formats.probe import (
     exchange,
 )
 from masking.formats.read_calls import CallReader
+from masking.formats.read_history import find_history_workarounds
 from masking.formats.read_turn import ThinkSwitch, read_after_results, read_think_switch, read_turn
 from masking.formats.template import HERMES, Template, TemplateFailure, hermes_source
 from masking.formats.writer import Call, write_calls
@@ -144,7 +144,7 @@ def _read_own(probe: Probe, whose: str) -> Analysis:
         lacks.append("the list of tools")
     format = replace(format, after_results=read_after_results(probe, switch, format))
     _find_call_workarounds(probe, format)
-    _find_message_workarounds(probe)
+    find_history_workarounds(probe, format)
     origin = f"{whose}, with {' and '.join(lacks)} filled in" if lacks else whose
     return Analysis(probe.template, _completed(probe, format, origin), past_end, switch)
 
@@ -258,6 +258,7 @@ def _read_ours(own: Probe, why: str) -> Analysis:
             ) from None
     start = turn.after_user if turn.think_open == "<think>" else TurnStart(turn.after_user.header)
     format = _completed(ours, CallFormat(start, start, end, end), f"ours, since {why}")
+    ours.work_around(unnamed=("system", "user", "assistant"))
     return Analysis(ours.template, format, end, ThinkSwitch({}, {}))
 
 
@@ -328,8 +329,7 @@ def _find_call_workarounds(probe: Probe, format: CallFormat) -> None:
     if numbered and probe.template.workarounds.ids == "given":
         probe.work_around(ids="counted")  # It finds a result's number by its id, so ids are unique.
     one_call = format.between_calls is None
-    spoken = probe.attempt(*exchange(CALL, content=REPLY))
-    probe.work_around(one_call=one_call, text_apart=REPLY in spoken.partition(OUTPUT)[2])
+    probe.work_around(one_call=one_call)
     turn, result = exchange(CALL)
     alone, paired = (probe.attempt(first, result).partition(OUTPUT)[1:] for first in (ANSWER, turn))
     quotes_ids = probe.template.workarounds.ids != "given"
@@ -339,16 +339,3 @@ def _find_call_workarounds(probe: Probe, format: CallFormat) -> None:
         or one_call
         or format.end_of_calls != format.end
     )
-
-
-def _find_message_workarounds(probe: Probe) -> None:
-    """Find the workarounds that keep the template from dropping or refusing a message."""
-    turn, result = exchange(CALL)
-    full, empty = (probe.attempt(turn, {**result, "content": text}) for text in (OUTPUT, ""))
-    probe.work_around(no_empty_results=probe.token.findall(empty) != probe.token.findall(full))
-    if not probe.attempt(*exchange(CALL, content=REPLY, reasoning_content=THOUGHT)):
-        probe.work_around(thought_in_text=REPLY in probe.attempt(*exchange(CALL, content=REPLY)))
-    if late := probe.prompt([USER, ANSWER, SYSTEM, NEXT_USER], {}):
-        probe.work_around(late_system_as_user=SYSTEM["content"] not in late)
-    if SYSTEM["content"] not in (text := probe.prompt([SYSTEM, USER, turn, result], {})) and text:
-        probe.work_around(system_needs_user=SYSTEM["content"] in probe.prompt([SYSTEM, USER], {}))

@@ -6,14 +6,17 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from masking.errors import MaskingError
 from masking.formats.call_format import HERMES_TAGS, ID, ID_LENGTH
-from masking.formats.probe import Probe
+from masking.formats.probe import USER, Probe
 from masking.formats.reading import Analysis, read
+from masking.formats.roles import says, with_one_system
 from masking.formats.template import HERMES, Template, given_source, own_source
+from masking.formats.workarounds import JsonText
 from masking.formats.writer import PastCalls, name_end
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
@@ -54,7 +57,12 @@ class _TemplateSetup:
         thinking = (format.think_open, format.think_close)
         own_tags = thinking if all(map(probe.marker.fullmatch, thinking)) else ()
         is_hermes = format.tags == HERMES_TAGS
-        self.escaper = Escaper(self.encoder.markers, HERMES_TAGS if is_hermes else own_tags)
+        in_a_path = probe.prompt([says("system", "a/think"), USER], {})
+        self.escaper = Escaper(
+            self.encoder.markers,
+            HERMES_TAGS if is_hermes else own_tags,
+            has_switch_words=bool(in_a_path) and "a/think" not in in_a_path,
+        )
         self.splitter = PromptSplitter(analysis, probe)
         self.past_calls = PastCalls(format)
 
@@ -118,12 +126,24 @@ class Chat:
         """A chat whose prompts list only these tools, in the catalog's order, or none at all."""
         return self._subset(frozenset(names))
 
+    def split_system(self, messages: Sequence[Message]) -> tuple[Message | None, list[Message]]:
+        """The system message of the opening, if there is one, and the messages that follow it."""
+        if messages[1:] and messages[1]["role"] == "system" and self._setup.splitter.joins_system:
+            count = sum(1 for _ in takewhile(lambda m: m["role"] == "system", messages))
+            named = map(self._setup.analysis.template.workarounds.with_speaker, messages[:count])
+            messages = with_one_system([*named, *messages[count:]])
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        return messages[0] if has_system else None, list(messages[has_system:])
+
     def encode(
         self, messages: Sequence[Any], template_kwargs: Variables = None, *, think: bool = False
     ) -> list[int]:
         """The prompt through the assistant header. A think block belongs to the prefill."""
         escaped, splitter = self._escape(messages), self._setup.splitter
         render, role = self._renderer(template_kwargs, think), escaped[-1]["role"]
+        spoke_last = next((m["role"] for m in escaped[::-1] if m["role"] != "system"), "user")
+        if role == "system" and spoke_last != "user":  # Moved to the start, it would open no turn.
+            escaped = [*splitter.in_place(escaped)]
         if role == "assistant":
             text = splitter.through_last(render, escaped) + splitter.header(role)
         else:
@@ -131,20 +151,25 @@ class Chat:
         return self._setup.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:
-        """The prompt through the end of the last message. It starts with `opening`."""
-        escaped, splitter = self._escape(messages), self._setup.splitter
+        """The prompt through the end of the last message. It starts with `opening` if it can."""
+        system, rest = self.split_system(self._escape(messages))
+        splitter, first = self._setup.splitter, [system] if system else []
         render, encode = self._renderer(template_kwargs), self._setup.encoder.encode
-        if splitter.has_head and splitter.first_user_header:
-            return encode(splitter.through_last(render, escaped), at_start=True)
-        split = escaped[0]["role"] == "system"
+        if rest and splitter.has_head:
+            text = splitter.through_last(render, splitter.in_place([*first, *rest]))
+            # Where the opening ends inside a user's message, no token may reach across that place.
+            start = "" if splitter.first_user_header else splitter.opening(render, first)
+            start = start if text.startswith(start) else ""
+            return encode(start, at_start=True) + encode(text[len(start) :], at_start=not start)
+        opening = encode(splitter.opening(render, first), at_start=True)
         variables = self._variables(template_kwargs)
-        rest = escaped[split:] and splitter.continuation(escaped[split:], "opening", variables, ())
-        opening = encode(splitter.opening(render, escaped[:split]), at_start=True)
-        return opening + encode(rest or "", at_start=False)
+        text = splitter.continuation(rest, "opening", variables, ()) if rest else ""
+        return opening + encode(text, at_start=False)
 
-    def opening(self, system: str | None, template_kwargs: Variables = None) -> list[int]:
+    def opening(self, system: Message | str | None, template_kwargs: Variables = None) -> list[int]:
         """The system prompt and the tools: what every conversation with them starts with."""
-        first = [] if system is None else self._escape([{"role": "system", "content": system}])
+        system = says("system", system) if isinstance(system, str) else system
+        first = self._escape([system]) if system else []
         text = self._setup.splitter.opening(self._renderer(template_kwargs), first)
         return self._setup.encoder.encode(text, at_start=True)
 
@@ -202,15 +227,19 @@ class Chat:
         return partial(self._listing.render, extra=variables)
 
     def _escape(self, messages: Sequence[Any]) -> list[Message]:
-        setup = self._setup
         try:
-            return [
-                setup.escaper.message(setup.past_calls.writable(m)) for m in normalise(messages)
-            ]
+            return [*map(self._escaped, normalise(messages))]
         except RecursionError:
             raise MaskingError(
                 "A message is nested too deeply, or holds itself. Pass that part as text."
             ) from None
+
+    def _escaped(self, message: Message) -> Message:
+        setup = self._setup
+        escaped = setup.escaper.message(setup.past_calls.writable(message))
+        if isinstance(message["content"], JsonText):
+            escaped["content"] = JsonText(escaped["content"])
+        return setup.analysis.template.workarounds.with_speaker(escaped)
 
     def _calls_only(self, message: Message) -> Message:
         """A past message's role, and the names and ids of its calls, escaped."""

@@ -43,7 +43,7 @@ class ToolListing:
         """The template's output for escaped `messages` and every tool."""
         if not self._tools:
             with suppress(TemplateFailure):  # A template that is only for tools wants a list.
-                return self._template.render(messages, None, **extra)
+                return self._template.render_any(messages, None, **extra)
         if not self._tools or not self._can_paste:
             return self._render(messages, self._all, extra)
         before, sample, after = self._cut(messages, [_DUMMY], self._last, extra)
@@ -126,7 +126,7 @@ class ToolListing:
         extra: Mapping[str, Any],
     ) -> str:
         tools = [{"type": "function", "function": function} for function in functions]
-        return self._template.render(messages, tools, **extra)
+        return self._template.render_any(messages, tools, **extra)
 
 
 def _bookmark(function: _Definition, mark: str) -> _Definition:

@@ -13,8 +13,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from masking.errors import MaskingError
-from masking.formats.template import REASONING_KEYS
-from masking.formats.template import Message as Message
+from masking.formats.roles import NO_RESULT
+from masking.formats.roles import Message as Message
+from masking.formats.workarounds import REASONING_KEYS
 from masking.prompt.results import TEXT_TYPES, render
 
 _ROLES = {
@@ -37,7 +38,6 @@ _HARMLESS = {
 }
 _MEDIA_KEYS = ("audio", "images")
 _PREFILL_KEYS = ("prefix", "partial")
-_NO_RESULT = "Error: This call has no result."
 
 
 class Paired(NamedTuple):
@@ -64,7 +64,7 @@ def normalise(messages: Sequence[Any]) -> list[Message]:
                 ordered.append(result)
             elif call is not None and gaps_matter:  # Or the next result would take its place.
                 function = calls[call]["function"]
-                ordered.append(_result(_NO_RESULT, calls[call].get("id"), function["name"], True))
+                ordered.append(_result(NO_RESULT, calls[call].get("id"), function["name"], True))
     return ordered
 
 

@@ -5,7 +5,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
-from contextlib import suppress
 from datetime import date, time
 from enum import Enum
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from masking.errors import MaskingError
+from masking.formats.workarounds import JsonText
 
 Keep = Callable[[bytes], str]
 """Puts binary data in a file, and returns the file's path."""
@@ -54,7 +54,7 @@ def render(result: object, keep: Keep | None = None) -> Rendered:
         structured = value.get("structuredContent", value.get("structured_content"))
         text = _text(content)
         # Servers are asked to repeat the data as text, but some give a summary, or nothing.
-        if structured is not None and not (text.strip() and _words(structured) <= _shown(content)):
+        if structured is not None and not _is_repeated(structured, content):
             text = f"{text}\n{_text(structured)}" if text.strip() else _text(structured)
         source = find_url(structured) or find_url(content)
         return Rendered(well_formed(text), _says_error(value), source)
@@ -79,7 +79,8 @@ def find_url(value: object) -> str | None:
 
 def well_formed(text: str) -> str:
     """Spell out lone surrogates, which no tokenizer or UTF-8 file takes."""
-    return text.encode(errors="backslashreplace").decode()
+    spelled = text.encode(errors="backslashreplace").decode()
+    return JsonText(spelled) if isinstance(text, JsonText) else spelled
 
 
 def _describe(error: BaseException) -> str:
@@ -102,7 +103,7 @@ def _text(value: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return JsonText(json.dumps(value, ensure_ascii=False, sort_keys=True))
 
 
 def _plain(value: Any, keep: Keep | None) -> Any:
@@ -259,21 +260,21 @@ def _says_error(result: dict[str, Any]) -> bool:
     return bool(result.get("isError") or result.get("is_error"))
 
 
-def _shown(content: Any) -> set[str]:
-    """The words of content blocks, also those that only appear once their JSON is read."""
-    words: set[str] = set()
-    for text in map(_text, content if isinstance(content, list) else [content]):
-        words |= _words(text)
-        with suppress(ValueError):
-            words |= _words(json.loads(text))
-    return words
+def _is_repeated(structured: Any, content: Any) -> bool:
+    """Whether content blocks hold exactly this data: as one text, or a block for each item."""
+    texts = [*map(_text, content if isinstance(content, list) else [content])]
+    values = [*map(_parsed, texts)]
+    readings = {*map(_json, (*texts, *values, texts, values))}
+    # The SDKs put a value that is no object under this key, which says nothing of its own.
+    is_wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    return _json(structured) in readings or (is_wrapped and _json(structured["result"]) in readings)
 
 
-def _words(value: Any) -> set[str]:
-    """The words and numbers in a JSON value, its keys apart."""
-    if isinstance(value, dict | list):
-        return set().union(*map(_words, value.values() if isinstance(value, dict) else value))
-    return set() if value is None else set(re.findall(r"\w+", str(value).lower()))
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _are_blocks(values: list[Any]) -> bool:

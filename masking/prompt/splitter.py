@@ -28,10 +28,16 @@ from masking.formats.probe import (
     exchange,
 )
 from masking.formats.reading import Analysis
-from masking.formats.template import UNKNOWN_TOOL, Message, TemplateFailure
+from masking.formats.roles import Message, says, with_system_as_user
+from masking.formats.template import TemplateFailure
+from masking.formats.workarounds import UNKNOWN_TOOL
 from masking.formats.writer import Call
+from masking.tokenizer.encoder import GAP
 
 Render: TypeAlias = Callable[[Sequence[Message]], str]
+
+_LATER_SYSTEM = says("system", "probe_later_system")
+_LATE = (USER, ANSWER, _LATER_SYSTEM, NEXT_USER)
 
 
 class PromptSplitter:
@@ -63,8 +69,10 @@ class PromptSplitter:
         calls = messages[-1].get("tool_calls")
         end = self._format.end_of_calls if calls else self._analysis.past_end
         with suppress(TemplateFailure):
-            text, _, block = render(messages).rpartition(self.header(role))
-            if text.endswith(end) and self._is_think_block(block):
+            if (whole := render(messages)).endswith(end):  # It has no header of its own.
+                return whole
+            text, _, block = whole.rpartition(self.header(role))
+            if text.endswith(end) and block.strip() in map(str.strip, self._think_blocks):
                 return text
         # Many templates end a turn properly only if something follows it.
         result = {
@@ -94,6 +102,11 @@ class PromptSplitter:
         past: Iterable[Message],
     ) -> str:
         """The text to append for `messages`. `past` has the messages so far, newest first."""
+        if any(message["role"] == "system" for message in messages) and self._late_system_is_users:
+            messages = with_system_as_user(messages, 0)
+        after = self._written_as(after)
+        if after == "opening" and messages[0]["role"] != "user" and not self.first_user_header:
+            messages = [says("user", GAP), *messages]  # The opening has begun a user's message.
         results = list(takewhile(lambda message: message["role"] == "tool", messages))
         if results[1:] and self._format.between_calls is None:  # Each needs a call of its own.
             past = list(past)
@@ -103,7 +116,7 @@ class PromptSplitter:
 
         def render(new: Sequence[Message]) -> str:
             tools = [TOOL] if self.has_head else None  # They would stand among the new messages.
-            return self._probe.template.render([USER, *lead, *new], tools, **variables)
+            return self._probe.template.render_any([USER, *lead, *new], tools, **variables)
 
         text = self.through_last(render, messages).partition(QUESTION)[2]
         if results:
@@ -115,16 +128,23 @@ class PromptSplitter:
             return text
         if messages[0]["role"] == "user":
             return self._to_user(after) + text.removeprefix(self._to_user("assistant"))
-        if after == "opening" and not self.first_user_header:
-            raise MaskingError(
-                "This chat template puts the tools in the first user's message, so a "
-                "conversation has to start with one."
-            )
         return self._gaps[after] + text.lstrip()
 
     def header(self, after: str) -> str:
         """What opens an assistant's turn. It is empty if the last message's own end does."""
-        return self._headers[after]
+        return self._headers[self._written_as(after)]
+
+    def in_place(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """`messages`, in which no later system message can change the start of the prompt."""
+        start = messages[0]["role"] == "system"
+        return with_system_as_user(messages, start) if self._hoists_system else messages
+
+    @cached_property
+    def joins_system(self) -> bool:
+        """Whether all system messages at the start belong to the opening, and not just one."""
+        alone = self.opening(self._prompt, [SYSTEM])
+        has_room = self._prompt([SYSTEM, _LATER_SYSTEM, USER]).startswith(alone)
+        return self._hoists_system or not has_room
 
     @cached_property
     def has_head(self) -> bool:
@@ -157,6 +177,25 @@ class PromptSplitter:
             if on != off:
                 return switch.on
         return {}
+
+    @cached_property
+    def _hoists_system(self) -> bool:
+        return _LATER_SYSTEM["content"] in self._prompt(_LATE).partition(REPLY)[0]
+
+    @cached_property
+    def _late_system_is_users(self) -> bool:
+        as_user = self._prompt(with_system_as_user(_LATE, 1))
+        return self._hoists_system or self._prompt(_LATE) == as_user
+
+    def _written_as(self, role: str) -> str:
+        """The role under which the last message of a piece was written."""
+        if role != "system":
+            return role
+        last_moves = self._probe.template.workarounds.roles.system_as_user == "last"
+        return "user" if last_moves or self._late_system_is_users else role
+
+    def _prompt(self, messages: Sequence[Message]) -> str:
+        return self._probe.template.render_any(messages, [TOOL])
 
     @cached_property
     def _tools_follow(self) -> bool:
@@ -239,11 +278,15 @@ class PromptSplitter:
             gaps[role] = last if last != text and last.isspace() else ""
         return {**gaps, **({} if self.first_user_header else {"opening": ""})}
 
+    @property
+    def _think_blocks(self) -> tuple[str, ...]:
+        format = self._format
+        return "", format.think_open, *format.after_user[1:], *format.after_results[1:]
+
     def _is_think_block(self, text: str) -> bool:
         format = self._format
-        blocks = (*format.after_user[1:], *format.after_results[1:])
         opens = text.lstrip().startswith(format.think_open.strip()) and format.end not in text
-        return opens or not text.strip() or text in blocks
+        return opens or not text.strip() or text in self._think_blocks
 
     def _calls_for(self, results: Sequence[Message], past: Iterable[Message]) -> list[Message]:
         """A made-up turn that `results` answer, since a template may quote its names and ids."""

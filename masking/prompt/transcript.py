@@ -237,20 +237,24 @@ class Transcript:
         return self.chat if self.listed is None else self.chat.over(self.listed)
 
     def encode_opening(self, system: Sequence[Entry]) -> tuple[int, ...]:
-        text = system[0].message["content"] if system else None
-        return tuple(self._listing_chat.opening(text, self.template_kwargs))
+        message = system[0].message if system else None
+        return tuple(self._listing_chat.opening(message, self.template_kwargs))
 
-    def encode_history(self, entries: Sequence[Entry]) -> tuple[int, ...]:
+    def encode_history(self, entries: Sequence[Entry], *, exact: bool = False) -> tuple[int, ...]:
+        """The ids of the first messages after the opening.
+
+        A template may change its opening for some messages. They are then appended to the usual
+        one, unless the ids have to be `exact`ly the template's.
+        """
         messages = [entry.message for entry in (*self.parts[0].entries, *entries)]
         ids = tuple(self._listing_chat.history(messages, self.template_kwargs))
         # Not our own opening: a loaded one may list the tools in another order or wording.
         start = self.encode_opening(self.parts[0].entries)
-        if ids[: len(start)] != start:
-            raise MaskingError(
-                "The chat template changes the system prompt for these messages, so the "
-                "conversation can't grow by appending. Give the mask template='hermes'."
-            )
-        return ids[len(start) :]
+        if ids[: len(start)] == start:
+            return ids[len(start) :]
+        if exact:
+            raise MaskingError("The chat template changes the system prompt for these messages.")
+        return self.encode(entries, "opening")
 
 
 def _lists_nothing(transcript: Transcript) -> bool:

@@ -18,13 +18,17 @@ from tokenizers import Tokenizer
 from masking.tokenizer.vocabulary import Vocabulary, bare_tokenizer, pipeline_steps
 
 _STAND_INS = {"<": "\udbf0", ">": "\udbf1", "[": "\udbf2", "]": "\udbf3"}
-_GAP = "\udbf4"  # Stands for nothing, and breaks up a marker that has no brackets.
+GAP = "\udbf4"
+"""Stands for nothing. It breaks up a marker, or fills a message that mustn't be empty."""
 BOOKMARKS = ("\udbf5", "\udbf6")
 """Two more stand-ins for no text, to find a place in a template's output."""
+SLOT_MARK = "\udbf7"
+"""Encloses the number of a text that goes into the output afterwards."""
 
-_MEANINGS = {v: k for k, v in _STAND_INS.items()} | dict.fromkeys((_GAP, *BOOKMARKS), "")
+_MEANINGS = {v: k for k, v in _STAND_INS.items()} | dict.fromkeys((GAP, *BOOKMARKS), "")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_STAND_IN = re.compile(r"\\u(dbf[0-6])")
+_ESCAPED_STAND_IN = re.compile(r"\\u(dbf[0-7])")
+_SWITCH_IN_A_WORD = r"/(?:(?<=\S/)(?:no_)?think|(?:no_)?think(?=[\w/-]|\.\w))"
 
 _LONG = 4096  # From this many characters on, a stretch of text is likely the list of tools.
 _CHUNK = 1 << 16  # On megabytes at once, a tokenizer slows down and takes a lot of memory.
@@ -37,13 +41,18 @@ class Escaper:
 
     Args:
         tags: the markers that stay unescaped in an assistant's text.
+        has_switch_words: whether the template takes `/think` and `/no_think` out of a text. It
+            then finds them only where they are words, and not in a path or a tag.
     """
 
-    def __init__(self, markers: Collection[str], tags: Collection[str]) -> None:
+    def __init__(
+        self, markers: Collection[str], tags: Collection[str], *, has_switch_words: bool
+    ) -> None:
         self._tags = any_of(tags)
         ends = {character for marker in (*markers, "<>") for character in (marker[0], marker[-1])}
         self._brackets = [pair for pair in _STAND_INS.items() if pair[0] in ends]
         bare = [re.escape(m) for m in markers if not (m[0] in _STAND_INS or m[-1] in _STAND_INS)]
+        bare += [_SWITCH_IN_A_WORD] if has_switch_words else []
         self._bare = re.compile("|".join([*bare, _ESCAPED_STAND_IN.pattern]))
         self._markers = "\n".join(markers)
 
@@ -62,7 +71,7 @@ class Escaper:
         """Escape text that could complete a marker if a template put brackets around it."""
         escaped, word = self._escape(text), text.strip()
         if word and word in self._markers:
-            return escaped.replace(word, word[0] + _GAP + word[1:])
+            return escaped.replace(word, word[0] + GAP + word[1:])
         return escaped
 
     def data(self, value: Any) -> Any:
@@ -80,7 +89,7 @@ class Escaper:
             text = _SURROGATE.sub("\ufffd", text)
         for bracket, stand_in in self._brackets:
             text = text.replace(bracket, stand_in)
-        return self._bare.sub(lambda found: found[0][0] + _GAP + found[0][1:], text)
+        return self._bare.sub(lambda found: found[0][0] + GAP + found[0][1:], text)
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:

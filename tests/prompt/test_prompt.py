@@ -13,13 +13,16 @@ from tests.drive import (
     pieces_of,
     prompt_ids,
 )
-from tests.prompt.templates import HISTORY, QWEN_3, Setup, calls, says
+from tests.prompt.templates import HERMES_3, HISTORY, QWEN_3, Setup, calls, says
 from tests.support import ASK, TOOLS, needs_data
 
 
 @pytest.mark.parametrize("length", [2, 5, 7])
 def test_ordinary_text_gives_the_ids_of_apply_chat_template(setup, length):
-    for messages in (HISTORY[:length], HISTORY[1:length]):
+    history = [*HISTORY]
+    if setup.template == HERMES_3:  # It would drop the text beside a call.
+        history[2] = {**history[2], "content": ""}
+    for messages in (history[:length], history[1:length]):
         assert prompt_ids(setup.mask(), messages) == setup.reference(messages)
 
 
