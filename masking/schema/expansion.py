@@ -25,6 +25,7 @@ from masking.schema.branches import (
     Terms,
     Union,
     common_step,
+    conjunction,
     difference,
     intersection,
     is_possible,
@@ -42,6 +43,7 @@ from masking.schema.shapes import Choices, Number, Origin, Place, Scalar, String
 
 _MAX_BRANCHES = 64
 _MAX_PROBE = 3
+_MAX_SHARING = 16
 _SEARCH_COST = 100  # The steps charged for testing whether two languages share a string.
 _TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
 _NO_COMPLEMENT = "excludes values that the mask can't tell apart"
@@ -81,6 +83,41 @@ class Expander:
         for negation in branch.unless:
             union = self._subtract(union, negation)
         return union
+
+    def sharing_keys(self, union: Union) -> Union:
+        """`union`, where an object also lists the keys of the other branches of its `anyOf`.
+
+        A value may meet several branches at once, unless they disagree on a key, as on a tag.
+        """
+        objects = [branch for branch in union if isinstance(branch, LazyObject)]
+        if not self._thorough or not 1 < len(objects) <= _MAX_SHARING:
+            return union
+        return [self._borrowing(b, objects) if isinstance(b, LazyObject) else b for b in union]
+
+    def _borrowing(self, branch: LazyObject, peers: list[LazyObject]) -> LazyObject:
+        if branch.opens or not branch.closes:
+            return branch
+        places = {place for place in branch.origin.unions if place.keyword == "anyOf"}
+        offers: dict[str, dict[Terms, None]] = {}
+        for peer in peers:
+            new = [key for key in peer.listed if key not in branch.listed]
+            shared = [key for key in peer.listed if key in branch.listed]
+            if (
+                new
+                and places.intersection(peer.origin.unions)
+                and self._agree(branch, peer, shared)
+            ):
+                for key in new:
+                    offers.setdefault(key, {})[peer.terms(key)] = None
+        for key, (first, *others) in offers.items():
+            ways = [Schema("", {"allOf": terms}) for terms in (first, *others)]
+            for term in (Schema("", {"anyOf": ways}),) if others else first:
+                branch = branch.adding(Clause({key: term}))
+        return replace(branch, listed=(*branch.listed, *offers))
+
+    def _agree(self, a: LazyObject, b: LazyObject, keys: list[str]) -> bool:
+        differing = (key for key in keys if a.terms(key) != b.terms(key))
+        return all(self._probe(conjunction(a.terms(key) + b.terms(key))) for key in differing)
 
     def _all(self, terms: Terms) -> Union:
         union = self.expand(terms[0])

@@ -13,6 +13,7 @@ from masking.schema.branches import (
     LazyArray,
     LazyObject,
     Terms,
+    Union,
     conjunction,
     non_closing,
     relaxing,
@@ -82,12 +83,12 @@ class _Builder:
 
     def build(self, terms: Terms) -> Normal:
         root = Node()
-        for branch in self.expander.expand(*terms):
+        for branch in self.branches(terms):
             if isinstance(branch, LazyObject):
                 root.shapes += self.shapes(branch, top=True)
         for each, depth in self.pending:
             self.depth = depth
-            shapes = [s for branch in self.expander.expand(*each) for s in self.shapes(branch)]
+            shapes = [s for branch in self.branches(each) for s in self.shapes(branch)]
             self.nodes[each].shapes = _without_covered_strings(shapes)
         declared = {node: node.shapes for node in (root, *self.nodes.values())}
         _prune(list(declared))
@@ -100,6 +101,10 @@ class _Builder:
             relaxed = relaxed or [(_culprit(terms), "allows no object, so no call is valid")]
         relaxed += [r for node in reachable(root) for s in node.shapes for r in s.origin.relaxed]
         return Normal(root, relaxed, possible)
+
+    def branches(self, terms: Terms) -> Union:
+        union = self.expander.expand(*terms)
+        return union if self.extra_keys else self.expander.sharing_keys(union)
 
     def node(self, terms: Terms) -> Node:
         if terms not in self.nodes:

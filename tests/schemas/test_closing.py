@@ -18,7 +18,22 @@ CASES = {
     "once, after allOf": ({"allOf": [A, B]}, {"b": 1, "a": 1}, {"z": 1}),
     "once, after $ref": ({"$ref": "#/$defs/a", "$defs": {"a": A}, **B}, {"a": 1, "b": 1}, {"z": 1}),
     "children too": ({"allOf": [below(A), below(B)]}, {"v": {"a": 1, "b": 1}}, {"v": {"z": 1}}),
-    "siblings join a branch": ({**A, "anyOf": [B, below({})]}, {"a": 1, "b": 1}, {"b": 1, "v": 1}),
+    "siblings join a branch": ({**A, "anyOf": [B, below({})]}, {"a": 1, "b": 1}, {"b": 1, "z": 1}),
+    "branches that agree share their keys": (
+        below({"anyOf": [{**A, "required": ["a"]}, {**B, "required": ["b"]}]}),
+        {"v": {"a": 1, "b": 1}},
+        {"v": {"a": 1, "z": 1}},
+    ),
+    "a shared key keeps its schemas": (
+        {"anyOf": [A, below({"type": "null"}), below({"type": "integer"})]},
+        {"a": 1, "v": 1},
+        {"a": 1, "v": "text"},
+    ),
+    "branches with different tags don't": (
+        {"anyOf": [TESTS_A, {"properties": {"a": {"const": 2}, "b": {}}}]},
+        {"a": 2, "b": 1},
+        {"a": 1, "b": 1},
+    ),
     "required counts as listed": ({**A, "required": ["r"]}, {"r": [1]}, {"r": 1, "z": 1}),
     "a dependency counts as listed": (
         {**A, "dependentRequired": {"a": ["r"]}},
