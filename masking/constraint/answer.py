@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from masking.choice import Choice
+from masking.constraint.cursor import MAX_NUMBER
 from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.segments import Delimiters
 from masking.constraint.transcriber import load
@@ -48,9 +49,9 @@ class Answer:
         assert grammar
         return Grammar(any_object(), grammar.matcher)
 
-    def plain_schema(self) -> dict[str, Any]:
+    def plain_schema(self, *, inline: bool = False) -> dict[str, Any]:
         """The schema as the mask reads it."""
-        return plain_schema(self.node)
+        return plain_schema(self.node, inline=inline)
 
     def read(self, text: str) -> tuple[Any, str | None]:
         """The value of a finished answer, or else None and what is wrong with it."""
@@ -59,6 +60,8 @@ class Answer:
         try:
             value, repeated = load(text.encode(errors="replace"))
             problem = validation.problem(self._schema, value)
+            if type(value) in (int, float) and len(text.strip()) > MAX_NUMBER:
+                problem = f"a number is cut off after {MAX_NUMBER} characters"
             for _, key in repeated.values():
                 problem = f"the key {key!r} is given more than once"
             if not (problem or self._extra_keys) and (

@@ -53,8 +53,8 @@ class ArgumentGraph:
 
     Args:
         anchors: tokens that no string may hold, since they start a turn's header.
-        begun: JSON to start the cursor after, which the model doesn't write.
-        ends: tokens to allow where the grammar's text may end.
+        ends: the tokens that end a turn.
+        begun: for an answer, JSON to start the cursor after, which the model doesn't write.
     """
 
     def __init__(
@@ -63,12 +63,12 @@ class ArgumentGraph:
         vocabulary: Vocabulary,
         transcriber: Transcriber,
         anchors: Collection[int],
+        ends: Collection[int],
         begun: bytes = b"",
-        ends: Collection[int] = (),
     ) -> None:
         self._grammar, self.transcriber, self._vocabulary = grammar, transcriber, vocabulary
         self._anchors, self._ends = anchors, TokenSet.of(ends, vocabulary.size)
-        self.root, self._pieces = grammar.root, vocabulary.pieces
+        self.root, self._pieces, self._is_answer = grammar.root, vocabulary.pieces, bool(begun)
         tables = self._tables = token_tables(vocabulary)
         self._quoting = np.logical_or.reduce([*map(tables.containing, transcriber.marks)])
         syntax, written = transcriber.read(SyntaxState(), begun)
@@ -99,7 +99,9 @@ class ArgumentGraph:
             banned = [*{*banned, *self._forged_markers(node, allowed)}]
             # A repeat that nothing can avoid is left to validation, which beats a dead end.
             allowed = allowed.without(banned) if len(banned) < len(allowed) else allowed
-            if len(self._ends) and int.from_bytes(bitmask, "little") >> allowed.size & 1:
+            answered = self._is_answer and int.from_bytes(bitmask, "little") >> allowed.size & 1
+            last_words = node.syntax.closer and self.transcriber.last_words
+            if answered or (last_words and node.syntax.held.startswith(last_words)):
                 allowed = TokenSet.union(allowed, self._ends)
             node.allowed = allowed
         return node.allowed
@@ -121,12 +123,15 @@ class ArgumentGraph:
         return node.allowed_in_last_call
 
     def step(self, node: ArgumentNode, token: int) -> ArgumentNode | bytes | None:
-        """The next state, or the bytes past the end of the call, or None for a banned token."""
+        """The next state, or the bytes past the end of the call, or None if the turn is over."""
         if 0 <= token < len(node.plain) and node.plain[token]:
             return node
         edge = node.edges.get(token)
         if edge is None and token in self.allowed(node) and token not in self._ends:
-            edge = node.edges[token] = self._follow(node, token)
+            edge = self._follow(node, token)
+            if isinstance(edge, ArgumentNode) and edge.cursor.in_endless_number:
+                return None  # The call is cut off. To end the number would change it.
+            node.edges[token] = edge
         return edge
 
     def counterpart(self, narrowed: ArgumentNode) -> ArgumentNode:
@@ -155,7 +160,8 @@ class ArgumentGraph:
         if child is None:
             child = ArgumentNode(self, node, token, node.depth + 1, cursor, syntax)
             if room == inf and settled and not syntax.held:
-                child.plain = self._tables.plain_before(syntax.closer[:1])
+                marks = syntax.closer[:1] + self.transcriber.last_words[:1]
+                child.plain = self._tables.plain_before(marks)
             if roomy:
                 first = self._by_mask.setdefault((cursor.without_length(), syntax, last), child)
                 child.same_mask = None if first is child else first

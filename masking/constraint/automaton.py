@@ -157,7 +157,7 @@ class CompiledCatalog:
         transcriber = Transcriber(self.format, delimiters, grammar.root, eager=True)
         if given.grammar and not self.engine.names_only:
             grammar = with_input_grammar(grammar, given.grammar, transcriber, self.vocabulary)
-        return ArgumentGraph(grammar, self.vocabulary, transcriber, self.header.anchors)
+        return ArgumentGraph(grammar, self.vocabulary, transcriber, self.header.anchors, self.ends)
 
 
 class Constraint:
@@ -321,7 +321,7 @@ class Constraint:
         grammar = self._answer.grammar(compiled.engine, compiled.format.after_answer)
         transcriber = Transcriber(PLAIN_JSON, Delimiters("", ""), grammar.root, eager=True)
         return ArgumentGraph(
-            grammar, compiled.vocabulary, transcriber, anchors, BEGUN, compiled.ends
+            grammar, compiled.vocabulary, transcriber, anchors, compiled.ends, BEGUN
         )
 
     def _encode(self, text: str) -> tuple[int, ...]:

@@ -7,18 +7,22 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+import regex
+
 from masking.choice import Choice
+from masking.constraint.overrun import Overruns
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
 from masking.constraint.tokens import Flags
 from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, is_untyped, load
 from masking.errors import MaskingError, did_you_mean
 from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
-from masking.formats.writer import delimiter
+from masking.formats.writer import before_slot, delimiter
 from masking.schema.document import nests_deeper
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node
@@ -126,13 +130,36 @@ class CallParser(ABC):
         self.rest: bytes | None = None
         self.veto: tuple[str | None, str] | None = None
         self._name: str | None = None
-        self._closed = self._streamed = False
+        self._closed = self._streamed = self._cut_short = False
         self._written = bytearray()
+        self._sequel: bytes | None = None  # What has followed a call that no marker closes.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
+    @property
+    def is_written(self) -> bool:
+        """Whether the call is complete, and only waits to see what follows it."""
+        return self._sequel is not None
+
+    def add(self, data: bytes, final: bool = False) -> list[Event]:
+        """Read more of the call's bytes. `final`: the turn has no more.
+
+        Where only a bracket closes a call, one bracket too many would cut its arguments short. So
+        such a call isn't over until something follows that can't be the rest of them.
+        """
+        events = []
+        if self._sequel is None:
+            events = self._read(data)
+            if self.rest is None or self._form.closer or not self._closed:
+                return events
+            data, self.rest, self._sequel = self.rest, None, b""
+        self._sequel = (self._sequel + data).lstrip(b"}")
+        found = first_match(_sequels(self._form), self._sequel)
+        if found or final:
+            self.rest, self._cut_short = self._sequel, bool(found and found.which < 0)
+        return events
+
     @abstractmethod
-    def add(self, data: bytes) -> list[Event]:
-        """Read more of the call's bytes."""
+    def _read(self, data: bytes) -> list[Event]: ...
 
     def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
         """The accepted or rejected call, and its last events. `made` calls were accepted before."""
@@ -141,6 +168,11 @@ class CallParser(ABC):
             result = self._reject("cut_off", "The call was cut off before its closing tag.")
         elif self.veto:
             result = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self.text)
+        elif self._cut_short:
+            why = (
+                f"The call goes on after its closing bracket. Write it like {self._form.sample!r}."
+            )
+            result = self._reject("unparsable", why)
         else:
             result = self._validate(made)
         events: list[Event] = [CallStart(self.id, result.name)] if self._name is None else []
@@ -165,6 +197,18 @@ class CallParser(ABC):
         return [ArgumentsDelta(self.id, text)] if text else []
 
 
+@lru_cache(maxsize=64)
+def _sequels(form: CallFormat) -> tuple[regex.Pattern[bytes], ...]:
+    """What may follow a call: the end of all calls, the next one, or text that stands apart."""
+    sources = [loosely(form.after_calls.rstrip())] if form.after_calls.strip() else []
+    if form.between_calls is not None:
+        start = before_slot(form.before_name).partition("{")
+        name = b"" if form.before_name.strip() else rb"\s*[^\s=,]+?" + loosely(form.after_name)
+        sources.append(loosely((form.between_calls + "".join(start[:2])).rstrip()) + name)
+    apart = rb"\s*[\n;]" if form.parameters else rb"[\s;]"
+    return compiled(*sources, apart + rb"""\s*[^\s,"')\]}]""")
+
+
 def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
     """The factory for a format's call parsers."""
     before, brace, inside = form.before_name.partition("{")
@@ -175,7 +219,7 @@ def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
         members, end = json.JSONDecoder().raw_decode(sample)
         (name,), (arguments,) = ([k for k in members if members[k] == v] for v in marks)
     except (ValueError, TypeError):
-        return partial(_NamedCallParser, form)
+        return partial(_NamedCallParser, form, form.parameters and Overruns(form, form.parameters))
     keys = CallKeys(name, arguments, frozenset(members) - {name, arguments})
     return partial(_ObjectCallParser, form, keys, before, sample[end:].strip())
 
@@ -204,7 +248,7 @@ class _ObjectCallParser(CallParser):
         self._held, self._depth = b"", 0
         self._begun = self._quoted = self._streaming = False
 
-    def add(self, data: bytes) -> list[Event]:
+    def _read(self, data: bytes) -> list[Event]:
         data, self._held = self._held + data, b""
         if not self._begun:
             if (found := first_match(self._starts, data)) is None:
@@ -263,8 +307,12 @@ class _ObjectCallParser(CallParser):
 class _NamedCallParser(CallParser):
     """A call that starts with its name. A `Transcriber` reads the rest."""
 
-    def __init__(self, form: CallFormat, tools: AllowedTools, call_id: str) -> None:
+    def __init__(
+        self, form: CallFormat, overruns: Overruns | None, tools: AllowedTools, call_id: str
+    ) -> None:
         super().__init__(form, tools, call_id)
+        self._overruns = overruns
+        self._overrun: str | None = None
         self._openings = [
             (form.before_calls + form.before_name, form.after_name, form.opener),
             *form.other_openings,
@@ -275,7 +323,7 @@ class _NamedCallParser(CallParser):
         self._transcriber: Transcriber | None = None
         self._per_branch: list[Transcriber] = []
 
-    def add(self, data: bytes) -> list[Event]:
+    def _read(self, data: bytes) -> list[Event]:
         self._written += data
         events: list[Event] = []
         if self._transcriber is None and self._at.phase is Phase.HEAD:
@@ -326,9 +374,19 @@ class _NamedCallParser(CallParser):
             self._per_branch = [transcriber(Node([shape])) for shape in root.shapes]
 
     def _look_for_end(self) -> None:
-        """A call that has left its format is over at the next closer or opener."""
+        """A call that has left its format is over at the next closer or opener.
+
+        After a raw string it takes the rest of the turn, which may all be part of that string.
+        """
         phase, held = self._at[:2]
         closer, opener = self._form.closer.encode(), self._form.opener.encode()
+        if phase is Phase.DONE and self._overruns and self._name:
+            with suppress(ValueError, RecursionError):  # Validation will report it.
+                arguments, root = load(bytes(self._json))[0], self._tools.root(self._name)
+                self._overrun = self._overruns.problem(arguments, root)
+        if self._overrun or (phase is Phase.BROKEN and self._has_raw_string()):
+            self._at, self._closed = SyntaxState(Phase.BROKEN), True
+            return
         if phase is Phase.BROKEN:
             _, marker, held = search(finder(closer, opener), held)
             self._at, self._closed = SyntaxState(phase, held), True
@@ -340,12 +398,17 @@ class _NamedCallParser(CallParser):
         self._closed, self.rest = True, held
         del self._written[len(self._written) - len(held) :]
 
+    def _has_raw_string(self) -> bool:
+        given = self._form.parameters
+        return bool(given and given.scalars.escapes == "none" and b'": "' in self._json)
+
     @property
     def text(self) -> str:
         return super().text.removeprefix(self._form.opener).removesuffix(self._form.closer).strip()
 
     def _validate(self, made: int) -> ToolCall | RejectedCall:
-        start = self._reject("unparsable", f"A call must be written like {self._form.sample!r}.")
+        shape = f"A call must be written like {self._form.sample!r}."
+        start = self._reject("unparsable", self._overrun or shape)
         if self._at.phase is not Phase.DONE:
             return start
         head = b'{"name": %b, "arguments": ' % json.dumps(self._name).encode()

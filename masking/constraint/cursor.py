@@ -25,6 +25,8 @@ _WHOLE_CHARACTERS = re.compile(
 # The digits of 1.797... stay, since they decide whether e308 may follow. A lone 0 takes no more.
 _MANTISSA = re.compile(rb"([:, ]*-?(?:0\.|(?=[2-9#]|1\d)))([\d#.]+)")
 _HIDE_DIGITS = bytes.maketrans(b"0123456789", b"#" * 10)
+MAX_NUMBER = 200
+"""The most characters in a number. A model that writes more is stuck, and its turn is ended."""
 _QUOTE, _COMMA, _OPEN_OBJECT, _OPEN_ARRAY = b'",{['
 
 
@@ -73,6 +75,10 @@ class Cursor(NamedTuple):
     @property
     def in_free_number(self) -> bool:
         return not self.quoted and b"#" in self.text
+
+    @property
+    def in_endless_number(self) -> bool:
+        return not self.quoted and len(self.text.lstrip(b":, ")) > MAX_NUMBER
 
     def room(self, grammar: Grammar) -> float:
         """How many more characters the open string takes. 0 unless it is free to end or go on."""

@@ -57,11 +57,9 @@ class Parser:
             if not self._ended:
                 spoken.append(token)
         data, self._unread = self._unread + self._vocabulary.decode(spoken), b""
-        events = []
-        while data:
-            more, data = self._continue_call(self._call, data) if self._call else self._scan(data)
-            events += more
-        self._veto = None
+        events = self._read(data)
+        if not (self._call and self._call.is_written):  # Or the next call may have begun unseen.
+            self._veto = None
         return events
 
     def veto(self, wanted: str | None, message: str) -> None:
@@ -69,7 +67,7 @@ class Parser:
 
         It applies to the open call, or else to one that the next `feed` opens.
         """
-        if self._call:
+        if self._call and not self._call.is_written:
             self._call.veto = wanted, message
         else:
             self._veto = wanted, message
@@ -77,6 +75,10 @@ class Parser:
     def close(self, *, stopped: bool = False, masked_mass: float | None = None) -> list[Event]:
         """End the turn. The last event is the `Turn`. `stopped`: it wasn't cut off by a limit."""
         events = self.feed(())
+        while self._call and self._call.is_written:
+            self._call.add(b"", final=True)
+            more, rest = self._continue_call(self._call, b"")
+            events += more + self._read(rest)
         region, held = self._at
         ended = self._ended or stopped
         expected = self._calls or self._tools.choice.mode in ("required", "specified")
@@ -109,6 +111,13 @@ class Parser:
             call_id = f"{stem}_{next(suffixes)}"
         return call_id
 
+    def _read(self, data: bytes) -> list[Event]:
+        events = []
+        while data:
+            more, data = self._continue_call(self._call, data) if self._call else self._scan(data)
+            events += more
+        return events
+
     def _scan(self, data: bytes) -> tuple[list[Event], bytes]:
         """Read up to the next marker. Returns the events and what is left."""
         region, content, marker, rest, self._at = self._scanner.scan(self._at, data)
@@ -131,7 +140,7 @@ class Parser:
         return self._meet_tag()
 
     def _continue_call(self, call: CallParser, data: bytes) -> tuple[list[Event], bytes]:
-        events = call.add(data)
+        events = call.add(data) if data else []
         if call.rest is None:
             return events, b""
         return events + self._end_call(call), call.rest

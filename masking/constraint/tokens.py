@@ -97,8 +97,8 @@ class TokenTables:
     Attributes:
         longest: the most bytes in one token.
         usable: flags all but the control tokens.
-        plain_before: for the first byte of a string's closer, flags the tokens that can't end
-            the string or start an escape in it.
+        plain_before: for the first bytes of the markers in a string, flags the tokens that can't
+            begin one or start an escape.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -118,7 +118,12 @@ class TokenTables:
         plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
         plain[list(vocabulary.tags.values())] = False
         self._plain = self.usable & plain
-        self.plain_before = cache(lambda mark: (self._plain & ~self.containing(mark)).tobytes())
+        self.plain_before = cache(self._plain_before)
+
+    def _plain_before(self, marks: bytes) -> bytes:
+        marked = [self.containing(bytes([mark])) for mark in marks]
+        flags: Flags = self._plain & ~np.logical_or.reduce(marked)
+        return flags.tobytes()
 
     def _containing(self, text: bytes, *, at_start: bool = False) -> Flags:
         """Flag the usable tokens that hold `text`."""

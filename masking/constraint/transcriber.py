@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
-from masking.formats.writer import delimiter
+from masking.formats.writer import delimiter, key_quotes, not_in_keys, write_value
 from masking.schema.regular import ANYTHING
 from masking.schema.shapes import Array, Choices, Node, Object, String
 
@@ -82,6 +82,8 @@ class Transcriber:
 
     Attributes:
         marks: the last bytes of whatever ends a key or a string.
+        last_words: if `eager`, the end of a turn's calls, which a raw string holds back. The
+            model may have missed that string's closer, and must then be able to stop.
     """
 
     def __init__(
@@ -95,8 +97,10 @@ class Transcriber:
         self._quotes: dict[bytes, bool] = {}  # Whether a string in them has escapes.
         self._words = dict(_JSON_WORDS)
         self._learn(form.notation)
+        self._key_quotes = [quote.encode() for quote in key_quotes(form.notation)]
         self._terminators: list[bytes] = []
         self._key_ends: list[bytes] = []
+        self.last_words = self._unending = b""
         if form.parameters:
             self._learn_parameters(form, form.parameters, delimiters)
         else:
@@ -139,7 +143,13 @@ class Transcriber:
         exact = [(re.escape(each.before).encode(), each, phases[each]) for each in longest_first]
         self._befores: list[tuple[bytes, ValueLiterals, Phase]] = exact + loose
         self._before_patterns = compiled(*(source for source, _, _ in self._befores))
+        self._not_in_keys = [mark.encode() for mark in not_in_keys(form)]
         self._key_ends = sorted({delimiter(form, each.before).encode() for each in phases})
+        ending, closer = (around.after + form.after_calls).lstrip(), given.string.after.strip()
+        raw_strings = given.scalars.escapes == "none" and (given.scalars.quote or closer)
+        if self._eager and raw_strings and raw_strings not in ending:
+            self.last_words = ending.rstrip().encode()
+            self._unending = ending.encode() + b"\xff"  # No text completes it.
 
     def _read_head(self, at: SyntaxState, data: bytes) -> _Step:
         if (found := first_match(self._head, data)) is None:
@@ -163,10 +173,27 @@ class Transcriber:
 
     def _read_key(self, at: SyntaxState, data: bytes) -> _Step:
         text, end, _ = search(finder(*self._key_ends), data)
+        if not self._eager:  # The mask lets no such slip through, but a server may.
+            key = self._key(text) if end else b""
+            if key is None:
+                return SyntaxState(Phase.BROKEN), b"", 0
+            step = SyntaxState(Phase.BEFORE_VALUE, key=key), _escaped(key) + b'": ', len(text)
+            return step if end else None
         key = at.key + text if self._untyped else b""
         if end:
             return SyntaxState(Phase.BEFORE_VALUE, key=key), _escaped(text) + b'": ', len(text)
         return (SyntaxState(Phase.KEY, key=key), _escaped(text), len(text)) if text else None
+
+    def _key(self, text: bytes) -> bytes | None:
+        """A parameter's key without spaces or quotes around it. None if it holds markup."""
+        key = text.decode(errors="replace")
+        if any(isinstance(s, Object) and key in s.properties for s in self._root.shapes):
+            return text
+        text = text.lstrip()
+        for quote in self._key_quotes:
+            if len(text) > len(quote) and text.startswith(quote) and text.endswith(quote):
+                text = text[len(quote) : -len(quote)]
+        return None if any(mark in text for mark in self._not_in_keys) else text
 
     def _read_before_value(self, at: SyntaxState, data: bytes) -> _Step:
         if (found := first_match(self._before_patterns, data)) is None:
@@ -209,13 +236,20 @@ class Transcriber:
             value, repeated = load(written)
             if at != SyntaxState(Phase.GAP) or isinstance(value, str):
                 return False
-            exact = text == text.strip() and not repeated
-            return not self._kinds(key).strings or (exact and fits(self._root.at(key), value))
+            nodes, spelled = self._root.at(key), text.decode()
+            if not self._kinds(key).strings:
+                return True
+            if text != text.strip() or repeated or not fits(nodes, value):
+                return False
+            # As a number, `3.10` would lose its zero. It stays text if it may.
+            assert self._parameters
+            own = (json.dumps(value), write_value(value, self._parameters.scalars))
+            return isinstance(value, dict | list) or spelled in own or not fits(nodes, spelled)
         except (ValueError, RecursionError, TimeoutError):
             return False
 
     def _read_raw(self, at: SyntaxState, data: bytes) -> _Step:
-        text, end, _ = search(finder(at.after), data)
+        text, end, _ = search(finder(at.after, self._unending), data)
         if end:
             return SyntaxState(Phase.GAP), _escaped(text) + b'"', len(text + end)
         return (at, _escaped(text), len(text)) if text else None
@@ -224,7 +258,7 @@ class Transcriber:
         markers = [*self._quotes, b"{", b"[", *self._words]
         if inside:
             bare = self._notation.bare_keys and inside == b"{"
-            colon = b"" if bare else self._colon.strip()
+            colon = self._colon.strip()
             return finder(*markers, b"}", b"]", self._comma * bare, colon * (colon != b":"))
         ends = [after] if after else self._terminators
         stray = [mark for mark in (b",", b"}", b"]") if not after.startswith(mark)]
@@ -254,13 +288,14 @@ class Transcriber:
             if not brackets and self._parameters is None:
                 phase = Phase.TAIL if self._closing else Phase.DONE
         elif marker == self._comma:
-            phase, written = Phase.BARE_KEY, b', "'
+            phase, written = Phase.MEMBER, b", "
         else:
             written = b":"
         return SyntaxState(phase, b"", b"", after, quote, brackets), written, len(marker)
 
     def _read_string(self, at: SyntaxState, data: bytes) -> _Step:
-        markers = _string_markers(at.quote) if self._quotes[at.quote] else finder(at.quote)
+        escapes = self._quotes.get(at.quote, True)
+        markers = _string_markers(at.quote) if escapes else finder(at.quote, self._unending)
         text, marker, _ = search(markers, data)
         if marker == at.quote:
             return at.entering(Phase.VALUE), _escaped(text) + b'"', len(text + marker)
@@ -269,13 +304,23 @@ class Transcriber:
         return None
 
     def _read_member(self, at: SyntaxState, data: bytes) -> _Step:
+        """Models put a key in quotes where it has a space or a colon, though templates don't."""
+        if data[:1].isspace():
+            return at, b"", 1
         if data.startswith(b"}"):
             return at.entering(Phase.VALUE), b"", 0
+        for quote in self._key_quotes:
+            if data.startswith(quote):
+                return at.entering(Phase.STRING)._replace(quote=quote), b'"', len(quote)
+            if quote.startswith(data):
+                return None
         return at.entering(Phase.BARE_KEY), b'"', 0
 
     def _read_bare_key(self, at: SyntaxState, data: bytes) -> _Step:
         # A space after the colon is forced, which would be too late to ban a repeated key.
-        text, colon, _ = search(finder(self._colon.rstrip()), data)
+        text, colon, _ = search(finder(self._colon.rstrip(), self._notation.quote.encode()), data)
+        if colon and colon == self._notation.quote.encode():
+            return SyntaxState(Phase.BROKEN), b"", 0
         if colon:
             written = _escaped(text) + b'":' + b" " * (colon == self._colon)
             return at.entering(Phase.VALUE), written, len(text + colon)

@@ -80,6 +80,24 @@ def key_end(format: CallFormat, *, nested: bool = False) -> re.Pattern[str]:
     return _any_delimiter(format, parameters.string.before, parameters.other.before, *bare)
 
 
+def key_quotes(notation: Notation) -> list[str]:
+    """The quotes that are no part of a key, where the format writes keys without any."""
+    return list(dict.fromkeys([notation.quote, '"', "'"]))
+
+
+def not_in_keys(format: CallFormat) -> list[str]:
+    """The texts that no undeclared parameter's key holds: its delimiters, and other markup."""
+    given = format.parameters
+    assert given
+    values = [given.string, given.other, given.wrapped_string, *dict(given.typed).values()]
+    ends = [literals.before for literals in values if literals]
+    if not given.before_key.strip():
+        ends += [given.between, format.after_arguments, *"\"'()[]{}<>"]
+    marks = [delimiter(format, end.lstrip() or end) for end in ends if end]
+    markup = [given.before_key.strip(), given.string.after.strip(), given.scalars.quote]
+    return [*marks, *filter(None, markup), *format.tags, "\n"]
+
+
 def before_slot(literal: str) -> str:
     """The start of `literal` that is the same in every call."""
     return SLOT.split(literal, maxsplit=1)[0]

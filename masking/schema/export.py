@@ -3,9 +3,8 @@
 Nothing in it needs merging, and every object has `additionalProperties`. Negations, `contains` and
 key patterns are left out, as is any pattern or bound over which xgrammar would refuse a whole tag.
 
-Under a pattern or a length limit, xgrammar bans every escape, so the string can hold no quote or
-line break. That suits a name but not a file's contents, so only strings that look like names keep
-their limits. Whatever is left out is validated afterwards.
+xgrammar is slow to count, so only strings that look like names keep their length limits. Whatever
+is left out is validated afterwards.
 """
 
 import math
@@ -100,7 +99,12 @@ def pattern_without(schema: Json, banned: str) -> str | None:
         return None
     others = regular.outside(regular.merged((ord(c), ord(c)) for c in banned))
     language = _within(pattern(schema["pattern"]).language, others)
-    return None if language is NOTHING else regular.source(language, _escape) or None
+    return None if language is NOTHING else expression(language) or None
+
+
+def expression(language: Regular) -> str:
+    """A plain language as a regular expression that xgrammar reads."""
+    return regular.source(language, _escape)
 
 
 def _any_of(schemas: list[Json]) -> Json:
@@ -136,9 +140,9 @@ def _string(shape: String) -> Json:
         anchored = given.source.startswith("^") or given.source.endswith("$")
         usable = anchored and given.exact and given.language.plain
         if usable and given.language is not ANYTHING:
-            language = _within(given.language, regular.UNESCAPED)
+            language = _within(given.language, regular.UNICODE)
             if language is not NOTHING:  # xgrammar matches a pattern against the whole string.
-                return {"pattern": f"^{regular.source(language, _escape)}$"}
+                return {"pattern": f"^{expression(language)}$"}
         if format_pattern(schema.get("format", "")):
             return {"format": schema["format"], **lengths}
     return lengths

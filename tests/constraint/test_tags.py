@@ -145,6 +145,21 @@ AGREED = {
     "a format": ({"type": "string", "format": "date"}, "2024-02-29", "today"),
     "an unsigned 64-bit integer": ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 5, -1),
     "prose": ({"type": "string", "minLength": 1, "maxLength": 5000}, 'a "b"\n', 1),
+    "many decimals": ({"type": "number", "minimum": -90, "maximum": 90}, 59.913868812, 90.0000001),
+    "an exponent": ({"type": "number", "exclusiveMinimum": 0}, 1e-09, 0.0),
+    "a bounded number deep down": (
+        {"properties": {"p": {"items": {"anyOf": [{"maximum": 1}, {"$ref": "#"}]}}}},
+        {"p": [0.123456789, {"x": {"p": [1e-07]}}]},
+        {"p": [1.5]},
+    ),
+    "a bounded number under any key": (
+        {"type": "object", "additionalProperties": {"type": "number", "maximum": 1}},
+        {"Deep Well: a/b": 0.123456789},
+        {"a": 2},
+    ),
+    "a long integer in an enum": ({"enum": [2**70 + 1, "a"]}, 2**70 + 1, 2**70),
+    "escapes in a short string": ({"type": "string", "maxLength": 3}, '"\n\\', '"\n\\a'),
+    "escapes under a pattern": ({"type": "string", "pattern": r"^C:\S+$"}, 'C:\\a"', "C: a"),
     "a lookahead": ({"type": "string", "pattern": r"^(?!x)\w+$"}, "a", 1),
 }
 
@@ -162,9 +177,7 @@ TEXT = {"type": "string"}
 DIFFERENCES = {
     "key order": ({"x": TEXT, "y": TEXT}, '{"y": "", "x": ""}', False),
     "whitespace": ({"x": TEXT}, '{ "x":""}', True),
-    "an escape in a short string": ({"x": {**TEXT, "maxLength": 9}}, '{"x": "\\n"}', False),
     "the length of a long string": ({"x": {**TEXT, "minLength": 1}}, '{"x": ""}', True),
-    "seven decimals": ({"x": {"type": "number", "maximum": 1}}, '{"x": 0.1234567}', False),
     "many digits": ({"x": {"type": "integer"}}, f'{{"x": {"9" * 500}}}', True),
 }
 

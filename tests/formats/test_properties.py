@@ -1,6 +1,7 @@
 """The mask is sound and complete in formats that hypothesis draws, read from their templates."""
 
 import random
+import re
 
 import jsonschema
 import pytest
@@ -108,7 +109,9 @@ def check_sound(words, form, tools, seed, data, walk_under=None, **options):
         if ids[-1] not in constraint.compiled.ends:
             continue  # Chance may never spell what a pattern asks for.
         turn = model.parse(ids, choice)
-        assert all(r.reason == "invalid_arguments" and r.name in relaxed for r in turn.rejected)
+        for each in turn.rejected:  # A raw string may hold anything, even what spoils its call.
+            overrun = form.parameters and re.search("own markup|was cut off", each.message)
+            assert overrun or (each.reason == "invalid_arguments" and each.name in relaxed)
         made = len(turn.calls) + len(turn.rejected)
         assert made <= (choice.max_calls or made)
         assert choice.mode in ("auto", "none") or (made and not turn.text)

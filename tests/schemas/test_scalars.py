@@ -23,6 +23,7 @@ numbers = finite | st.floats(-9, 9) | st.integers(-2000, 2000) | st.integers(-(2
 @settings(phases=[Phase.explicit, Phase.generate])  # Shrinking four floats takes minutes.
 @given(numbers, numbers, st.booleans(), st.booleans(), st.booleans())
 @example(0, 1, True, True, False)
+@example(0, 2**256 - 1, False, False, True)
 @example(-0.5, 2**63 - 1, False, False, True)
 @example(1e-07, 1e22, False, True, False)
 def test_bounds_are_exact(a, b, open_low, open_high, integer):
@@ -33,7 +34,7 @@ def test_bounds_are_exact(a, b, open_low, open_high, integer):
         "exclusiveMaximum" if open_high else "maximum": high,
     }
     probe, oracle = Argument(schema), strategies.validator(schema)
-    near = [int(end) + step for end in (low, high, 0) for step in (-1, 0, 1) if abs(end) < 1e39]
+    near = [int(end) + step for end in (low, high, 0) for step in (-1, 0, 1) if abs(end) < 1e199]
     if not integer:
         near += [math.nextafter(end, to) for end in (low, high) for to in (-1e308, end, 1e308)]
         near += [low / 2 + high / 2, -0.0]
@@ -42,11 +43,12 @@ def test_bounds_are_exact(a, b, open_low, open_high, integer):
         assert oracle.is_valid(probe.sample(seed, haste=0))
 
 
-def test_numbers_are_capped_and_finite():
+def test_numbers_may_be_long_but_are_finite():
     probe = Argument({"type": "number"})
     written = [1e-07, 1e20, 1.0, -0.0, 5e-324, -sys.float_info.max, 2**128, 0.00012345678901234567]
     assert all(map(probe.takes, written)) and probe.takes_text("12.5E3")
-    bad = ["1" * 41, "0." + "1" * 25, "1e999", "1.8e308", "01", "1.", ".5", "+1", "NaN", "-"]
+    assert probe.takes(2**512) and probe.takes_text("0." + "0" * 30 + "1" * 30)
+    bad = ["1e999", "1.8e308", "01", "1.", ".5", "+1", "NaN", "-"]
     assert [text for text in bad if probe.takes_text(text)] == []
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from masking.constraint.engine import BITS
@@ -140,10 +141,15 @@ class Lark:
         scale = next((scale for scale in (1, 10) if step * scale % 1 == 0), None)
         if scale and step * scale <= _MAX_MODULUS:
             cap = _MAX_EXACT // (step * scale)
-            first, last = shape.multiples(step)
-            first, last = max(first, -cap), min(last, cap)
+            low, high = shape.multiples(step)
+            first, last = max(low, -cap), min(high, cap)
             if first <= last:
-                bounds = {"minimum": float(first * step), "maximum": float(last * step)}
+                ends = (("minimum", low, first), ("maximum", high, last))
+                bounds = {
+                    keyword: float(capped * step)
+                    for keyword, given, capped in ends
+                    if abs(given) != math.inf or not shape.integer
+                }
                 kind = "integer" if scale == 1 else "number"
                 schema = json.dumps({"type": kind, "multipleOf": float(step), **bounds})
                 point = ' ".0"?' if scale == 1 and not shape.integer else ""
@@ -199,19 +205,23 @@ class Lark:
 
     def _object(self, shape: Object, name: str) -> Rules:
         notation = self._notation
-        once = [
-            Member(f"{_either(texts)} {self._names[node]}", key in shape.required)
-            for key, node in self._writable(shape, key_end(self._format, nested=True)).items()
-            if (texts := spelling.key_texts(key, notation))
-        ]
+        quoted = replace(notation, bare_keys=False)
+        ending, once = key_end(self._format, nested=True), []
+        unquotable = re.escape(notation.quote) if notation.escapes == "none" else "(?!)"
+        for key, node in self._writable(shape, re.compile(unquotable)).items():
+            needs_quotes = ending.search(key) or not re.match(r"[^\s\"']", key)
+            texts = [] if needs_quotes else spelling.key_texts(key, notation)
+            if needs_quotes or shape.others:  # Or a quoted key would be steered to another one.
+                texts += [t for t in spelling.key_texts(key, quoted) if t not in texts]
+            once.append(Member(f"{_either(texts)} {self._names[node]}", key in shape.required))
         repeating = []
         for names, node in shape.others:
             keys = spelling.other_key(names, list(shape.properties))
+            spelled = spelling.string(String(keys), notation)
             if notation.bare_keys:
-                keys = spelling.without(keys, [notation.colon[0], ",", "}", notation.quote])
-            else:
-                keys = spelling.string(String(keys), notation)
-            lexeme = self._lexeme(regular.seq(keys, regular.word(notation.colon)))
+                bare = spelling.bare_key(keys, [notation.colon[0], ",", "}", notation.quote])
+                spelled = regular.either(bare, spelled)
+            lexeme = self._lexeme(regular.seq(spelled, regular.word(notation.colon)))
             repeating.append(f"{lexeme} {self._names[node]}")
         return self._members(shape, name, self._brackets("{}"), once, repeating)
 

@@ -1,4 +1,4 @@
-"""Regular languages for the numbers in a range. Digits are capped, and none overflows."""
+"""Regular languages for the numbers in a range. None overflows within `MAX_NUMBER` characters."""
 
 import math
 import sys
@@ -7,12 +7,13 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
 
+from masking.constraint.cursor import MAX_NUMBER
 from masking.schema.regular import NOTHING, Regular, chars, either, optional, repeat, seq, word
 from masking.schema.shapes import Bound, Number
 
-MAX_DIGITS = 40  # Room for a 128-bit id.
-MAX_DECIMALS = 24  # Python writes at most 20.
-_NINES = "9" * MAX_DECIMALS
+_BOUND_DECIMALS = 24  # How far a number is compared with a bound. Python writes at most 20.
+_NINES = "9" * _BOUND_DECIMALS
+_DEEPEST = 40  # Digits of a bound. An engine refuses an expression that nests far deeper.
 _FEW_MULTIPLES = 128
 _SMALLEST, _LARGEST = math.ulp(0.0), sys.float_info.max
 _POINT, _MINUS = word("."), word("-")
@@ -62,7 +63,7 @@ def fractional_multiples(step: Fraction) -> Regular | None:
 @lru_cache(maxsize=1 << 10)
 def _within(low: Bound, high: Bound, integer: bool) -> Regular:
     first, last = Number(low, high).multiples(Fraction(1))
-    integers = either(_capped(max(first, 0), last), seq(_MINUS, _capped(max(-last, 1), -first)))
+    integers = either(_between(max(first, 0), last), seq(_MINUS, _between(max(-last, 1), -first)))
     if integer:
         return integers
     if (first, last) == (-math.inf, math.inf):
@@ -84,7 +85,7 @@ def any_number() -> Regular:
     short = optional(e, optional(_one_of("+-")), repeat(digit(0, 9), 1, 2))
     long = either(seq(_MINUS, _naturals(100, 324)), seq(optional(word("+")), _naturals(100, 307)))
     unsigned = either(
-        seq(_capped(0, math.inf), decimals, short), seq(digit(1, 9), decimals, e, long)
+        seq(_between(0, math.inf), decimals, short), seq(digit(1, 9), decimals, e, long)
     )
     return seq(optional(_MINUS), unsigned)
 
@@ -130,10 +131,22 @@ def split(low: int, high: int, unit: int, make: Callable[[int, int, int, int], R
     return either(*parts, make(first, last, 0, unit - 1) if first <= last else NOTHING)
 
 
-def _capped(low: float, high: float) -> Regular:
+def _between(low: float, high: float) -> Regular:
     if low > high:
         return NOTHING
-    return _naturals(int(low), int(min(high, max(10**MAX_DIGITS - 1, 10 * low))))
+    narrow = len(str(int(low)))
+    if high >= 10 ** max(MAX_NUMBER, narrow):  # The turn is ended before a number gets that far.
+        longer = seq(digit(1, 9), repeat(digit(0, 9), narrow))
+        return either(_naturals(int(low), 10**narrow - 1), longer)
+    top = str(int(high))
+    if len(top) <= max(_DEEPEST, narrow):
+        return _naturals(int(low), int(high))
+    # One alternative for each digit that may be the first below the bound's, with no nesting.
+    below = (
+        seq(word(top[:at]), digit(not at, int(top[at]) - 1), repeat(digit(0, 9), rest, rest))
+        for at, rest in enumerate(reversed(range(len(top))))
+    )
+    return either(_naturals(int(low), 10 ** (len(top) - 1) - 1), *below, word(top))
 
 
 def _naturals(low: int, high: int) -> Regular:
@@ -148,8 +161,8 @@ def _naturals(low: int, high: int) -> Regular:
     return either(_naturals(low, 10**narrow - 1), longer, longest)
 
 
-def _fraction(low: str, high: str | None, room: int = MAX_DECIMALS) -> Regular:
-    """One to `room` decimals from `0.low` to `0.high`, or to any below 1 if that is None."""
+def _fraction(low: str, high: str | None, room: int = _BOUND_DECIMALS) -> Regular:
+    """The decimals from `0.low` to `0.high`, or to any below 1 if that is None."""
 
     def starting(first: int, last: int, rest_low: str, rest_high: str | None) -> Regular:
         more = _fraction(rest_low, rest_high, room - 1)
@@ -159,7 +172,7 @@ def _fraction(low: str, high: str | None, room: int = MAX_DECIMALS) -> Regular:
         return NOTHING
     high = None if high == "9" * room else high
     if not low and not high:
-        return repeat(digit(0, 9 if high is None else 0), 1, room)
+        return repeat(digit(0, 9 if high is None else 0), 1)
     first = int(low[:1] or 0)
     if high is None:
         return either(starting(first, first, low[1:], None), starting(first + 1, 9, "", None))

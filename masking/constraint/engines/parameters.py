@@ -12,7 +12,7 @@ from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.members import Member, Punctuation
 from masking.constraint.transcriber import Kinds, is_untyped
 from masking.formats.call_format import Notation, Parameters, ValueLiterals
-from masking.formats.writer import delimiter, key_end, value_literals
+from masking.formats.writer import key_end, not_in_keys, value_literals
 from masking.schema import regular
 from masking.schema.regular import ANYTHING, Regular, both, either, other_than, seq, word
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String
@@ -66,15 +66,9 @@ class ParameterLark(Lark):
 
     def _other_key(self, names: Regular, shape: Object) -> str:
         """Any key that isn't declared and holds no delimiter that would end it early."""
-        form, given = self._format, self._given
-        ends = [
-            *self._befores,
-            *([] if given.before_key else [given.between, form.after_arguments]),
-        ]
-        banned = [*(delimiter(form, end.lstrip() or end) for end in ends), *form.tags, "\n"]
-        keys = spelling.without(spelling.other_key(names, list(shape.properties)), banned)
-        visible = seq(regular.chars(regular.outside(((0, 0x20),))), ANYTHING)
-        return self._lexeme(seq(both(keys, visible), word(self._after_key)))
+        keys = spelling.other_key(names, list(shape.properties))
+        bare = spelling.bare_key(keys, not_in_keys(self._format))
+        return self._lexeme(seq(bare, word(self._after_key)))
 
     def _value(self, node: Node) -> str:
         """The rule for a parameter's value, from the end of its key through its closing literal."""

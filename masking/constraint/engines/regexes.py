@@ -31,6 +31,7 @@ from masking.schema.shapes import (
 _WIDE = 25
 _MAX_STRING, _MAX_NAMES, _MAX_SIZE = 600, 2_000, 100_000
 _MAX_ITEMS, _MAX_KEYS = 8, 100
+_NUMBER = 40  # About the most states that a number's digits take.
 _COMMA = word(", ")
 _TOO_LARGE = "would make outlines' automaton too large"
 _IRREGULAR = "is beyond the regular expression that outlines takes"
@@ -114,7 +115,7 @@ class Expression:
         if not shape.integer and not shape.bounded:
             language = numbers.any_number()
         language = language or numbers.within_bounds(shape)
-        self._spend(int(language.longest) + language.size // 2)
+        self._spend(int(min(language.longest, _NUMBER)) + language.size // 2)
         return language
 
     def _string(self, shape: String) -> Regular:

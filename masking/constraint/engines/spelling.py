@@ -88,9 +88,16 @@ def without(language: Regular, parts: list[str]) -> Regular:
     return regular.both(language, others, regular.other_than(longer))
 
 
-def terse_string(language: Regular) -> Regular:
+def bare_key(names: Regular, banned: list[str]) -> Regular:
+    """The names that need no quotes: they start with no space or quote, and hold none of these."""
+    first = regular.outside(((0, 0x20), (0x22, 0x22), (0x27, 0x27)))
+    return regular.both(without(names, banned), seq(regular.chars(first), ANYTHING))
+
+
+def terse_string(language: Regular, quote: str = '"', notation: Notation = JSON) -> Regular:
     r"""A string in its quotes, with `\u` only for control characters, for a smaller automaton."""
-    return seq(QUOTE, _spelled(language, _CONTROLS), QUOTE)
+    python_quote = quote if notation.escapes == "python" else ""
+    return seq(word(quote), _spelled(language, _CONTROLS, python_quote), word(quote))
 
 
 def other_key(names: Regular, declared: list[str]) -> Regular:

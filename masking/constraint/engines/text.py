@@ -122,7 +122,8 @@ class _Reader:
                 return [[*self.bytewise(text), end]]
             if not (escape := then.escape):
                 held = then.syntax.held  # It is the start of the closer, or else text.
-                return [self.bytewise(text + held), *[[*self.bytewise(text), end]] * bool(held)]
+                closing = bool(held) and then.syntax.closer.startswith(held)
+                return [self.bytewise(text + held), *[[*self.bytewise(text), end]] * closing]
             for sample in _SAMPLES:
                 finished, character = self.read(then, sample[len(escape) :])
                 if character and not finished.escape and finished.stage is _Stage.INSIDE:

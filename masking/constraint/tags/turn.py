@@ -11,9 +11,10 @@ from typing import Any
 from masking.choice import Choice
 from masking.constraint.answer import Answer
 from masking.constraint.tags import parts
-from masking.constraint.tags.parameters import ParameterTags, is_json
+from masking.constraint.tags.parameters import ParameterTags
 from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
-from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Opening
+from masking.constraint.tags.values import ValueTags, is_json, is_misread
+from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Notation, Opening
 from masking.schema import regular
 from masking.schema.export import Json, plain_schema
 from masking.schema.patterns import pattern
@@ -46,6 +47,8 @@ class Tags:
         role_markers = re.findall(r"<[^<>]+>|\[[^][]+\]", form.after_user.header)
         self._markers = {*vocabulary.tags, *role_markers} - {form.end}
         self._ends = {form.end, form.end_of_calls, *form.other_ends}
+        # To ban a call's own markers in a raw string would hide that it has missed its closer.
+        self._not_in_strings = {*role_markers, *self._ends}
         self._banned = self._markers | {opening.opener for opening in self._openings} - {""}
 
     def of(self, choice: Choice, names: list[str], prefill: Sequence[int] = ()) -> dict[str, Any]:
@@ -64,7 +67,10 @@ class Tags:
             return json.dumps(_ANY_OBJECT)
         form, root = self._format, self._catalog.prepared(name, json.loads(narrow)).normal.root
         sort_key, inline = _ORDERS.get(form.key_order), not is_json(form.notation)
-        return json.dumps(plain_schema(root, sort_key=sort_key, inline=inline))
+        schema = plain_schema(root, sort_key=sort_key, inline=inline)
+        if "$defs" in schema and is_misread(schema):
+            schema = plain_schema(root, sort_key=sort_key, inline=True)
+        return json.dumps(schema)
 
     def _think(self, choice: Choice, prefilled: bool) -> Element:
         form, think = self._format, choice.think
@@ -96,7 +102,9 @@ class Tags:
         return sequence(text, optional(calls))
 
     def _answer(self, choice: Choice) -> Element:
-        return parts.json_value(Answer(choice, extra_keys=self._catalog.extra_keys).plain_schema())
+        answer = Answer(choice, extra_keys=self._catalog.extra_keys)
+        schema = answer.plain_schema(inline=is_misread(answer.plain_schema()))
+        return ValueTags(Notation(), schema.get("$defs", {})).value(schema)
 
     @property
     def _text(self) -> Element:
@@ -165,12 +173,14 @@ class Tags:
             return sequence(*(parts.regex(_SLOTS[p]) if p in _SLOTS else p for p in pieces))
 
         end = literal(form.after_arguments, last=True)
+        definitions = schema.get("$defs", {})
+        values = ValueTags(form.notation, definitions, self._not_in_strings, self._spelled)
         if form.parameters is None:
-            begin, content = literal(before_name + NAME + after_name), parts.json_value(schema)
+            begin, content = literal(before_name + NAME + after_name), values.value(schema)
             if "value" not in begin or "value" not in end:  # A tag's ends can hold no slot.
                 return sequence(begin, content, end)
             return {"type": "tag", "begin": begin["value"], "content": content, "end": end["value"]}
-        parameters = ParameterTags(form, schema, self._markers | self._ends, self._spelled)
+        parameters = ParameterTags(form.parameters, schema, values, self._spelled)
         some = parameters.some()
         ways = [sequence(literal(after_name), some, end)] if some else []
         ways += [literal(form.no_arguments or "", last=True)] if parameters.may_be_none else []
