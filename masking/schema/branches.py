@@ -16,6 +16,7 @@ from operator import and_, or_
 from typing import Any, TypeAlias, TypeVar
 
 from masking.schema import regular
+from masking.schema.budget import spend
 from masking.schema.document import Schema
 from masking.schema.patterns import Pattern
 from masking.schema.shapes import (
@@ -73,6 +74,7 @@ class Clause:
     others: Term | None = None
 
     def terms(self, step: Any) -> list[Term]:
+        spend(1)
         found = [self.named[step]] if step in self.named else []
         found += [term for pattern, term in self.patterns if pattern.search(step)]
         return found or ([] if self.others is None else [self.others])
@@ -211,6 +213,7 @@ _COMBINED: dict[str, tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]
 
 
 def _combined(a: Branch, b: Branch, *, widen: bool) -> Branch:
+    spend(20)
     names = (field.name for field in fields(a))
     return type(a)(**{k: _COMBINED[k][widen](getattr(a, k), getattr(b, k)) for k in names})
 
@@ -219,6 +222,8 @@ def intersection(a: Branch, b: Branch) -> Branch | None:
     """The values in both, or None if there plainly are none."""
     if isinstance(b, Choices) and not isinstance(a, Choices):
         a, b = b, a
+    if isinstance(a, Choices) and isinstance(b, Choices | Number | String):
+        spend(len(a.values) + len(getattr(b, "values", ())))
     if type(a) is type(b):
         met = _combined(a, b, widen=False)
     elif isinstance(a, Choices) and isinstance(b, Number | String):

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote, urldefrag, urljoin
 
+from masking.schema.budget import Budget, spend
 from masking.schema.keywords import DRAFTS, HOLDERS, KEYWORDS, MAPS, escaped, subschemas
 from masking.schema.patterns import pattern
 
@@ -17,6 +18,7 @@ MAX_DEPTH = 64
 MAX_NESTING = 256
 """Levels of any arrays and objects, as in a `default`. Many more overflow Python's stack."""
 _MAX_APPLIED = 20_000
+_STEPS = 600_000  # Of a `Budget`. The largest real schema that we know takes 260,000.
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
@@ -35,6 +37,10 @@ def explodes() -> BadSchema:
     return BadSchema(
         "", "its expansion explodes. Use fewer levels of $ref, allOf, anyOf and oneOf."
     )
+
+
+def too_costly() -> BadSchema:
+    return BadSchema("", "it takes too long to read. Use fewer or simpler subschemas and patterns.")
 
 
 class Schema(dict[str, Any]):
@@ -132,9 +138,10 @@ def nests_deeper(
 def read(document: str) -> Subschema:
     """The root schema of a JSON text. Raises BadSchema if it is invalid or past a limit."""
     reader = _Reader(json.loads(document))
-    root = reader.schema(reader.root, {})
-    while reader.pending:
-        reader.fill(*reader.pending.pop())
+    with Budget(_STEPS, too_costly):
+        root = reader.schema(reader.root, {})
+        while reader.pending:
+            reader.fill(*reader.pending.pop())
     costs: dict[Schema, int | None] = {}
     for schema in reader.schemas.values():
         _cost(schema, costs, 0)
@@ -187,6 +194,7 @@ class _Reader:
         return self.schemas[key]
 
     def fill(self, schema: Schema, site: _Site, scope: _Scope) -> None:
+        spend(10 + len(site.value))
         targets = []
         for name in ["$ref"] if _hides_siblings(site.value, site.draft) else site.value:
             keyword = KEYWORDS.get(name)

@@ -35,6 +35,7 @@ from masking.schema.branches import (
     widened,
     with_origin,
 )
+from masking.schema.budget import spend
 from masking.schema.document import Schema, explodes
 from masking.schema.formats import IRREGULAR, format_pattern
 from masking.schema.keywords import TYPES
@@ -44,6 +45,7 @@ from masking.schema.shapes import Choices, Number, Origin, Place, Scalar, String
 _MAX_BRANCHES = 64
 _MAX_PROBE = 3
 _MAX_SHARING = 16
+_STEP = 5  # One of an expander's steps, in those of a `Budget`.
 _SEARCH_COST = 100  # The steps charged for testing whether two languages share a string.
 _TOO_MANY = f"makes more than {_MAX_BRANCHES} combinations with the keywords around it"
 _NO_COMPLEMENT = "excludes values that the mask can't tell apart"
@@ -66,6 +68,7 @@ class Expander:
         self._probing = 0
 
     def spend(self, steps: int) -> None:
+        spend(_STEP * steps)
         self._budget -= steps
         if self._budget < 0:
             raise explodes()
@@ -337,6 +340,7 @@ def _typed(schema: Schema) -> list[Branch]:
     """One branch for each type that the schema allows, without the subschemas that it applies."""
     given = schema.get("type", TYPES)
     types = [given] if isinstance(given, str) else given
+    spend(4 * len(types))
     origin = Origin((schema,))
     branches: list[Branch] = []
     if simple := (None,) * ("null" in types) + (True, False) * ("boolean" in types):
@@ -357,6 +361,7 @@ def _enumerated(schema: Schema, keyword: str) -> list[Branch]:
         return (Clause(named, others=False),)
 
     values = schema["enum"] if keyword == "enum" else [schema["const"]]
+    spend(sum(200 if isinstance(value, list | dict) else 2 for value in values))
     scalars = distinct(v for v in values if not isinstance(v, list | dict) and is_writable(v))
     branches: list[Branch] = [Choices(scalars)] if scalars else []
     for value in values:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeAlias
@@ -18,7 +19,16 @@ from masking.schema.branches import (
     non_closing,
     relaxing,
 )
-from masking.schema.document import MAX_DEPTH, BadSchema, Schema, Subschema, explodes, too_deep
+from masking.schema.budget import Budget, spend
+from masking.schema.document import (
+    MAX_DEPTH,
+    BadSchema,
+    Schema,
+    Subschema,
+    explodes,
+    too_costly,
+    too_deep,
+)
 from masking.schema.expansion import Expander, is_writable
 from masking.schema.regular import ANYTHING, Regular
 from masking.schema.shapes import (
@@ -35,6 +45,8 @@ from masking.schema.shapes import (
 )
 
 _STEPS = 30_000
+# In the steps of a `Budget`. The largest real schemas that we know take 1,140,000 and 1,310,000.
+_THOROUGH_WORK, _WORK = 1_200_000, 1_500_000
 _FEW_NAMES, _MAX_REGIONS = 64, 24
 _MAX_SMALLEST = 1_000_000
 
@@ -59,9 +71,9 @@ def normalise(schema: Subschema, narrow: Mapping[str, Subschema], *, extra_keys:
     narrowed = non_closing(Schema("", {"properties": narrow}), lists=False) if narrow else True
     terms = conjunction([schema, narrowed])
     try:
-        try:
-            return _Builder(Expander(_STEPS, thorough=True), extra_keys).build(terms)
-        except BadSchema:
+        with Budget(_WORK, too_costly):
+            with suppress(BadSchema), Budget(_THOROUGH_WORK, too_costly):
+                return _Builder(Expander(_STEPS, thorough=True), extra_keys).build(terms)
             return _Builder(Expander(2 * _STEPS, thorough=False), extra_keys).build(terms)
     except (RecursionError, TimeoutError):
         raise explodes() from None
@@ -108,6 +120,7 @@ class _Builder:
 
     def node(self, terms: Terms) -> Node:
         if terms not in self.nodes:
+            spend(10)
             self.nodes[terms] = Node(free=not terms)
             self.pending.append((terms, self.depth + 1))
             if self.depth > MAX_DEPTH:
@@ -288,6 +301,7 @@ def _prune(nodes: list[Node]) -> None:
     while stale:
         batch, stale = stale, {}
         for node in batch:
+            spend(1 + len(parents[node]) // 8)
             stale.pop(node, None)
             size = min((_smallest(shape, sizes) for shape in node.shapes), default=math.inf)
             if size < sizes[node]:

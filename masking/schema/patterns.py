@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 import re
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
 
 import regex
 
 from masking.schema import regular
+from masking.schema.budget import cached, spend
 from masking.schema.regular import ANYTHING, EMPTY, NOTHING, Ranges, Regular, merged, outside
 
 _SEARCH_SECONDS = 0.25
 _MAX_SIZE, _MAX_NESTING, _LONG = 5_000, 200, 16
 _MAX_UNROLLED = 100_000  # The `regex` package unrolls repeats, with no timeout.
+_UNROLLING = 5  # The steps that this takes for each range of a class.
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
@@ -30,36 +34,39 @@ class Pattern:
         """Raises ValueError if `source` is no regular expression."""
         self.source = source
         self.language, self.exact = ANYTHING, False
-        self._tree: Group | None = None
         try:
-            self._tree = _Parser(source).tree()
+            tree = _Parser(source).tree()
         except NotEcma:  # Generators pass on their own dialect, such as Python's `(?i)`.
-            unrolled = 1
-            for count in regex.findall(r"\{([0-9]+)", source):
-                unrolled *= int(count) or 1
+            tree, unrolled = None, _unrolled_at_most(source)
         else:
-            unrolled = _unrolled(self._tree)
-            self.language, self.exact = _translated(self._tree)
+            unrolled = _unrolled(tree, lambda _: 1)
+        if tree and unrolled <= _MAX_UNROLLED:
+            self.language, self.exact = _translated(tree)
+            unrolled = unrolled if self.exact else _unrolled(tree, len)
         if unrolled > _MAX_UNROLLED:
             raise ValueError("its repeats are too long")
         if not self.exact:
+            spend(_UNROLLING * unrolled)
+            self._written = _written(tree) if tree else source
             self.search("")  # Compile it now, so that a broken one is an error here.
-
-    @cached_property
-    def _compiled(self) -> regex.Pattern[str]:
-        try:
-            return regex.compile(_written(self._tree) if self._tree else self.source)
-        except (regex.error, KeyError, RecursionError) as error:
-            raise ValueError(str(error)) from None
 
     def search(self, text: str) -> bool:
         """Whether it matches in `text`. Raises TimeoutError rather than take long."""
         if self.exact:
             return regular.contains(self.language, text)
-        return self._compiled.search(text, timeout=_SEARCH_SECONDS) is not None
+        return _program(self._written).search(text, timeout=_SEARCH_SECONDS) is not None
 
 
-@lru_cache(maxsize=1 << 10)
+@lru_cache(maxsize=16)
+def _program(written: str) -> regex.Pattern[str]:
+    """One can take megabytes, so few are kept, and none in the package's own cache."""
+    try:
+        return regex.compile(written, cache_pattern=False)
+    except (regex.error, KeyError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+@cached(1 << 10)
 def pattern(source: str) -> Pattern:
     """The pattern for `source`, parsed once."""
     return Pattern(source)
@@ -119,9 +126,15 @@ _ANCHORS = {"^": START, "$": END, r"\A": START, r"\Z": END, r"\z": END}
 
 
 @cache
+def _every_character() -> str:
+    return array("I", range(0x110000)).tobytes().decode("utf-32", "surrogatepass")
+
+
+@cached(256)
 def _property(name: str) -> Ranges:
+    spend(20_000)
     try:
-        runs = regex.finditer(rf"\p{{{name}}}+", "".join(map(chr, range(0x110000))))
+        runs = regex.finditer(rf"\p{{{name}}}+", _every_character())
     except regex.error:
         raise NotEcma(f"unknown property {name}") from None
     return tuple((run.start(), run.end() - 1) for run in runs)
@@ -138,6 +151,7 @@ class _Parser:
         return tree
 
     def take(self, expression: str) -> re.Match[str] | None:
+        spend(1)
         found = _compiled(expression).match(self.source, self.at)
         if found:
             self.at = found.end()
@@ -188,7 +202,7 @@ class _Parser:
     def members(self) -> Ranges:
         ranges: list[tuple[int, int]] = []
         while not self.take(r"\]"):
-            first = self.member()
+            spend(len(first := self.member()))
             if not self.take(r"-(?!\])"):
                 ranges += first
                 continue
@@ -242,13 +256,28 @@ def _written(item: Item) -> str:
             return f"(?a:{text})"
 
 
-def _unrolled(item: Item) -> int:
+def _unrolled(item: Item, weight: Callable[[Ranges], int]) -> int:
+    """The size of the item with its repeats written out, given that of a class."""
     match item:
         case Group(_, options):
-            return sum(_unrolled(inner) for option in options for inner in option)
+            return max(sum(_unrolled(inner, weight) for option in options for inner in option), 1)
         case Repeat(inner, low, _):
-            return max(low, 1) * _unrolled(inner)
+            return max(low, 1) * _unrolled(inner, weight)
+        case Class(ranges):
+            return max(weight(ranges), 1)
     return 1
+
+
+def _unrolled_at_most(source: str) -> int:
+    """A bound on that for a pattern that we can't parse. Under `(?x)`, a count may hold gaps."""
+    longest = nested = 1
+    for before, written in re.findall(r"(?s)(?<=(.))\{((?:[0-9\s]|#[^\n]*+\n)++)", source):
+        count = int(re.sub(r"#.*|\s", "", written)[:18] or 1) or 1
+        if before == ")" or before.isspace():
+            nested = min(nested * count, _MAX_UNROLLED + 1)
+        else:
+            longest = max(longest, count)
+    return len(source) * longest * nested
 
 
 def _asserts(item: Item) -> bool:

@@ -11,10 +11,11 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
+
+from masking.schema.budget import cached, spend
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 """Sorted, disjoint and inclusive ranges of code points."""
@@ -52,8 +53,10 @@ def _make(
     op: Op, parts: tuple[Regular, ...] = (), ranges: Ranges = (), low: int = 0, high: float = 0
 ) -> Regular:
     key = (op, parts, ranges, low, high)
+    spend(2 + len(ranges) // 8)
     if known := _INTERNED.get(key):
         return known
+    spend(10 + len(parts) // 2)
     shortest, longest = [p.shortest for p in parts], [p.longest for p in parts]
     nullable = [p.nullable for p in parts]
     facts: tuple[bool, float, float]
@@ -86,7 +89,8 @@ ANYTHING = _make("repeat", (CHARACTER,), high=math.inf)
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
     """`ranges` in order, with those that touch made one."""
     result: list[tuple[int, int]] = []
-    for first, last in sorted(ranges):
+    spend(len(ordered := sorted(ranges)) // 2)
+    for first, last in ordered:
         if result and first <= result[-1][1] + 1:
             result[-1] = result[-1][0], max(last, result[-1][1])
         else:
@@ -96,6 +100,7 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 def common(these: Ranges, those: Ranges) -> Ranges:
     """The code points in both."""
+    spend(1 + len(these) * len(those) // 2)
     overlaps = ((max(a, c), min(b, d)) for a, b in these for c, d in those)
     return tuple((first, last) for first, last in overlaps if first <= last)
 
@@ -122,7 +127,9 @@ def word(text: str) -> Regular:
 
 
 def _flat(op: Op, parts: Iterable[Regular]) -> list[Regular]:
-    return [leaf for part in parts for leaf in (part.parts if part.op == op else (part,))]
+    flat = [leaf for part in parts for leaf in (part.parts if part.op == op else (part,))]
+    spend(2 + len(flat) // 4)
+    return flat
 
 
 def seq(*parts: Regular) -> Regular:
@@ -202,10 +209,11 @@ def bracketed(ranges: Ranges, one: Callable[[int], str] = escape) -> str:
     return f"[{''.join(one(a) if a == b else f'{one(a)}-{one(b)}' for a, b in ranges)}]"
 
 
-@lru_cache(maxsize=1 << 12)
+@cached(1 << 12)
 def source(language: Regular, one: Callable[[int], str] = escape) -> str:
     """A plain language as a regular expression for an engine, where `one` writes a character."""
     parts = [source(part, one) for part in language.parts]
+    spend(2 * len(language.ranges) + sum(map(len, parts)) // 64)
     match language.op:
         case "chars":
             return bracketed(language.ranges, one)
@@ -226,10 +234,11 @@ def _leading(language: Regular) -> tuple[Regular, ...]:
     return language.parts
 
 
-@lru_cache(maxsize=1 << 14)
+@cached(1 << 14)
 def _derivative(language: Regular, code: int) -> Regular:
     """The derivative by the character `code`: what may follow it."""
     rests = [_derivative(part, code) for part in _leading(language)]
+    spend(3 + len(rests) + len(language.ranges) // 16)
     match language.op:
         case "chars":
             return EMPTY if any(a <= code <= b for a, b in language.ranges) else NOTHING
@@ -241,23 +250,46 @@ def _derivative(language: Regular, code: int) -> Regular:
     return with_parts(language, rests)
 
 
-@lru_cache(maxsize=1 << 12)
-def _cuts(language: Regular) -> frozenset[int]:
-    """The code points at which the effect of the first character can change."""
-    own = frozenset(cut for first, last in language.ranges for cut in (first, last + 1))
-    return own.union(*map(_cuts, _leading(language)))
+@cached(1 << 12)
+def _classes(language: Regular) -> frozenset[Regular]:
+    """The character classes that the first character can belong to."""
+    inner = [_classes(part) for part in _leading(language)]
+    spend(2 + sum(map(len, inner)) // 8)
+    return frozenset([language] if language.op == "chars" else []).union(*inner)
+
+
+@cached(1 << 10)
+def _alike(classes: frozenset[Regular]) -> list[Ranges]:
+    """All characters, in groups that these classes don't tell apart."""
+    flips: dict[int, int] = {}  # At each code point, a bit for each class that starts or ends.
+    for bit, each in enumerate([CHARACTER, *classes]):
+        spend(len(each.ranges) * (2 + bit // 512))
+        for first, last in each.ranges:
+            for cut in first, last + 1:
+                flips[cut] = flips.get(cut, 0) ^ 1 << bit
+    groups: dict[int, list[tuple[int, int]]] = {}
+    inside = 0
+    for first, end in pairwise(sorted(flips)):
+        if (inside := inside ^ flips[first]) & 1:
+            groups.setdefault(inside, []).append((first, end - 1))
+    return [*map(tuple, groups.values())]
 
 
 def moves(language: Regular) -> dict[Regular, Ranges]:
     """Each derivative of the language, with the characters that lead to it."""
+    return {rest: merged(ranges) for rest, ranges in _derivatives(language).items()}
+
+
+def _derivatives(language: Regular) -> dict[Regular, list[tuple[int, int]]]:
     found: dict[Regular, list[tuple[int, int]]] = {}
-    for first, end in pairwise(sorted(_cuts(language) | _cuts(CHARACTER))):
-        if first != 0xD800 and (rest := _derivative(language, first)) is not NOTHING:
-            found.setdefault(rest, []).append((first, end - 1))
-    return {rest: merged(ranges) for rest, ranges in found.items()}
+    for ranges in _alike(_classes(language)):
+        spend(1 + len(ranges) // 64)
+        if (rest := _derivative(language, ranges[0][0])) is not NOTHING:
+            found.setdefault(rest, []).extend(ranges)
+    return found
 
 
-@lru_cache(maxsize=1 << 10)
+@cached(1 << 10)
 def trail(language: Regular, text: str) -> tuple[Regular, ...]:
     """The derivative by each prefix of `text`, from the empty one to the whole."""
     return tuple(accumulate(map(ord, text), _derivative, initial=language))
@@ -265,6 +297,7 @@ def trail(language: Regular, text: str) -> tuple[Regular, ...]:
 
 def contains(language: Regular, text: str) -> bool:
     """Whether `text` is in the language. Raises TimeoutError rather than take long."""
+    spend(2 + len(text) // 4)
     deadline = time.thread_time() + _MATCH_SECONDS
     for character in text:
         if language is ANYTHING or language is NOTHING:
@@ -275,7 +308,7 @@ def contains(language: Regular, text: str) -> bool:
     return language.nullable
 
 
-@lru_cache(maxsize=1 << 10)
+@cached(1 << 10)
 def is_empty(language: Regular) -> bool:
     """Whether a short search proves that the language has no string."""
     seen, frontier = {language}, [(0.0, 0, language)]
@@ -285,7 +318,7 @@ def is_empty(language: Regular) -> bool:
         state = heapq.heappop(frontier)[2]
         if state.nullable or state.plain or state.size > 2_000:
             return state is NOTHING
-        for rest in moves(state):
+        for rest in _derivatives(state):
             if rest not in seen:
                 seen.add(rest)
                 heapq.heappush(frontier, (rest.shortest, -len(seen), rest))
@@ -296,7 +329,7 @@ def blows_up(language: Regular) -> bool:
     """Whether the derivatives keep growing in size, as those of `(a{1,99}){1,99}` do."""
     state = language
     for _ in range(_GROWTH_STEPS):
-        state = max(moves(state), key=lambda rest: rest.size, default=NOTHING)
+        state = max(_derivatives(state), key=lambda rest: rest.size, default=NOTHING)
         if state.size > 10 * language.size + 400:
             return True
     return False
@@ -315,5 +348,6 @@ def words(language: Regular, limit: int) -> list[str] | None:
             if len(found) + len(frontier) + sum(b - a + 1 for a, b in ranges) > limit:
                 return None
             if not is_empty(rest):
+                spend(limit // 4)
                 frontier += [(start + chr(c), rest) for a, b in ranges for c in range(a, b + 1)]
     return sorted(found)

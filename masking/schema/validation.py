@@ -13,12 +13,13 @@ import time
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 
+from masking.schema.budget import cached
 from masking.schema.document import Schema, Subschema
 from masking.schema.formats import conforms
 from masking.schema.keywords import escaped
@@ -87,7 +88,7 @@ def _unique(validator: Any, unique: bool, value: Any, _: Schema) -> _Errors:
         yield ValidationError(f"{value!r} has non-unique elements")
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def _enumerated(schema: Schema) -> frozenset[Hashable]:
     return frozenset(map(_hashable, schema["enum"]))
 

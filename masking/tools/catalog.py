@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import translate
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from masking.choice import Choice
 from masking.errors import MaskingError, did_you_mean
+from masking.schema.budget import cached, spend
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
 from masking.schema.normal import Normal, normalise
 from masking.schema.shapes import Object, Relaxed
@@ -109,7 +110,7 @@ def prepare(tool: Tool, narrow: Mapping[str, Any], extra_keys: bool) -> Prepared
         raise MaskingError(f"{where} has a schema that can't be used: {why}") from None
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
     schema, narrowed = _read(document), {}
     for argument, extra in json.loads(narrow).items():
@@ -120,7 +121,7 @@ def _prepare(document: str, narrow: str, extra_keys: bool) -> Prepared:
     return Prepared(schema, narrowed, normalise(schema, narrowed, extra_keys=extra_keys))
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def _read(document: str) -> Subschema:
     return read(json.dumps(repair(json.loads(document))))
 
@@ -251,6 +252,7 @@ class Catalog:
                 f"{self._sorted[low]!r}, write {pattern + '*'!r}."
             )
         if pattern != prefix + "*" and len(tools):
+            spend(20 * len(pattern) + len(tools))
             matches = re.compile(translate(pattern)).match
             tools = tools[[bool(matches(name)) for name in self._sorted[low:high]]]
         if not len(tools):

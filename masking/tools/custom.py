@@ -10,6 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from masking.errors import MaskingError
+from masking.schema.budget import spend
 
 INPUT = "input"
 """The name of the one argument."""
@@ -52,6 +53,7 @@ def grammar_problem(grammar: str) -> str | None:
         return f"it has over {_MAX_LENGTH:,} characters, or over {_MAX_PARTS:,} rules and groups"
     if grammar != grammar.encode(errors="replace").decode():
         return "it holds half of a surrogate pair"
+    spend(25_000 + 10 * len(grammar))  # llguidance can't be interrupted, and has limits of its own.
     matcher = start_matcher(grammar, _bytes())
     if matcher.is_error():
         return matcher.get_error().partition("\n")[0][:200]

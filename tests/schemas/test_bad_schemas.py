@@ -81,6 +81,13 @@ def test_the_error_names_the_file_the_tool_and_the_path(
             {"properties": {"v": {"type": "array", "minItems": 10**9}}, "required": ["v"]},
             "explodes",
         ),
+        ({"pattern": r"\b\p{L}{20000}"}, "repeats are too long"),
+        ({"pattern": r"(?i)(abcdefghij){50000}"}, "repeats are too long"),
+        ({"pattern": "(?x)a{1 000 # of them\n 000}"}, "repeats are too long"),
+        ({"anyOf": [{"pattern": rf"\b\p{{L}}{{{n}}}"} for n in range(50, 99)]}, "too long to read"),
+        ({"pattern": "ab" * 40_000}, "too long to read"),
+        ({"pattern": "[" + r"\p{L}\P{N}" * 5_000 + "]"}, "too long to read"),
+        ({"properties": {"v": {"enum": [{"a": n} for n in range(9_000)]}}}, "too long to read"),
     ],
 )
 def test_past_a_limit(schema, cause):
@@ -121,6 +128,39 @@ def test_a_grammar_that_would_overflow_the_engines_stack_is_not_given_to_it():
     probe = Argument({"prefixItems": [{"type": "integer"}] * 5000})
     assert [gap.keyword for gap in probe.gaps] == ["*"]
     assert probe.takes([1]) and not probe.accepts(["a"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "string", "pattern": "^" + r"\p{L}" * 140 + "$"}, "é" * 140, "é"),
+        ({"anyOf": [{"type": "integer", "multipleOf": n} for n in range(9000, 9099)]}, 9000, 1),
+        ({"enum": ["a", "b" * 100_000]}, "a", "b"),
+        ({"type": "integer", "minimum": 10**300 // 7, "maximum": 10**300 // 3}, 10**300 // 4, 1),
+    ],
+    ids=["classes", "multiples", "forced text", "digits"],
+)
+def test_a_grammar_that_is_costly_to_compile_is_left_to_validation(schema, valid, invalid):
+    probe = Argument(schema)
+    assert [gap.keyword for gap in probe.gaps] == ["*"]
+    assert probe.takes(valid) and not probe.accepts(invalid)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "valid"),
+    [
+        (r"^[\p{L}\p{M}\p{N} '-]{1,100}$", "Zoë d'Été"),
+        (r"\b\p{L}{20}", "é" * 20),
+        (
+            r"(?i)^[a-f]{8}-[a-f]{4}-[a-f]{4}-[a-f]{4}-[a-f]{12}$",
+            "-".join("A" * n for n in (8, 4, 4, 4, 12)),
+        ),
+    ],
+)
+def test_patterns_as_people_write_them_are_within_the_budget(pattern, valid):
+    probe = Argument({"type": "string", "pattern": pattern})
+    assert "*" not in [gap.keyword for gap in probe.gaps]
+    assert probe.takes(valid) and not probe.accepts("!")
 
 
 def test_catalog_limits(tmp_path):

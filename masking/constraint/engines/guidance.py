@@ -11,13 +11,15 @@ from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.parameters import ParameterLark
 from masking.constraint.tokens import token_tables
 from masking.constraint.transcriber import is_untyped
-from masking.schema.shapes import Node, Relaxed
+from masking.schema.budget import Budget, spend
+from masking.schema.regular import ANYTHING
+from masking.schema.shapes import Choices, Node, Number, Object, Relaxed, String, reachable
 from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 
-# llguidance's defaults suit a shared server. Here a slow step is better than a call that stops.
+# llguidance's defaults would stop some real calls. Within these, a step takes about a second.
 _LIMITS = LLParserLimits(
-    max_items_in_row=200_000,
-    step_max_items=5_000_000,
+    max_items_in_row=50_000,
+    step_max_items=1_000_000,
     initial_lexer_fuel=20_000_000,
     step_lexer_fuel=20_000_000,
     max_lexer_states=1_000_000,
@@ -25,32 +27,60 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 _BYTES = LLTokenizer("byte")  # Enough to see whether a grammar compiles.
+_WORK = 1_450_000  # In the steps of a `Budget`. The largest real schemas take 1,280,000.
+
+
+class _TooLarge(Exception):
+    """A grammar is over its budget."""
 
 
 class GuidanceEngine(GrammarEngine):
     name = "llguidance"
 
     def grammar(self, root: Node) -> Grammar | None:
-        if (start := _start(self._lark(root), tokenizer_of(self.vocabulary))) is None:
+        if (found := self._start(root, tokenizer_of(self.vocabulary))) is None:
             return None
         untyped = is_untyped(self.format)
-        return Grammar(root, partial(_GuidanceMatcher, start, self.vocabulary), untyped)
+        return Grammar(root, partial(_GuidanceMatcher, found[0], self.vocabulary), untyped)
 
     def relaxed(self, root: Node) -> list[Relaxed] | None:
-        lark = self._lark(root)
-        return None if _start(lark, _BYTES) is None else lark.relaxed
+        found = self._start(root, _BYTES)
+        return found[1] if found else None
 
-    def _lark(self, root: Node) -> Lark:
+    def _start(self, root: Node, tokenizer: LLTokenizer) -> tuple[LLMatcher, list[Relaxed]] | None:
+        """A matcher at the start of the grammar, and what that leaves out. None if too large."""
         writer = ParameterLark if self.format.parameters else Lark
-        return writer(root, self.delimiters, self.key_order, self.format)
+        try:
+            with Budget(_WORK, _TooLarge):
+                spend(_work_for(root))
+                lark = writer(root, self.delimiters, self.key_order, self.format)
+                # llguidance can't be interrupted. Ranges beyond ASCII take it longest.
+                spend(len(lark.text) // 3 + 50 * lark.text.count(r"-\u"))
+        except (_TooLarge, RecursionError):
+            return None
+        if lark.too_deep():
+            return None
+        matcher = LLMatcher(tokenizer, lark.text, log_level=0, limits=_LIMITS)
+        return None if matcher.is_error() else (matcher, lark.relaxed)
 
 
-def _start(lark: Lark, tokenizer: LLTokenizer) -> LLMatcher | None:
-    """A matcher at the start of the grammar, unless llguidance can't compile it."""
-    if lark.too_deep():
-        return None
-    matcher = LLMatcher(tokenizer, lark.text, log_level=0, limits=_LIMITS)
-    return None if matcher.is_error() else matcher
+def _work_for(root: Node) -> int:
+    """The steps for a grammar, beyond those that writing it and its length show."""
+    steps, forced = 0, [0.0]
+    for node in reachable(root):
+        steps += len(node.shapes) ** 2 // 4  # The parser follows all branches at once.
+        for shape in node.shapes:
+            match shape:
+                case Object():
+                    steps += 10 * len(shape.properties)
+                    forced += map(len, shape.properties)
+                case Choices():
+                    forced += (len(value) for value in shape.values if isinstance(value, str))
+                case String() if shape.content is not ANYTHING:
+                    forced.append(min(shape.content.shortest, _WORK))
+                case Number(step=step) if step and step.numerator <= 10_000:
+                    steps += 3 * step.numerator  # There is a lexer state for each remainder.
+    return steps + int(max(forced)) ** 2 // 1000  # Forced text is encoded again at each token.
 
 
 class _GuidanceMatcher:
