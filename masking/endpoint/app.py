@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable
@@ -24,6 +25,7 @@ from masking.endpoint.chat import ChatCompletions
 from masking.endpoint.dialect import Dialect, Piece
 from masking.endpoint.errors import ApiError
 from masking.endpoint.gate import error_response, json_response, log, note_error
+from masking.endpoint.limits import metered
 from masking.endpoint.messages import CountTokens, Messages
 from masking.endpoint.reply import Reply, token_counts
 from masking.endpoint.responses import Responses
@@ -32,6 +34,7 @@ from masking.endpoint.service import Job, Service
 from masking.endpoint.store import Caller, Store
 from masking.engine.core import Request
 from masking.errors import MaskingError
+from masking.schema.budget import Budget
 from masking.turn import Event
 
 DIALECTS: list[type[Dialect]] = [ChatCompletions, Responses, Messages]
@@ -101,6 +104,7 @@ class _Exchange:
         self._app, self._http, self._speaks, self._log = app, http, dialect, http.scope["log"]
         self._outbox: asyncio.Queue[str | Exception | None] = asyncio.Queue()  # None ends it.
         self._requests: list[Request] = []
+        self._wanted = Budget(sys.maxsize, ClientDisconnect)  # It stops our threads.
 
     async def respond(self) -> Response:
         try:
@@ -125,12 +129,17 @@ class _Exchange:
             self.ended.set_result(None)
             self._app.at_work.discard(self)
             self._reading.cancel()
+            self._wanted.cancel()
             for request in self._requests:
                 self._app.engine.abort(request)
             self._outbox.put_nowait(error)
 
     def _in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         """Do slow work beside the loop, and go on with its result unless the request has ended."""
+
+        def while_wanted() -> Any:
+            with self._wanted:
+                return work()
 
         def go_on(reading: asyncio.Future[Any]) -> None:
             try:
@@ -139,7 +148,7 @@ class _Exchange:
             except Exception as error:
                 self.end(error)
 
-        self._reading = asyncio.wrap_future(self._readers.submit(work))
+        self._reading = asyncio.wrap_future(self._readers.submit(while_wanted))
         self._reading.add_done_callback(go_on)
 
     def _read(self, body: bytes) -> Job | None:
@@ -158,7 +167,7 @@ class _Exchange:
             self._run(job, request)
 
     def _run(self, job: Job, request: Request) -> None:
-        self._requests.append(request)
+        self._requests.append(request := metered(request))
         self._app.engine.add(request, partial(self._hear, job))
 
     def _hear(self, job: Job, request: Request, event: Event | Exception) -> None:

@@ -10,6 +10,7 @@ from masking.choice import Choice, as_choice
 from masking.constraint import Constraint
 from masking.endpoint.dialect import Query
 from masking.endpoint.errors import blaming, invalid
+from masking.endpoint.limits import budget_for
 from masking.engine.core import MaskParts
 from masking.mask import ToolMask, like, parts_of
 from masking.tools.catalog import Tool, prepare
@@ -18,7 +19,7 @@ from masking.tools.definitions import MAX_NAME
 # A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed.
 NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
 MAX_MASKS = 32
-_MAX_CHARACTERS = 2**23  # Of all their catalogs together, as JSON.
+_MAX_CHARACTERS = 2**23  # Of all their catalogs together, as JSON. A step of work counts as one.
 
 
 class Masks:
@@ -26,10 +27,13 @@ class Masks:
 
     Args:
         plain: the mask of `NO_TOOLS`. The others get its tokenizer and its options.
+        compiles: whether grammars are enforced in this process, and not by another server.
     """
 
-    def __init__(self, plain: ToolMask) -> None:
-        self._plain, self._lock = plain, Lock()
+    def __init__(self, plain: ToolMask, compiles: bool = True) -> None:
+        self._plain, self._compiles, self._lock = plain, compiles, Lock()
+        if compiles:
+            parts_of(plain).compiled.warm_up()
         self._kept: LRUCache[str, tuple[MaskParts, int]] = LRUCache(
             _MAX_CHARACTERS, getsizeof=lambda entry: entry[1]
         )
@@ -42,20 +46,29 @@ class Masks:
         with self._lock:
             entry = self._kept.get(catalog)
         if entry is None:
-            weight = min(max(len(catalog), _MAX_CHARACTERS // MAX_MASKS), _MAX_CHARACTERS)
-            entry = self._checked(tools), weight
+            mask, steps = self._checked(tools)
+            weight = max(len(catalog), steps, _MAX_CHARACTERS // MAX_MASKS)
+            entry = mask, min(weight, _MAX_CHARACTERS)
             with self._lock:
                 self._kept[catalog] = entry
         return entry[0]
 
-    def _checked(self, tools: list[dict[str, Any]]) -> MaskParts:
-        """The library reads a schema at its tool's first call, which is too late for a 400."""
-        with blaming("tools"):
+    def _checked(self, tools: list[dict[str, Any]]) -> tuple[MaskParts, int]:
+        """A new mask, and the steps that it took.
+
+        The library reads and compiles a schema at its tool's first call. That is too late for a
+        400, and all other requests would have to wait for it.
+        """
+        with blaming("tools"), budget_for("tools") as reading:
             mask = parts_of(like(self._plain, tools))
             catalog = mask.catalog
             for tool in catalog.tools:
                 prepare(tool, {}, catalog.extra_keys)
-        return mask
+        with blaming("tools"), budget_for("tools") as compiling:
+            for index, tool in enumerate(catalog.tools):
+                if self._compiles and not tool.deferred:
+                    mask.compiled.arguments(index, "{}")
+        return mask, reading.spent + compiling.spent
 
 
 def constrain(mask: MaskParts, query: Query) -> Constraint:
@@ -70,10 +83,10 @@ def constrain(mask: MaskParts, query: Query) -> Constraint:
             raise invalid("tool_choice", f"No tool has a name of over {MAX_NAME} characters.")
         names = set(bind(asked).names) if query.tools else set()
     if names and ours.allow is not None:
-        with blaming("masking.allow"):
+        with blaming("masking.allow"), budget_for("masking.allow"):
             names &= set(bind(Choice.auto(ours.allow)).names if ours.allow else ())
     if names and ours.deny:
-        with blaming("masking.deny"):
+        with blaming("masking.deny"), budget_for("masking.deny"):
             names -= set(bind(Choice.auto(ours.deny)).names)
     must_call = asked.mode in ("required", "specified")
     if must_call and not names:
@@ -86,7 +99,7 @@ def constrain(mask: MaskParts, query: Query) -> Constraint:
     if not names:
         return text_only
     options = {"max_calls": query.max_calls, "think": query.think, "narrow": ours.narrow}
-    with blaming("masking.narrow"):
+    with blaming("masking.narrow"), budget_for("masking.narrow"):
         if must_call:
             return bind(Choice.specified(names, **options))
         return bind(Choice.auto(names, answer=query.answer, **options))

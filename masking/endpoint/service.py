@@ -11,10 +11,12 @@ from secrets import token_hex
 from typing import Any
 
 from masking.agent.retry import second_try
+from masking.backends.remote.server import Server
 from masking.constraint import Constraint
 from masking.endpoint.dialect import Piece, Query
 from masking.endpoint.errors import ApiError, TooLong, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
+from masking.endpoint.limits import refuse_far_too_long
 from masking.endpoint.masks import Masks, constrain
 from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
@@ -81,7 +83,7 @@ class Service:
         window: int | None = None,
     ) -> None:
         self.backend, self.name, self._exact = backend, name, exact
-        self._masks, self._histories = Masks(plain), Histories()
+        self._masks, self._histories = Masks(plain, not isinstance(backend, Server)), Histories()
         backend.accept(parts_of(plain))
         self.window = window_of(backend, window)
         self.splices = not exact and parts_of(plain).chat.has_head and backend.can_splice()
@@ -99,6 +101,10 @@ class Service:
         constraint = constrain(mask, query)
         with blaming("messages"):
             messages = normalise(query.messages)
+        with blaming("messages"):
+            shown = set(constraint.names if mask.focus else mask.catalog.names)
+            tools = (t for t in mask.catalog.tools if t.name in shown and not t.deferred)
+            refuse_far_too_long(tools, messages, mask.vocabulary, self.window)
         history, digest = self._history(mask, messages, constraint, query)
         try:
             (request,) = build_requests(
