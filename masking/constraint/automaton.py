@@ -15,6 +15,7 @@ from typing import NamedTuple
 from masking.choice import Choice
 from masking.constraint.answer import BEGUN, Answer
 from masking.constraint.arguments import ArgumentGraph, ArgumentNode
+from masking.constraint.bare import NO_TOOLS
 from masking.constraint.calls import AllowedTools, call_parser
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import GrammarEngine
@@ -121,7 +122,9 @@ class CompiledCatalog:
             engine, vocabulary, segments.delimiters, key_order, catalog.extra_keys, form
         )
         self.bind = lru_cache(_MAX_CHOICES)(partial(Constraint, self))
-        self.envelope = lru_cache(None)(partial(Envelope, segments, self.scanner, self.ends))
+        calls = None if catalog.tools == tuple(NO_TOOLS) else False
+        self.scanner_without_calls = Scanner(segments, calls=calls)
+        self.envelope = lru_cache(None)(partial(Envelope, segments, ends=self.ends))
         self.union = lru_cache(4 * _MAX_CHOICES)(TokenSet.union)
         self._graph = lru_cache(_MAX_GRAMMARS)(self._compile)
         # Narrowed grammars are new at every step, and mustn't push the others out.
@@ -186,7 +189,8 @@ class Constraint:
         if choice.answer is not None:
             self._answer, answer = Answer(choice, extra_keys=extra_keys), "value"
         calls, think = choice.mode != "none", bool(choice.think)
-        self._envelope = compiled.envelope(answer=answer, calls=calls, think=think)
+        scanner = compiled.scanner if calls else compiled.scanner_without_calls
+        self._envelope = compiled.envelope(scanner, answer=answer, calls=calls, think=think)
         self.start = self._enter(self._envelope.start, 0)
 
     def after(self, prompt: Sequence[int]) -> Constraint:
@@ -312,7 +316,7 @@ class Constraint:
     def _scanner(self) -> Scanner:
         """Beside an answer in a schema, only the allowed names can start a call."""
         compiled = self.compiled
-        return Scanner(compiled.segments, self.names) if self._answer else compiled.scanner
+        return Scanner(compiled.segments, self.names) if self._answer else self._envelope.scanner
 
     @cached_property
     def _answer_graph(self) -> ArgumentGraph:

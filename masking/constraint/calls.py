@@ -10,11 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import regex
 
 from masking.choice import Choice
+from masking.constraint.bare import ARGUMENT_KEYS, NAME_KEYS, bare_starts
 from masking.constraint.overrun import Overruns
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
@@ -164,15 +166,13 @@ class CallParser(ABC):
     def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
         """The accepted or rejected call, and its last events. `made` calls were accepted before."""
         result: ToolCall | RejectedCall
+        like = f"A call is written like {self._form.sample!r}."
         if not self._closed:
-            result = self._reject("cut_off", "The call was cut off before its closing tag.")
+            result = self._reject("cut_off", f"The call was cut off before its closing tag. {like}")
         elif self.veto:
             result = RejectedCall(self.id, self.veto[0], "substitution", self.veto[1], self.text)
         elif self._cut_short:
-            why = (
-                f"The call goes on after its closing bracket. Write it like {self._form.sample!r}."
-            )
-            result = self._reject("unparsable", why)
+            result = self._reject("unparsable", f"The call goes on past its last bracket. {like}")
         else:
             result = self._validate(made)
         events: list[Event] = [CallStart(self.id, result.name)] if self._name is None else []
@@ -221,7 +221,11 @@ def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
     except (ValueError, TypeError):
         return partial(_NamedCallParser, form, form.parameters and Overruns(form, form.parameters))
     keys = CallKeys(name, arguments, frozenset(members) - {name, arguments})
-    return partial(_ObjectCallParser, form, keys, before, sample[end:].strip())
+    spellings = [keys]
+    if bare_starts(form):
+        pairs = product((name, *NAME_KEYS), (arguments, *ARGUMENT_KEYS))
+        spellings = [CallKeys(*pair, keys.optional | {"type"}) for pair in dict.fromkeys(pairs)]
+    return partial(_ObjectCallParser, form, spellings, before, sample[end:].strip())
 
 
 class _ObjectCallParser(CallParser):
@@ -230,14 +234,15 @@ class _ObjectCallParser(CallParser):
     def __init__(
         self,
         form: CallFormat,
-        keys: CallKeys,
+        spellings: list[CallKeys],
         before: str,
         closer: str,
         tools: AllowedTools,
         call_id: str,
     ) -> None:
         super().__init__(form, tools, call_id)
-        self._keys, self._closer = keys, closer.encode()
+        keys = self._keys = spellings[0]
+        self._spellings, self._closer = spellings, closer.encode()
         others = (other.before.partition("{")[0] for other in form.other_openings)
         starts = (form.before_calls + before, *others, form.opener, before)
         self._starts = compiled(*(loosely(text.rstrip()) for text in starts if text.strip()))
@@ -301,7 +306,9 @@ class _ObjectCallParser(CallParser):
 
     def _validate(self, made: int) -> ToolCall | RejectedCall:
         start = self._reject("unparsable", "")
-        return self._tools.validate(bytes(self._written), self._keys, start, made)
+        body = bytes(self._written)
+        results = (self._tools.validate(body, keys, start, made) for keys in self._spellings)
+        return min(results, key=lambda r: isinstance(r, RejectedCall) and r.reason == "unparsable")
 
 
 class _NamedCallParser(CallParser):
@@ -383,7 +390,7 @@ class _NamedCallParser(CallParser):
         if phase is Phase.DONE and self._overruns and self._name:
             with suppress(ValueError, RecursionError):  # Validation will report it.
                 arguments, root = load(bytes(self._json))[0], self._tools.root(self._name)
-                self._overrun = self._overruns.problem(arguments, root)
+                self._overrun = self._overruns.problem(arguments, root, self.text)
         if self._overrun or (phase is Phase.BROKEN and self._has_raw_string()):
             self._at, self._closed = SyntaxState(Phase.BROKEN), True
             return

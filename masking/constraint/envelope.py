@@ -13,6 +13,8 @@ from masking.constraint.segments import Route, Segments
 from masking.constraint.tokens import TokenSet, token_tables
 from masking.formats.call_format import SLOT, SLOT_VALUES, CallFormat, SlotValue
 
+_PROSE = (Region.TEXT, Region.CODE, Region.PREAMBLE, Region.THINK)
+
 
 class EnvelopeNode:
     """A state outside names and arguments. This base class is the end of the turn."""
@@ -137,7 +139,8 @@ class Prose(EnvelopeNode):
         super().__init__(envelope)
         self._at, self._scanner = at, envelope.scanner
         self.thinking = at.region is Region.THINK
-        settled = at.region in (Region.TEXT, Region.THINK) and not at.held
+        in_span = at.code.run and not at.code.quotes  # A line break would end it.
+        settled = at.region in _PROSE and not at.held and not in_span
         self._plain = envelope.plain if settled else b""
         ahead = envelope.marked(at.region, at.held)
         self.names = [p for p in ahead.members if isinstance(p, BeforeName)] if ahead else []
@@ -151,8 +154,10 @@ class Prose(EnvelopeNode):
         region, _, marker, rest, then = self._scanner.scan(self._at, data)
         if not marker:
             return self._envelope.prose(then)
-        node = self._envelope.marked(region, marker + rest)
-        return None if self.names and isinstance(node, BeforeName) else node
+        if (own := self._scanner.as_templates(marker)) is None:
+            return self._envelope.foreign_call
+        node = self._envelope.marked(region, own + rest)
+        return None if self.names and own == marker and isinstance(node, BeforeName) else node
 
     def step(self, token: int) -> EnvelopeNode | None:
         if 0 <= token < len(self._plain) and self._plain[token]:
@@ -163,25 +168,36 @@ class Prose(EnvelopeNode):
 
     @cached_property
     def allowed(self) -> TokenSet:
-        envelope, scanner, (region, held) = self._envelope, self._scanner, self._at
+        envelope, scanner, (region, held, _) = self._envelope, self._scanner, self._at
         tables, markers = envelope.tables, [*scanner.markers[region]]
-        if region in (Region.START, Region.ANSWER):
+        if region in (Region.START, Region.ANSWER, Region.CODE):
             markers += filter(None, [*scanner.markers[Region.TEXT], scanner.name_end])
         flags, doubtful = tables.usable.copy(), np.zeros_like(tables.usable)
         doubtful[list(envelope.tags)] = True
         for marker in markers:
             doubtful |= tables.completing(marker, held)
+        if held and region in (Region.START, Region.ANSWER):
+            doubtful[self._completing_bare_start()] = True
         for token in (doubtful & flags).nonzero()[0].tolist():
             flags[token] = self._after(token) is not None
-        flags[list(envelope.ends)] = not self.thinking
+        flags[list(envelope.ends)] = region not in (Region.THINK, Region.PREAMBLE)
         return TokenSet.from_flags(flags)
 
+    def _completing_bare_start(self) -> list[int]:
+        if not (starts := self._scanner.bare):
+            return []
+        tables, pieces = self._envelope.tables, self._envelope.vocabulary.pieces
+        last = np.logical_or.reduce([tables.containing(bytes([byte])) for byte in b'":{>=]'])
+        texts = ((token, self._at.held + pieces[token]) for token in last.nonzero()[0].tolist())
+        return [token for token, text in texts if any(start.match(text) for start in starts)]
+
     def _after(self, token: int) -> EnvelopeNode | None:
-        """Where a token leads. A tag must be part of a marker, whose rest is then forced."""
+        """Where a token leads. A tag is quoted, or else part of a marker whose rest is forced."""
         piece = self._envelope.vocabulary.pieces[token]
         if token in self._envelope.tags:
-            _, _, marker, _, (region, held) = self._scanner.scan(self._at, piece)
-            if not marker:
+            _, _, marker, _, (region, held, _) = self._scanner.scan(self._at, piece)
+            is_quoted = region is Region.CODE and not self._envelope.header.startswith(piece)
+            if not marker and not is_quoted:
                 return self._envelope.marked(region, held) if held.endswith(piece) else None
         return self.read(piece)
 
@@ -197,6 +213,8 @@ class Envelope:
         value: before an answer in a schema. The constraint goes on in that answer's grammar.
         last: after the last call that may be made.
         between: after any other call.
+        foreign_call: after the start of a call in a spelling that has no grammar here. The turn
+            ends, and the call is rejected: to ban that start would leave it standing as a reply.
         plain: flags the tokens that can't begin a marker, and so leave text as it was.
     """
 
@@ -213,7 +231,7 @@ class Envelope:
         form, vocabulary = segments.format, segments.vocabulary
         self.vocabulary, self.scanner, self.ends = vocabulary, scanner, ends
         self.tables, self.tags = token_tables(vocabulary), frozenset(vocabulary.tags.values())
-        self._segments = segments
+        self._segments, self.header = segments, form.after_user.header.encode()
         self._nodes: dict[object, EnvelopeNode] = {}
         self._end, self.value = EnvelopeNode(self), EnvelopeNode(self)
         self._marked: dict[Region, EnvelopeNode | None] = {}
@@ -224,7 +242,9 @@ class Envelope:
         self.last = self.literal(closing)
         self.between = self.literal([*closing, *self._ways([segments.again])])
         routes = segments.first if calls else []
+        self.foreign_call = self._end if calls else None
         self._marked[Region.TEXT] = self.literal(self._out_of_text(form, routes))
+        self._marked[Region.CODE] = self._marked[Region.TEXT]
         self._marked[Region.ANSWER] = _stripped(self, self._ways(routes))
 
         ways = self._ways(routes)
@@ -232,9 +252,12 @@ class Envelope:
             ways.append((form.before_answer.encode(), self.value))
         elif answer and form.before_answer:
             ways.append((form.before_answer.encode(), self.prose(Scan(Region.TEXT))))
+        if answer == "text" and form.before_preamble:
+            ways.append((form.before_preamble.encode(), self.prose(Scan(Region.PREAMBLE))))
         free = answer == "text" and not form.before_answer
         after = self.prose(Scan(scanner.answer)) if free else self._after_thought(form, ways)
         self._marked[Region.THINK] = self.literal([(scanner.think_close, after)])
+        self._marked[Region.PREAMBLE] = self._marked[Region.THINK]
         thoughts = self._thoughts(form, after, think)
         self._marked[Region.START] = _stripped(self, [*self._ways(routes), *thoughts])
         self.start = self.prose(Scan()) if free else self.literal([*ways, *thoughts])
@@ -243,7 +266,8 @@ class Envelope:
     def plain(self) -> bytes:
         markers = self.scanner.markers
         flags = self.tables.usable.copy()
-        for start in {marker[:1] for marker in (*markers[Region.TEXT], *markers[Region.THINK])}:
+        starts = {marker[:1] for region in _PROSE for marker in markers[region]}
+        for start in starts.union(self.scanner.run_starts):
             flags &= ~self.tables.containing(start)
         flags[list(self.tags)] = False
         return flags.tobytes()

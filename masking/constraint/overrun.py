@@ -38,10 +38,13 @@ class Overruns:
         self._end_of_call = re.compile("|".join(ends))
         self._end_is_markup = bool(re.search(r"[<\[].*\w", form.after_arguments + form.after_calls))
 
-    def problem(self, arguments: dict[str, Any], root: Node) -> str | None:
-        """What to tell the model, if one of these arguments may not be what it meant."""
+    def problem(self, arguments: dict[str, Any], root: Node, written: str) -> str | None:
+        """What to tell the model, if an argument that it has `written` may not be what it meant."""
+        wrapped = self._given.wrapped_string
         for key, value in arguments.items():
-            if isinstance(value, str):
+            if wrapped and isinstance(value, str) and key + wrapped.before in written:
+                closer, spoilt = wrapped.after, self._is_spoilt_in(wrapped, value)
+            elif isinstance(value, str):
                 closer = self._closer
                 spoilt = self._raw and self._is_spoilt(key, value, root)
             else:
@@ -69,6 +72,16 @@ class Overruns:
             return self._lost_quote(text, self._closer)
         wrapped = given.wrapped_string
         return _is_cut_element(text, self._closer) or bool(wrapped and self._is_bare(text, wrapped))
+
+    def _is_spoilt_in(self, wrapper: ValueLiterals, text: str) -> bool:
+        """In a wrapper such as CDATA, markup is data unless it follows nearly the wrapper's end."""
+        end = wrapper.after.removesuffix(self._given.string.after)
+        markup = [*self._parameter.finditer(text), *self._end_of_call.finditer(text)]
+        befores = (text[: found.start()].rstrip() for found in markup)
+        return wrapper.before in text or any(
+            _ends_like(before, wrapper.after) or re.search(rf"{re.escape(end)}\S{{0,40}}\Z", before)
+            for before in befores
+        )
 
     def _lost_quote(self, text: str, quote: str) -> bool:
         """Whether `text` holds nearly a quote and ends where the next string would start."""

@@ -1,6 +1,7 @@
 """Parses a turn into events as its tokens arrive. `ToolMask.parse` feeds it all at once."""
 
 import codecs
+import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from itertools import count
@@ -10,6 +11,8 @@ from masking.constraint.calls import AllowedTools, CallParser
 from masking.constraint.scanner import Region, Scan, Scanner
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import Event, Finish, ReasoningDelta, RejectedCall, TextDelta, ToolCall, Turn
+
+_BESIDE_TAG = re.compile(r"\A(?:\s*\n| (?=\S))")  # Blank lines or one space, but never an indent.
 
 
 class Parser:
@@ -79,11 +82,13 @@ class Parser:
             self._call.add(b"", final=True)
             more, rest = self._continue_call(self._call, b"")
             events += more + self._read(rest)
-        region, held = self._at
+        region, held, _ = self._at
         ended = self._ended or stopped
         expected = self._calls or self._tools.choice.mode in ("required", "specified")
         if region is Region.THINK:
             events += self._reasoning.add(held)
+        elif region in (Region.CODE, Region.PREAMBLE):
+            events += self._text.add(held)
         elif region in (Region.START, Region.ANSWER, Region.TEXT) and held:
             if expected and not ended:  # Cut off inside the opener.
                 events += self._open_call()
@@ -168,7 +173,8 @@ class _Prose:
     def add(self, data: bytes, final: bool = False) -> list[Event]:
         text = self._blank + self._decoder.decode(data, final)
         if self._after_tag and text.strip():
-            text, self._after_tag = ("\n" if self._pieces else "") + text.lstrip(), False
+            text = ("\n" if self._pieces else "") + _BESIDE_TAG.sub("", text)
+            self._after_tag = False
         piece = text.rstrip()
         self._blank = text[len(piece) :]
         return self._emit(piece)

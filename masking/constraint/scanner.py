@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import regex
 
+from masking.constraint.bare import bare_starts, shortest
+from masking.constraint.code import LONGEST_RUN, Code
 from masking.constraint.segments import Segments
 from masking.errors import MaskingError
 from masking.formats.call_format import ID, ID_LENGTH, NUMBER, SLOT, CallFormat
@@ -29,6 +31,8 @@ class Region(Enum):
     THINK = auto()
     ANSWER = auto()  # Nothing but whitespace since the thought.
     TEXT = auto()
+    CODE = auto()  # Text in which an opener is only quoted.
+    PREAMBLE = auto()  # Text in a message of its own, before calls or the answer.
     VALUE = auto()  # An answer in a schema, in which markers are data.
     CALL = auto()  # The scanner stops here, and goes on after the call.
     BETWEEN = auto()  # Right after a call, or after a marker that closes the text.
@@ -40,6 +44,7 @@ class Scan(NamedTuple):
     region: Region = Region.START
     held: bytes = b""
     """The last bytes read, if they may yet turn out to be a marker."""
+    code: Code = Code()
 
 
 class Scanned(NamedTuple):
@@ -58,14 +63,20 @@ class Scanner:
     Args:
         names: if the answer is a JSON value, the tools that may be called in its place. Text that
             starts like a call to any other tool is then part of the answer.
+        calls: whether the turn may make calls. If not, a reply may start like one that has no
+            opener, and only its arguments make it one. None if there are no tools at all.
 
     Attributes:
         markers: for each region, its markers and where they lead.
         answer: the region after a thought.
         name_end: the text that ends a `BARE_NAME`, in a format that has no opener.
+        bare: matches the other starts of a call that is bare JSON.
+        run_starts: the bytes that code can start with, if an opener can be quoted.
     """
 
-    def __init__(self, segments: Segments, names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, segments: Segments, names: Sequence[str] | None = None, calls: bool | None = True
+    ) -> None:
         def marker(text: str) -> bytes:
             return segments.spelled_after("", text.strip()).encode()
 
@@ -75,9 +86,17 @@ class Scanner:
         self.after_answer = marker(form.after_answer)
         openers = {route.opener.encode(): Region.CALL for route in segments.first if route.opener}
         starts = {marker(form.before_answer): text, **openers}
+        starts[marker(form.before_preamble)] = Region.PREAMBLE
         self._before_name = self.name_end = b""
         self._unmarked = [route for route in segments.first if not route.opener]
         self._sequel = segments.sequel
+        self.bare: tuple[regex.Pattern[bytes], ...] = ()
+        self._own_start = b""
+        if (bare := bare_starts(form)) and names is None and calls is not None:
+            sources = (bare.up_to_name, bare.foreign) if calls else (bare.certain,)
+            self.bare, self._own_start = compiled(*map(str.encode, sources)), bare.own.encode()
+        if (self.bare and not calls) or (calls is None and not form.before_answer):
+            self._unmarked = []
         for route in self._unmarked:
             opening = (route.fixed + route.lead).lstrip()
             if re.search(r"\w", opening):
@@ -86,7 +105,7 @@ class Scanner:
             else:
                 self._before_name = opening.encode()
                 self.name_end = (route.after or segments.sequel).encode()
-        plain = starts.keys() - {b""} == openers.keys() and not self.name_end
+        plain = starts.keys() - {b""} == openers.keys() and not (self.name_end or self.bare)
         answer = text if plain and names is None and form.after_text is not None else Region.ANSWER
         self.answer = answer
 
@@ -103,13 +122,20 @@ class Scanner:
             Region.ANSWER: starts,
             Region.THINK: dict.fromkeys(openers, Region.THINK) | {self.think_close: answer},
             Region.TEXT: in_text,
+            Region.CODE: {m: then for m, then in in_text.items() if then is not Region.CALL},
+            Region.PREAMBLE: {self.think_close: answer} if form.before_preamble else {},
         }
         self.markers = {
             region: {m: found[m] for m in sorted(found, key=len, reverse=True) if m}
             for region, found in regions.items()
         }
-        self._finders = {r: finder(*self.markers[r]) for r in (Region.THINK, Region.TEXT)}
+        self._finders = {region: finder(*markers) for region, markers in self.markers.items()}
+        self._opener_starts = b"".join(opener[:1] for opener in openers)
+        fenced = any(run in each for each in in_text for run in (b"`", b"~"))
+        self.run_starts = (b"`", b"~") if openers and not fenced else ()
         self._between = _between(form, after_text.removeprefix(self.after_answer), answer)
+        if bare and self.bare:  # Models write a second call even where the template has none.
+            self._between[rb"[\s;]*(?=%b)" % bare.up_to_name.encode()] = Region.CALL
         self._between_patterns = compiled(*self._between)
 
     def scan(self, at: Scan, data: bytes) -> Scanned:
@@ -130,6 +156,8 @@ class Scanner:
             end = self.after_answer
             held = next((end[:n] for n in range(len(end), 0, -1) if data.endswith(end[:n])), b"")
             return Scanned(region, data.removesuffix(held), b"", b"", Scan(region, held))
+        if region in (Region.TEXT, Region.CODE) and self.run_starts:
+            return self._scan_text(at.code, data)
         content, marker, rest = search(self._finders[region], data)
         if not marker:
             return Scanned(region, content, b"", b"", Scan(region, rest))
@@ -149,13 +177,44 @@ class Scanner:
 
     def canonical(self, at: Scan) -> Scan:
         """The canonical form of a position: all that hold part of a `BARE_NAME` are alike."""
-        region, held = at
-        if self.name_end and region in (Region.START, Region.ANSWER):
+        region, held, code = at
+        if held.startswith(self.run_starts) and region in (Region.TEXT, Region.CODE):
+            return Scan(region, held[:LONGEST_RUN], code)
+        if region not in (Region.START, Region.ANSWER):
+            return at
+        if self.bare and not any(marker.startswith(held) for marker in self.markers[region]):
+            return Scan(region, shortest(held))
+        if self.name_end:
             name = held.startswith(self._before_name) and held.removeprefix(self._before_name)
             in_marker = any(marker.startswith(held) for marker in self.markers[region])
             if name and BARE_NAME.fullmatch(name) and not in_marker:
                 return Scan(region, self._before_name + b"_")
         return at
+
+    def as_templates(self, marker: bytes) -> bytes | None:
+        """A marker as the template writes it. None for a call that the mask can't carry on."""
+        which = next((n for n, start in enumerate(self.bare) if start.fullmatch(marker)), -1)
+        return marker if which < 0 else self._own_start if marker.endswith(b'"') else None
+
+    def _scan_text(self, code: Code, data: bytes) -> Scanned:
+        """Read up to the first marker that isn't quoted."""
+        start, ahead = 0, dict[Region, re.Match[bytes]]()
+        while True:
+            region = Region.CODE if code.quotes else Region.TEXT
+            if region not in ahead or ahead[region].start() < start:
+                ahead[region] = _next(self._finders[region], data, start)
+            found = ahead[region]
+            if not (run := code.next_run(data, start, found.start())):
+                break
+            start = run.end()
+            if start == len(data) and run[0] != b"\n":
+                return Scanned(region, data[: run.start()], b"", b"", Scan(region, run[0], code))
+            code = code.after(run[0], data[start : start + 1], self._opener_starts)
+        content, marker = data[: found.start()], found[1] or b""
+        if not marker:
+            return Scanned(region, content, b"", b"", Scan(region, found[0], code))
+        then = Scan(self.markers[region][marker])
+        return Scanned(region, content, marker, data[found.end() :], then)
 
     def _scan_start(self, region: Region, data: bytes) -> Scanned | None:
         """Read a marker that can only stand first, or None if there is none."""
@@ -167,6 +226,12 @@ class Scanner:
                 return Scanned(region, blank, marker, word[len(marker) :], Scan(then))
             if marker.startswith(word):
                 return waiting
+        if self.bare:
+            if (found := first_match(self.bare, word)) is None:
+                return waiting
+            if found.which >= 0:
+                end = found.length
+                return Scanned(region, blank, word[:end], word[end:], Scan(Region.CALL))
         if self.name_end and word.startswith(self._before_name):
             name = BARE_NAME.match(word, len(self._before_name))
             rest = word[name.end() if name else len(self._before_name) :]
@@ -249,7 +314,12 @@ def search(markers: re.Pattern[bytes], data: bytes) -> tuple[bytes, bytes, bytes
 
     Without a marker, the rest is what may yet turn out to be one.
     """
-    found = markers.search(data)
-    assert found, "the empty start of a marker always matches"
+    found = _next(markers, data, 0)
     marker = found[1] or b""
     return data[: found.start()], marker, data[found.start() + len(marker) :]
+
+
+def _next(markers: re.Pattern[bytes], data: bytes, start: int) -> re.Match[bytes]:
+    found = markers.search(data, start)
+    assert found, "the empty start of a marker always matches"
+    return found

@@ -104,7 +104,10 @@ class Transcriber:
         if form.parameters:
             self._learn_parameters(form, form.parameters, delimiters)
         else:
-            self._head = compiled(loosely(delimiters.before.rstrip()) + rb"\s*(?=\{)")
+            heads = [loosely(delimiters.before.rstrip())]
+            if form.before_preamble and not eager:  # A message's channel and type may be any.
+                heads.append(rb"[^{}\n]{0,80}?" + loosely("<" + form.after_name.rpartition("<")[2]))
+            self._head = compiled(*(head + rb"\s*(?=\{)" for head in heads))
             self._tail = compiled(loosely(delimiters.after))
         self._colon, self._comma = form.notation.colon.encode(), form.notation.comma.encode()
         ends = [*self._quotes, *self._key_ends, self._colon.rstrip() * form.notation.bare_keys]

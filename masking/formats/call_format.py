@@ -1,7 +1,8 @@
 """`CallFormat`: all that a model writes in a turn, as data.
 
-    turn      = header thought? (answer | calls)
+    turn      = header thought? preamble? (answer | calls)
     thought   = think_open TEXT think_close
+    preamble  = before_preamble TEXT think_close
     answer    = before_answer TEXT after_answer end
     calls     = (before_answer TEXT after_text)? before_calls call (between_calls call)*
                 after_calls end_of_calls
@@ -122,6 +123,8 @@ class CallFormat:
 
     think_open: str = "<think>"
     think_close: str = "</think>"
+    before_preamble: str = ""
+    """Empty if the format has no message for text that comes before calls."""
     before_answer: str = ""
     after_answer: str = ""
     after_text: str | None = "\n"

@@ -191,6 +191,8 @@ def _calls_by_rule(probe: Probe, format: CallFormat) -> CallFormat:
 def _completed(probe: Probe, format: CallFormat, origin: str) -> CallFormat:
     """Add the fields that aren't read from a call: other openings, tags, ends and a sample."""
     format = replace(format, other_openings=tuple(_other_openings(probe, format)))
+    if channel := _channel_of_calls(format):  # With no recipient, that channel speaks to the user.
+        format = replace(format, before_preamble=channel[1] + channel[2] + channel[4])
     after_user, after_results, *fields = astuple(replace(format, tags=()))
     literals = _strings([after_user[1:], after_results[1:], fields])  # A header is not in the turn.
     tags = {found[0] for literal in literals for found in probe.token.finditer(literal)}
@@ -234,8 +236,22 @@ def _other_openings(probe: Probe, format: CallFormat) -> Iterator[Opening]:
         yield Opening(start, after_name, "")  # What looked like an opener encloses the text.
     if format.opener and re.fullmatch(r"\s*<\w+=", inner := start.removeprefix(format.opener)):
         yield Opening(inner.lstrip(), after_name, inner.lstrip())
-    if after_name.startswith("<|channel|>commentary") and "<|constrain|>" in probe.tokens:
-        yield Opening("<|channel|>commentary" + start, " <|constrain|>json<|message|>", "")
+    if channel := _channel_of_calls(format):
+        tag, own, kind, body = channel.groups()
+        thinking = format.think_open.removeprefix(tag).removesuffix(body)
+        marked = " <|constrain|>" + kind.strip() if "<|constrain|>" in probe.tokens else kind
+        yield Opening(start, tag + thinking + kind + body, "")
+        for name in (own, thinking):  # The recipient may also follow the channel.
+            yield Opening(tag + name + start, marked + body, "")
+
+
+def _channel_of_calls(format: CallFormat) -> re.Match[str] | None:
+    """Where calls and thoughts are messages in channels: a tag, a channel, a type and a tag."""
+    found = re.fullmatch(r"(<[^<>]+>)(\w+)([ \w]*)(<[^<>]+>)", format.after_name)
+    thinks_in_one = found and re.fullmatch(
+        rf"{re.escape(found[1])}\w+{re.escape(found[4])}", format.think_open
+    )
+    return found if thinks_in_one else None
 
 
 def _read_ours(own: Probe, why: str) -> Analysis:

@@ -280,7 +280,9 @@ def test_without_an_opener_only_the_start_of_a_turn_makes_a_call():
     assert made_in(one.parse(f"Write {call}")) == []
     assert one.passes(f"<|python_tag|>{call}")
     assert made_in(one.parse(f"<|python_tag|>{call}")) == [GET[:2]]
-    bytewise = [vocabulary_of(one.mask).byte_tokens[byte] for byte in b' {"name": "']
+    bytewise = [
+        vocabulary_of(one.mask).byte_tokens[byte] for byte in b' {"name": "a","parameters":'
+    ]
     assert one.passes_ids(bytewise[:-1], "none")
     assert not one.passes_ids(bytewise, "none")
 

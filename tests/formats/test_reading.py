@@ -152,7 +152,7 @@ def test_a_name_can_end_in_two_ways():
     ],
 )
 def test_openings_that_only_models_write(name, opening):
-    assert mask_for(name).format.other_openings == (opening,)
+    assert opening in mask_for(name).format.other_openings
 
 
 @pytest.mark.parametrize(

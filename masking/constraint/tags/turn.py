@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from masking.choice import Choice
 from masking.constraint.answer import Answer
+from masking.constraint.bare import NO_TOOLS, bare_starts
 from masking.constraint.tags import parts
 from masking.constraint.tags.parameters import ParameterTags
 from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
@@ -41,6 +42,7 @@ class Tags:
         self._catalog, self._vocabulary, self._format = catalog, vocabulary, form
         self._names_only = names_only
         self._schema = lru_cache(len(catalog.tools) + 512)(self._schema_json)
+        self._bare, self._text_starts = bare_starts(form), lru_cache(2)(self._write_text_starts)
         own = Opening(form.before_calls + form.before_name, form.after_name, form.opener)
         self._openings = [own, *form.other_openings]
         # A tag can ban only text, not tokens, so it bans the few that text has no use for.
@@ -53,7 +55,8 @@ class Tags:
 
     def of(self, choice: Choice, names: list[str], prefill: Sequence[int] = ()) -> dict[str, Any]:
         """The tag for a whole turn, or for what follows a constraint's `think_prefill`."""
-        whole = sequence(self._think(choice, bool(prefill)), self._after_think(choice, names))
+        thought, preamble = self._think(choice, bool(prefill)), self._preamble(choice)
+        whole = sequence(thought, preamble, self._after_think(choice, names))
         return {"type": "structural_tag", "format": whole}
 
     def schema(self, choice: Choice, name: str) -> Json:
@@ -83,9 +86,16 @@ class Tags:
         empty = form.after_user.empty_think.rstrip()
         return optional(self._spelled(empty), newlines) if empty and not prefilled else const("")
 
+    def _preamble(self, choice: Choice) -> Element:
+        form = self._format
+        if not form.before_preamble or choice.mode not in ("auto", "none") or choice.answer:
+            return const("")
+        text = parts.text_without([*self._banned, *self._ends])
+        return optional(self._spelled(form.before_preamble), text, self._spelled(form.think_close))
+
     def _after_think(self, choice: Choice, names: list[str]) -> Element:
         form = self._format
-        said = self._text if choice.answer is None else self._answer(choice)
+        said = self._text(choice) if choice.answer is None else self._answer(choice)
         text = sequence(self._spelled(form.before_answer), said)
         answer = sequence(text, self._spelled(form.after_answer))
         if choice.mode == "none":
@@ -106,23 +116,24 @@ class Tags:
         schema = answer.plain_schema(inline=is_misread(answer.plain_schema()))
         return ValueTags(Notation(), schema.get("$defs", {})).value(schema)
 
-    @property
-    def _text(self) -> Element:
+    def _text(self, choice: Choice) -> Element:
         """Any text that doesn't turn into a call."""
         text = parts.text_without([*self._banned, self._format.think_open])
-        if self._format.before_answer or all(opening.opener for opening in self._openings):
+        marked = self._format.before_answer or all(opening.opener for opening in self._openings)
+        if marked or self._catalog.tools == tuple(NO_TOOLS):
             return text
-        undecided, decided = self._text_starts
+        undecided, decided = self._text_starts(choice.mode != "none")
         return one_of([dict(undecided), sequence(dict(decided), text)])
 
-    @cached_property
-    def _text_starts(self) -> tuple[Element, Element]:
+    def _write_text_starts(self, calls: bool) -> tuple[Element, Element]:
         """For a format without an opener: text that may yet become a call, and text that can't."""
         banned = regular.either(
             *map(regular.word, sorted({*self._banned, self._format.think_open}))
         )
         prose = regular.other_than(regular.seq(ANYTHING, banned, ANYTHING))
-        starts = (_start(opening) for opening in self._openings if not opening.opener)
+        starts = [_start(opening) for opening in self._openings if not opening.opener]
+        if bare := self._bare:
+            starts = [_whole(f"{bare.up_to_name}|{bare.foreign}" if calls else bare.certain)]
         call = regular.seq(_whole(r"\s*"), regular.either(*starts), ANYTHING)
         text = regular.both(regular.other_than(call), prose)
         return parts.automaton(text, prose, ends_early=True), parts.automaton(text, prose)
@@ -130,14 +141,15 @@ class Tags:
     def _calls(self, choice: Choice, names: list[str]) -> Element:
         form = self._format
         # With several openings, each call's start moves before it, so that the calls stand once.
-        shared = form.before_name if form.other_openings else ""
+        shared = form.before_name if form.other_openings or self._bare else ""
         ways = []
         for after_name in dict.fromkeys(opening.after_name for opening in self._openings):
             befores = [o.before for o in self._openings if o.after_name == after_name]
             before_name = form.before_name.removeprefix(shared)
-            start = one_of(self._opening(before.removesuffix(before_name)) for before in befores)
+            starts = [self._opening(before.removesuffix(before_name)) for before in befores]
+            starts += [parts.regex(self._bare.up_to_name)] if self._bare else []
             calls = [self._call(choice, name, before_name, after_name) for name in names]
-            ways.append(sequence(start, self._several(calls, shared, choice.max_calls)))
+            ways.append(sequence(one_of(starts), self._several(calls, shared, choice.max_calls)))
         # A server's grammar knows only the usual end, and would otherwise press for more calls.
         end = form.end_of_calls if form.end_of_calls != form.end else ""
         return sequence(one_of(ways), self._spelled(form.after_calls, last=True), optional(end))
@@ -202,4 +214,4 @@ def _start(opening: Opening) -> Regular:
 
 
 def _whole(source: str) -> Regular:
-    return pattern(f"^{source}$").language
+    return pattern(f"^(?:{source})$").language
