@@ -242,6 +242,8 @@ class Envelope:
         self.last = self.literal(closing)
         self.between = self.literal([*closing, *self._ways([segments.again])])
         routes = segments.first if calls else []
+        if answer is None:  # Once a call has begun as the template's does, it may as well go on so.
+            routes = [r for r in routes if r is routes[0] or r.fixed != routes[0].fixed]
         self.foreign_call = self._end if calls else None
         self._marked[Region.TEXT] = self.literal(self._out_of_text(form, routes))
         self._marked[Region.CODE] = self._marked[Region.TEXT]

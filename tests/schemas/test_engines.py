@@ -2,14 +2,17 @@
 
 import json
 import random
+import re
 
 import pytest
+import xgrammar
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from masking import Choice, ToolMask
 from tests import strategies, support
-from tests.drive import hurried_model, passes, random_walk
+from tests.constraint.test_tags import compiler
+from tests.drive import constraint_of, hurried_model, passes, random_walk
 from tests.schemas import wild
 from tests.schemas.probe import Argument, Probe
 
@@ -56,16 +59,21 @@ def test_a_walk_ends_under_each_pattern_and_format(keyword, value, engine):
     assert all(mask.parse(random_walk(mask, choice, seed), choice).calls for seed in range(10))
 
 
-def schema_for_a_server(tool, extra_keys):
-    """The JSON Schema of the arguments in the tool's structural tag."""
+def on_a_server(tool, extra_keys):
+    """Whether the tool's structural tag takes some arguments."""
     mask = ToolMask(support.tokenizer("bytes"), tool, extra_keys=extra_keys)
-    parts = [mask.structural_tag(Choice.required(max_calls=1))]
-    for part in parts:
-        if isinstance(part, dict) and part.get("type") == "json_schema":
-            return part["json_schema"]
-        if isinstance(part, dict | list):
-            parts += part.values() if isinstance(part, dict) else part
-    raise AssertionError("the tag has no schema")
+    choice = Choice.required(max_calls=1)
+    tag = json.dumps(mask.structural_tag(choice))
+    grammar = compiler(support.tokenizer("bytes")).compile_structural_tag(tag)
+    plain = strategies.validator(constraint_of(mask, choice).compiled.tags.schema(choice, "t"))
+
+    def takes(arguments):
+        text = support.call("t", arguments)
+        if re.search(r', "\w+": ', text.partition('"v"')[2]):  # A tag orders keys.
+            return plain.is_valid(arguments)
+        return xgrammar.GrammarMatcher(grammar).accept_string(text)
+
+    return takes
 
 
 @pytest.mark.filterwarnings("ignore:.*which its schema forbids")
@@ -74,12 +82,12 @@ def test_any_mix_of_keywords_agrees_with_jsonschema(seed):
     rng, extra_keys = random.Random(seed), seed % 3 > 0
     schema = wild.schema(rng)
     probe, oracle = Argument(schema, extra_keys=extra_keys), strategies.validator(schema)
-    plain = strategies.validator(schema_for_a_server(probe.tool, extra_keys))
+    served = on_a_server(probe.tool, extra_keys)
     for value in (wild.value(rng) for _ in range(30)):
         valid = probe.accepts(value)
         assert valid == oracle.is_valid(value) or not (valid or extra_keys), (schema, value)
         assert probe.takes(value) == valid or (probe.gaps and not valid), (schema, value)
-        assert plain.is_valid({"v": value}) or not valid, (schema, value)
+        assert served({"v": value}) or not valid, (schema, value)
 
 
 @pytest.mark.parametrize("kind", KINDS)
