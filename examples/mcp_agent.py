@@ -1,42 +1,32 @@
-"""Drive any MCP server over stdio. It needs the official SDK: pip install mcp
+"""Drive any MCP server over stdio. It needs the official SDK: pip install '.[mcp]'
 
 python examples/mcp_agent.py "How many bolts are in stock?" python examples/stock_server.py
 """
 
 import argparse
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mcp import Client, StdioServerParameters
-from mcp.types import CallToolResult, Tool
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from masking import Conversation, ToolMask, load_tools
+from masking import Conversation, ToolCall, ToolMask, mcp_tools
 from masking.agent import Observation
-
-
-async def list_tools(client: Client) -> list[Tool]:
-    page = await client.list_tools()
-    tools = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return tools
-
-
-def remote(client: Client, name: str) -> Callable[..., Awaitable[CallToolResult]]:
-    return lambda **arguments: client.call_tool(name, arguments)
 
 
 async def work(model: Any, tokenizer: Any, task: str, command: Sequence[str]) -> Conversation:
     async with Client(StdioServerParameters(command=command[0], args=[*command[1:]])) as client:
         # Under a prefix, one pattern selects this server's tools: Choice.auto("mcp_*").
-        tools = load_tools(await list_tools(client), prefix="mcp_")
-        functions = {tool.name: remote(client, tool.original_name) for tool in tools}
+        tools = await mcp_tools(client, prefix="mcp_")
+        safe = {tool.name for tool in tools if not tool.destructive}
+
+        def approve(call: ToolCall) -> bool | str:
+            return call.name in safe or input(f"Run {call.name}({call.arguments})? [y/n] ")
+
         conversation = Conversation(model, ToolMask(tokenizer, tools))
         conversation.add_user(task)
-        outcome = await conversation.arun(functions, max_steps=10, on_event=show)
+        outcome = await conversation.arun(tools, max_steps=10, approve=approve, on_event=show)
     print(f"answer  {outcome.text}\nended   {outcome.reason}\n{conversation.stats}")
     return conversation
 

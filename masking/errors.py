@@ -20,12 +20,15 @@ class Fixed:
     It takes one value for each attribute that its class annotates, and any for a private one.
     """
 
+    _assignable: tuple[str, ...] = ()  # Those that are read at each use.
+
     def __setattr__(self, name: str, value: object) -> None:
         kind = type(self)
-        is_own = not kind.__module__.startswith("masking.") and not hasattr(self, name)
-        if name.startswith("_") or is_own or callable(getattr(kind, name, None)):
+        is_subclass = not kind.__module__.startswith("masking.")  # Its attributes are its own.
+        if name.startswith("_") or is_subclass or callable(getattr(kind, name, None)):
             return super().__setattr__(name, value)
-        if hasattr(self, name) or not any(name in get_annotations(c) for c in kind.__mro__):
+        is_first = name not in vars(self) and any(name in get_annotations(c) for c in kind.__mro__)
+        if not (is_first or name in self._assignable):
             raise AttributeError(
                 f"{kind.__name__}.{name} can't be assigned. Pass a setting as a keyword, when you "
                 "make the object or to the method that takes it."

@@ -53,6 +53,7 @@ def readme(granite):
 def assumed(readme, granite, monkeypatch, tmp_path):
     """The names that a page starts with, in a folder with the files that the pages read."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("builtins.input", lambda _: "y")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for file, tool in (("github.json", "list_issues"), ("notion.json", "search")):
         (tmp_path / file).write_text(json.dumps([support.tool(tool)]))

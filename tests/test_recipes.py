@@ -24,7 +24,7 @@ CHECKS = {
         called(conversation) == ["note_read", "note_write"] and notes["shopping"] == "eggs"
     ),
     "Approval before a write": lambda conversation, orders, **_: (
-        "order_cancel" in called(conversation) and orders == {"A17": "open"}
+        "order_cancel" in called(conversation) and orders == {"A17": "cancelled"}
     ),
     "A large catalog": lambda turn, mask, search, **_: (
         [(call.name, call.arguments) for call in turn.calls] == [("archive_ticket", {"id": 42})]
@@ -45,6 +45,7 @@ def preamble():
 @pytest.mark.parametrize("title", list(CODE)[1:])
 def test_the_recipe_runs(preamble, title, monkeypatch):
     monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("builtins.input", lambda _: "y")
     names = dict(preamble)
     for code in CODE[title]:
         exec(code, names)

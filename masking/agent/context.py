@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 
 from masking.agent.approval import as_json
 from masking.agent.claims import Claims
-from masking.agent.observations import Observations, correction, failure, rejection, with_notes
+from masking.agent.observations import (
+    Observations,
+    Redact,
+    correction,
+    failure,
+    rejection,
+    with_notes,
+)
 from masking.agent.policy import Policy
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
@@ -171,7 +178,7 @@ class Context:
         at: int,
         result: object,
         notes: Callable[[str], Iterable[str]] = lambda _: (),
-        secrets: Mapping[str, str] | None = None,
+        redact: Redact | None = None,
     ) -> None:
         """`observe` for a run, by the call's position. A result that can't be shown is an error."""
         calls, position = self.transcript.open_calls, self.transcript.turns + at
@@ -179,20 +186,23 @@ class Context:
         if answered or not call:
             return
         try:
-            entry = self.observations.result(call, result, None, position, secrets)
+            entry = self.observations.result(call, result, None, position, redact)
             self._answer(at, with_notes(entry, notes))
         except Exception as error:
-            ours = str(result) if isinstance(result, MaskingError) and not secrets else ""
+            ours = str(result) if isinstance(result, MaskingError) and not redact else ""
             brief = ours[:200] or "The tool ran, but its result is lost."
             try:
                 self._answer(at, failure(call, f"{brief} {error}"))
             except MaskingError:
                 self._answer(at, failure(call, brief), must_fit=False)
 
+    def owed(self) -> list[int]:
+        """The positions of the pending calls in their turn."""
+        return [at for at, (c, result) in enumerate(self.transcript.open_calls) if c and not result]
+
     def lend(self, copies: list[ToolCall]) -> list[ToolCall]:
         """Keep sight of copies of the pending calls that the user gets, and may edit for `run`."""
-        owed = [at for at, (c, result) in enumerate(self.transcript.open_calls) if c and not result]
-        self._lent = (*self._lent[-_MOST_LENT:], *zip(owed, copies, strict=False))
+        self._lent = (*self._lent[-_MOST_LENT:], *zip(self.owed(), copies, strict=False))
         return copies
 
     def as_edited(self, at: int) -> ToolCall:
@@ -200,8 +210,10 @@ class Context:
         call = self.transcript.open_calls[at].call
         assert call
         written = as_json(call.arguments)
-        edits = [c for n, c in self._lent if n == at and as_json(c.arguments) != written]
-        return deepcopy(edits[-1] if edits else call)
+        for n, lent in reversed(self._lent):
+            if (n, lent.id) == (at, call.id) and (text := as_json(lent.arguments)) != written:
+                return deepcopy(lent) if text else lent  # What isn't JSON may not be copied.
+        return deepcopy(call)
 
     def refuse_while_owed(self, action: str) -> None:
         """Raise if anything but a result would come between a call and its result."""
@@ -269,7 +281,8 @@ class Context:
         fork.transcript = self.transcript if at is None else self.at_mark(at)
         fork.marks = {n: m for n, m in self.marks.items() if m.parts <= len(fork.transcript.parts)}
         fork.steps, fork.compactions = (), ()
-        fork.recent, fork._lent = (self.recent, deepcopy(self._lent)) if at is None else ((), ())
+        fork.recent = self.recent if at is None else ()
+        fork._lent = tuple((n, self.as_edited(n)) for n in fork.owed())
         return fork
 
     def before_last_turn(self) -> Context:

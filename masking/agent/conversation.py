@@ -300,6 +300,7 @@ class Conversation(Fixed):
         *,
         policy: Policy | Chooser | ChoiceLike | None = None,
         workspace: Workspace | str | os.PathLike[str] | None = None,
+        window: int | None = None,
         cache_salt: str | None = None,
     ) -> Conversation:
         """Go on from a saved file. The mask must have the same tokenizer and template.
@@ -307,6 +308,7 @@ class Conversation(Fixed):
         Args:
             policy: in place of the saved one. A policy's functions aren't saved.
             workspace: where the workspace is now, if it has moved.
+            window: in place of the saved one.
             cache_salt: a salt isn't saved. Without it, a conversation that had one gets a random
                 one, and so shares no cache.
         """
@@ -314,7 +316,10 @@ class Conversation(Fixed):
         if file.needs_our_template:
             mask = like(mask, parts_of(mask).catalog.tools, template=HERMES)
         file.check_template(parts_of(mask))
-        conversation = cls(model, mask, **file.settings(mask, policy, workspace, cache_salt))
+        settings = file.settings(mask, policy, workspace, cache_salt)
+        if window is not None:
+            settings["window"] = window
+        conversation = cls(model, mask, **settings)
         file.restore(conversation._context)
         return conversation
 

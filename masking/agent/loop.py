@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from numbers import Real
@@ -192,11 +191,8 @@ class Run:
         """The pending calls. If one that may run has no function, none of them starts."""
         context = self._context
         self._allowed_by_mask = cache(lambda _: self._allowed())  # A policy is asked once a turn.
-        jobs = [
-            _Job(at, deepcopy(call), context.as_edited(at))
-            for at, (call, result) in enumerate(context.transcript.open_calls)
-            if call and not result
-        ]
+        owed = zip(context.owed(), context.transcript.pending, strict=True)
+        jobs = [_Job(at, call, context.as_edited(at)) for at, call in owed]
         for job in filter(self._may_run, jobs):
             self._runner(job)
         return jobs
@@ -285,8 +281,9 @@ class Run:
         if job.refusal:
             self._context.report(job.at, result)
         else:
-            secrets = self._runner(job).secrets
-            self._context.report(job.at, result, partial(self._notes, job), secrets)
+            self._context.report(
+                job.at, result, partial(self._notes, job), self._runner(job).redact
+            )
         return Observation(job.call, result)
 
     def _notes(self, job: _Job, text: str) -> Iterator[str]:

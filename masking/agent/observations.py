@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 from jinja2 import StrictUndefined, Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -21,6 +21,7 @@ from masking.prompt.transcript import Entry
 from masking.tools.deferred import loads_tools
 from masking.turn import RejectedCall, ToolCall
 
+Redact: TypeAlias = Callable[[str, bool], str]
 # Sandboxed, because a saved conversation brings its templates along.
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
 _VARIATIONS = ("variation_1", "variation_2", "variation_3", "variation_4")
@@ -73,19 +74,18 @@ class Observations:
         result: object,
         source: str | None,
         position: int,
-        secrets: Mapping[str, str] | None = None,
+        redact: Redact | None = None,
     ) -> Entry:
         """A call's result. `position` counts up through the conversation, for the variation.
 
         Args:
-            secrets: texts that an error must not show, each with what stands in its place.
+            redact: takes secrets out of a text, and is told whether that is an error.
         """
         workspace, file = self.workspace, None
         keep = partial(workspace.folder.store, suffix=".bin") if workspace else None
         text, failed, stated = render(result, keep)
-        if failed and secrets:
-            for secret in sorted(secrets, key=len, reverse=True):
-                text, stated = text.replace(secret, secrets[secret]), None
+        if redact:
+            text, stated = redact(text, failed), stated and redact(stated, failed)
         if loads_tools(text):
             return Entry(_message(call, text))
         source = well_formed(str(source)) if source else find_url(call.arguments) or stated

@@ -19,6 +19,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from masking.agent.approval import as_json, objection
 from masking.agent.claims import Claims
 from masking.agent.context import SYSTEM, Context, Mark
 from masking.agent.folder import write_atomically
@@ -280,8 +281,11 @@ def _save_parts(context: Context) -> list[_Part]:
         record.usage = _Usage(step.computed, step.reused, step.written)
     for at, (call, result) in enumerate(transcript.open_calls):
         if call and not result:
-            edited = json.dumps(context.as_edited(at).arguments, default=str)
-            call = replace(call, arguments=json.loads(edited))
+            # A loop of the user's own may have put a key or a connection among the arguments.
+            edited = context.as_edited(at)
+            is_edit = as_json(edited.arguments) not in (None, as_json(call.arguments))
+            if is_edit and not objection(edited, 0, context.mask.bind(Choice.auto())):
+                call = edited
         records[-1].slots.append(_Slot(call, result))
     return records
 

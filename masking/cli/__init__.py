@@ -83,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     call.add_argument("--window", type=int, metavar="N", help="the most tokens in the context")
     _add_mask(call)
 
+    chat = commands.add_parser("chat", help="chat with a model that can use MCP servers")
+    _add_chat(chat)
+
     check = commands.add_parser("check", help="list what the mask can't enforce in a catalog")
     check.add_argument("tools", nargs="+", **_FILES)
     _add_model(check, runs=False)
@@ -92,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         scripted.add_argument("--json", action="store_true", help="print JSON, for scripts")
     serve = commands.add_parser("serve", help="serve OpenAI's chat completions under the mask")
     _add_serve(serve)
-    for caching in (call, serve):
+    for caching in (call, chat, serve):
         caching.add_argument(
             "--no-faithful",
             dest="faithful",
@@ -139,6 +142,42 @@ def _add_mask(parser: argparse.ArgumentParser) -> None:
         "--engine", choices=["llguidance", "outlines", "none"], default="llguidance"
     )
     parser.add_argument("--extra-keys", action="store_true", help="allow keys that aren't listed")
+
+
+def _add_chat(chat: argparse.ArgumentParser) -> None:
+    chat.add_argument(
+        "--mcp",
+        action="append",
+        default=[],
+        metavar="[PREFIX=]SERVER",
+        help="an MCP server's command, in quotes, or its URL; may be repeated",
+    )
+    chat.add_argument(
+        "--mcp-config", metavar="FILE", help="a JSON file with mcpServers, as other clients have"
+    )
+    chat.add_argument("--save", metavar="FILE", help="keep the conversation here, and resume it")
+    chat.add_argument(
+        "--ask",
+        choices=["all", "writes", "destructive", "never"],
+        default="writes",
+        help="which calls need approval (default: those to tools that aren't marked read-only)",
+    )
+    chat.add_argument("--allow", action="append", **_patterns("to allow (default: all)"))
+    chat.add_argument("--deny", action="append", default=[], **_patterns("to take out again"))
+    chat.add_argument("--read-only", action="store_true", help="allow only tools marked read-only")
+    chat.add_argument("--focus", action="store_true", help="show the model only the allowed tools")
+    chat.add_argument("--system", metavar="TEXT", help="a system prompt")
+    chat.add_argument(
+        "--workspace", metavar="FOLDER", help="a folder for large results, with file tools"
+    )
+    chat.add_argument("--think", type=int, metavar="N", help="a budget for thinking")
+    chat.add_argument("--max-new-tokens", type=int, metavar="N", help="for each turn")
+    chat.add_argument("--max-steps", type=int, default=50, metavar="N", help="for each message")
+    chat.add_argument("--tool-timeout", type=float, metavar="SECONDS")
+    _add_model(chat, runs=True)
+    chat.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
+    chat.add_argument("--window", type=int, metavar="N", help="the most tokens in the context")
+    _add_mask(chat)
 
 
 def _add_serve(serve: argparse.ArgumentParser) -> None:

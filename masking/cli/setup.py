@@ -34,7 +34,7 @@ def read_tools(specs: list[str]) -> list[Tool]:
     return tools
 
 
-def load_mask(args: argparse.Namespace, tools: list[Tool], *, focus: bool = False) -> ToolMask:
+def load_mask(args: argparse.Namespace, tools: list[Any], *, focus: bool = False) -> ToolMask:
     from masking.mask import ToolMask
 
     engine = None if args.engine == "none" else args.engine

@@ -15,7 +15,7 @@ from masking.engine.draft.cost import PassCost
 from masking.engine.prefix_cache import WORTH_SHARING, PrefixCache
 from masking.engine.runner import LONGEST_CHUNK, Chunk, Runner
 from masking.engine.sequence import Sequence
-from masking.errors import MaskingError
+from masking.errors import Fixed, MaskingError
 from masking.tokenizer.vocabulary import shared_length
 from masking.turn import Event, Turn
 
@@ -174,12 +174,16 @@ class LocalEngine(Engine):
                 self._emit(request, [error])
 
 
-class LocalBackend(Backend):
+class LocalBackend(Backend, Fixed):
     """A runner, with the prefix cache that all its engines share.
 
     Args:
         identity: gives text that differs wherever the same ids could give another cache.
     """
+
+    runner: Runner
+    prefixes: PrefixCache
+    keeps_prefixes: bool
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from masking.errors import MaskingError
 from masking.formats.workarounds import JsonText
+from masking.prompt.exceptions import ADDRESS, describe
 
 Keep = Callable[[bytes], str]
 """Puts binary data in a file, and returns the file's path."""
@@ -28,7 +29,6 @@ _PAYLOAD_KEYS = {"data", "source", "base64", "file_id", *_MEDIA_TYPES}
 # tool's own data that happens to have a "type" too.
 _BLOCK_KEYS = {"type", "annotations", "_meta", "meta", "cache_control", "citations", "logprobs"}
 _MEDIA_KEYS = {*_BLOCK_KEYS, "url", "path", "detail", "mimeType", "mime_type", "id"}
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;])")
 _URL = re.compile(r"https?://\S{1,2000}", re.IGNORECASE)
 _URL_KEYS = ("url", "uri", "source", "source_url", "link", "href")
 _ONLY_IN_MCP = {"structuredContent", "structured_content", "isError", "is_error"}
@@ -44,7 +44,7 @@ class Rendered(NamedTuple):
 def render(result: object, keep: Keep | None = None) -> Rendered:
     """A result's text, whether it reports a failure, and the URL that it says it came from."""
     if isinstance(result, BaseException):
-        return Rendered(well_formed(_describe(result)), True, None)
+        return Rendered(well_formed(describe(result)), True, None)
     try:
         value = _plain(result, keep)
         failed = _is_failure(value)
@@ -81,16 +81,6 @@ def well_formed(text: str) -> str:
     """Spell out lone surrogates, which no tokenizer or UTF-8 file takes."""
     spelled = text.encode(errors="backslashreplace").decode()
     return JsonText(spelled) if isinstance(text, JsonText) else spelled
-
-
-def _describe(error: BaseException) -> str:
-    # No traceback: its paths and line numbers differ between machines and tell a model little.
-    text = _ADDRESS.sub("", f"{type(error).__name__}: {error}").removesuffix(": ")
-    if isinstance(error, MaskingError):
-        text = str(error)
-    group = getattr(error, "exceptions", ())
-    inner = [_describe(e) for e in group if isinstance(e, BaseException)] if group else []
-    return "\n".join([text, *inner])
 
 
 def _text(value: Any) -> str:
@@ -137,7 +127,7 @@ def _plain(value: Any, keep: Keep | None) -> Any:
         case date() | time():
             return value.isoformat()
         case BaseException():
-            return _describe(value)
+            return describe(value)
     return _plain_object(value, keep)
 
 
@@ -187,7 +177,7 @@ def _plain_object(value: Any, keep: Keep | None) -> Any:
     public = {k: getattr(value, k) for k in names if k[:1] != "_" and hasattr(value, k)}
     if public and text == object.__repr__(value):
         return _plain(public, keep)
-    return _ADDRESS.sub("", text)
+    return ADDRESS.sub("", text)
 
 
 def _bytes_text(data: bytes, keep: Keep | None) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from masking.choice import Choice
-from masking.errors import MaskingError, did_you_mean
+from masking.errors import MaskingError, check_flag, did_you_mean
 from masking.schema.budget import cached, spend
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
 from masking.schema.normal import Normal, normalise
@@ -135,6 +135,7 @@ class Catalog:
     """Tools by name. A schema is read at its first use."""
 
     def __init__(self, tools: Sequence[Tool], *, extra_keys: bool = False) -> None:
+        check_flag("extra_keys", extra_keys)
         if not tools:
             raise MaskingError("The catalog is empty. Pass at least one tool.")
         if len(tools) > MAX_TOOLS:

@@ -255,7 +255,8 @@ def object_fields(tool: Any) -> dict[str, Any] | None:
         key, arguments = "inputs", tool.args  # LangChain's schema for these is of an inner method.
     elif not isinstance(arguments, type) and hasattr(arguments, "model_dump"):
         arguments = arguments.model_dump(by_alias=True)
-    return {"name": name, "description": getattr(tool, "description", None), key: arguments}
+    others = {field: getattr(tool, field, None) for field in ("description", "annotations")}
+    return {"name": name, **others, key: arguments}
 
 
 def _description_elsewhere(fields: Mapping[str, Any], outer: Mapping[str, Any]) -> Any:

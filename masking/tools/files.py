@@ -29,14 +29,18 @@ def load_tools(source: Any, prefix: str = "") -> list[Tool]:
     if not isinstance(source, str | os.PathLike):
         return as_tools(source, prefix=prefix)
     path = os.fspath(source)
-    tools = as_tools(_read_json(path), prefix=prefix, source=path)
+    tools = as_tools(read_json(path), prefix=prefix, source=path)
     if not tools:
         raise MaskingError(f"{path} holds no tools. List at least one.")
     return tools
 
 
-def _read_json(path: str) -> Any:
-    """The file's value, or a list of its values if it has several, as JSON Lines does."""
+def read_json(path: str, *, quote: bool = True) -> Any:
+    """The file's value, or a list of its values if it has several, as JSON Lines does.
+
+    Args:
+        quote: whether an error may show the text around it. A file of settings may hold keys.
+    """
     try:
         data = Path(path).expanduser().read_bytes()
         text = data.decode(json.detect_encoding(data), "surrogatepass")  # As `json.loads` does.
@@ -47,9 +51,10 @@ def _read_json(path: str) -> Any:
         near = text[max(error.pos - 30, 0) : error.pos + 30]
         names = _NAME.findall(text, 0, error.pos)
         after = f", in or after tool {names[-1]!r}" if names else ""
+        advice = f", near {near!r}. Save the tools as JSON or JSON Lines" if quote else ""
         raise MaskingError(
             f"{path} is not valid JSON at line {error.lineno}, column {error.colno}{after}: "
-            f"{error.msg.removesuffix(' at')}, near {near!r}. Save the tools as JSON or JSON Lines."
+            f"{error.msg.removesuffix(' at')}{advice}."
         ) from None
     except UnicodeDecodeError as error:
         raise MaskingError(

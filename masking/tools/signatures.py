@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, partialmethod
+from itertools import chain, repeat
 from typing import (
     Annotated,
     Any,
@@ -140,19 +141,24 @@ def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     inside = inspect.unwrap(function, stop=lambda layer: isinstance(layer, partial))
     if isinstance(inside, partial):
         yield from _layers(inside.func if inside is function else inside)
-    elif not inspect.isclass(inside) and isinstance(inside.__call__, partial):  # type: ignore[operator]
-        yield from _layers(inside.__call__)  # type: ignore[operator]
+    elif not inspect.isclass(inside) and isinstance(inside.__call__, partial):
+        yield from _layers(inside.__call__)
 
 
 def bindings(function: Any, depth: int = 20) -> Iterator[tuple[str, object]]:
-    """Each value that is bound to a callable at any depth, with its keyword if it has one."""
+    """Each value that is bound to a callable at any depth, with its parameter's name if known."""
     # A `partialmethod` on what is no descriptor hides behind a plain function.
     method = getattr(function, "__partialmethod__", getattr(function, "_partialmethod", None))
     binder = function if isinstance(function, partial) else method
     inside = [getattr(function, "__wrapped__", None)]
     if isinstance(binder, partial | partialmethod):
         yield from binder.keywords.items()
-        yield from (("", value) for value in binder.args)
+        names: list[str] = []
+        with suppress(*UNREADABLE):
+            parameters = inspect.signature(binder.func).parameters.values()
+            names = [p.name for p in parameters if p.kind is _Kind.POSITIONAL_OR_KEYWORD]
+        names = names[isinstance(binder, partialmethod) :]
+        yield from zip(chain(names, repeat("")), binder.args, strict=False)
         inside.append(binder.func)
     elif inspect.ismethod(function):
         inside = [function.__func__]

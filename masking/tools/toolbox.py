@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -22,6 +23,7 @@ _Callable: TypeAlias = Callable[..., Any]
 Tools: TypeAlias = Mapping[str, _Callable] | Iterable[_Callable | Tool] | _Callable
 
 _SHORTEST_SECRET = 8  # A shorter text, such as "news", would turn up in errors by chance.
+_SECRET_NAME = re.compile("key|token|secret|passw|auth(?!or)|credential|header|cookie|dsn", re.I)
 
 
 class Toolbox:
@@ -61,7 +63,6 @@ class Runner:
 
     Attributes:
         is_async: whether it is sure to return an awaitable.
-        secrets: the texts that are bound to it, each with what an error shows in its place.
     """
 
     def __init__(self, tool: Any) -> None:
@@ -84,13 +85,21 @@ class Runner:
             inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
             for layer in (self._tool, type(self._tool).__call__)
         )
-        self.secrets = {
-            spelling: f"<{name or 'hidden'}>"
+        secrets = [
+            (spelling, name)
             for name, value in bindings(tool)
             for text in _texts(value)
             if len(text) >= _SHORTEST_SECRET
-            for spelling in (text, quote(text), quote_plus(text), repr(text)[1:-1])
-        }
+            for spelling in {text, quote(text), quote_plus(text), repr(text)[1:-1]}
+        ]
+        self._secrets = sorted(secrets, key=lambda pair: (-len(pair[0]), pair))
+
+    def redact(self, text: str, is_error: bool) -> str:
+        """An error without any bound text, or a result without those that are named as secrets."""
+        for secret, name in self._secrets:
+            if secret in text and (is_error or _SECRET_NAME.search(name)):
+                text = text.replace(secret, f"<{name or 'hidden'}>")
+        return text
 
     def __call__(self, arguments: dict[str, Any]) -> object:
         if fixed := self._bound & arguments.keys():

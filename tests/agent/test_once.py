@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -222,9 +223,10 @@ def test_an_edit_between_step_and_run_is_used_too(tools, paid, tmp_path):
     conversation.run(tools, max_steps=0)
     conversation = owing()
     conversation.pending[1].arguments["amount"] = 2
-    conversation.save(tmp_path / "run.json")
+    conversation.pending[0].arguments.update(key="s3cret", file=sys.stdin)
+    conversation.fork().save(tmp_path / "run.json")
     load(tmp_path / "run.json").run(tools, max_steps=0)
-    assert paid == [1, 5, 2]
+    assert paid == [1, 5, 2] and "s3cret" not in (tmp_path / "run.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -291,8 +293,8 @@ class Agent(RuleBasedStateMachine):
 
     @rule(
         copy=copies,
-        at=st.integers(0, 12),
-        action=st.sampled_from(["interrupt", "fork", "save"]),
+        at=st.integers(0, 8),
+        action=st.sampled_from(["interrupt", "fork", "save", "deny"]),
         form=st.sampled_from(["run", "arun", "concurrent"]),
     )
     def run(self, copy, at, action, form):
@@ -304,10 +306,10 @@ class Agent(RuleBasedStateMachine):
                 return
             if action == "interrupt":
                 raise KeyboardInterrupt if form == "run" else asyncio.CancelledError
-            twin = conversation.fork()
-            if action == "save":
-                twin = self.load(self.save(copy, "midway.json"), False)[0]
-            self.midway.append((twin, denies))
+            if action == "fork":
+                self.midway.append(self.fork(copy))
+            else:
+                self.midway.append(self.load(self.save(copy, "midway.json"), action == "deny"))
 
         def function(name):
             async def later(amount):

@@ -3,11 +3,15 @@
 import dataclasses
 import datetime
 import enum
+import io
 import sqlite3
+import subprocess
 from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
+from urllib.error import HTTPError
 
+import httpx
 import numpy as np
 import pytest
 from mcp import types
@@ -191,3 +195,37 @@ def test_every_template_has_its_turn_in_each_round():
 def test_unfit_templates_are_refused(templates):
     with pytest.raises(MaskingError, match="template"):
         scripted("", variation=0, variation_templates=templates)
+
+
+def with_history(error, note=None, cause=None):
+    error.__cause__ = cause
+    if note:
+        error.add_note(note)
+    return error
+
+
+LOG = b"first problem\n" + b"noise\n" * 9000 + b"last problem"
+REQUEST = httpx.Request("GET", "https://shop.example")
+
+
+@pytest.mark.parametrize(
+    ("error", "helps"),
+    [
+        (subprocess.CalledProcessError(1, "cc", "built a.o", LOG), "stderr: first problem"),
+        (subprocess.CalledProcessError(1, "cc", "built a.o", LOG), "problem\nstdout: built a.o"),
+        (subprocess.TimeoutExpired("ssh", 5, b"Password:"), "stdout: Password:"),
+        (HTTPError("/", 422, "No", {}, io.BytesIO(b"zip is missing")), "response: zip is missing"),
+        (
+            httpx.HTTPStatusError("400", request=REQUEST, response=httpx.Response(400, text="zip")),
+            "response: zip",
+        ),
+        (with_history(KeyError("zip"), note="Try postcode."), "'zip'\nTry postcode."),
+        (with_history(OSError("failed"), cause=KeyError("zip")), "Caused by KeyError: 'zip'"),
+        (ExceptionGroup("all", [subprocess.CalledProcessError(1, "cc", "", "no")]), "stderr: no"),
+    ],
+)
+def test_an_error_comes_with_the_part_that_helps(error, helps):
+    conversation = scripted(OPEN)
+    act(conversation, error)
+    (text,) = results(conversation)
+    assert helps in text and len(text) < 2300

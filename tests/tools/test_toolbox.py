@@ -280,6 +280,18 @@ def test_no_error_shows_a_bound_secret():
             action([partial(lambda key: None, KEY)])
 
 
+def test_a_result_loses_a_bound_key_and_keeps_other_bound_text():
+    def link(api_key: str, site: str):
+        return f"{site}?k={api_key}"
+
+    tool = partial(link, KEY, "https://shop.example")
+    mask = ToolMask(TOKENIZER, [tool])
+    messages = [*support.ASK, parse(mask, "link", "{}").to_message()]
+    conversation = Conversation(MODEL, mask, messages=messages)
+    conversation.run([tool], max_steps=0)
+    assert conversation.messages[-1]["content"] == "https://shop.example?k=<api_key>"
+
+
 def test_partials_of_one_function_go_by_their_own_names():
     mine, theirs = partial(orders, "mine"), partial(orders, "theirs")
     mine.__name__, theirs.__name__ = "my_orders", "their_orders"

@@ -12,12 +12,12 @@ from masking.backends.remote.identity import Sample
 from masking.backends.remote.transport import Transport
 from masking.engine.core import Backend, MaskParts
 from masking.engine.options import Options
-from masking.errors import MaskingError, check_count
+from masking.errors import Fixed, MaskingError, check_count
 
 _MAX_RUNNING = 64
 
 
-class Server(Backend):
+class Server(Backend, Fixed):
     """A model behind vLLM or SGLang. It goes wherever `generate` or `Conversation` takes a model.
 
     Any number of threads and conversations can share one.
@@ -52,6 +52,7 @@ class Server(Backend):
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise MaskingError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         check_count("retries", retries, 0)
+        self.window = None
         defaults = check_extra_body(extra_body) | check_salt(cache_salt)
         self._client = Client(Transport(base_url, api_key, timeout, retries), model, defaults)
 
@@ -59,7 +60,7 @@ class Server(Backend):
         check_options(options)
 
     def accept(self, mask: MaskParts) -> None:
-        self.window = self._client.verify(Sample(*mask.chat.fingerprint, mask.vocabulary))
+        vars(self)["window"] = self._client.verify(Sample(*mask.chat.fingerprint, mask.vocabulary))
 
     def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> RemoteEngine:
         return RemoteEngine(self._client, max_running or _MAX_RUNNING)

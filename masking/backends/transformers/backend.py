@@ -28,6 +28,8 @@ class Local(LocalBackend):
         cache_dir_bytes: the most that they take there.
     """
 
+    _assignable = ("window",)
+
     def __init__(
         self,
         model: PreTrainedModel,
