@@ -28,6 +28,7 @@ class Choice:
         deny: patterns for tools to leave out.
         max_calls: the most calls that the turn may hold.
         think: whether the turn may open with a think block, or the block's budget in tokens.
+            By default it may if `template_kwargs` say so, or if the model can't do without.
         narrow: `{tool: {argument: schema}}`, schemas that hold on top of the tool's own.
         answer: a JSON Schema or pydantic model that a reply must follow, under `auto` or `none`.
 
@@ -40,7 +41,7 @@ class Choice:
     deny: tuple[str, ...] = ()
     max_calls: int | None = None
     # `think` takes two fields: in one, `think=True` would equal a budget of 1 token.
-    _thinks: bool = False
+    _thinks: bool | None = None
     _budget: int | None = None
     _narrow: str = "{}"  # As JSON text, so that a choice is hashable and immutable.
     _answer: str | None = None
@@ -67,7 +68,7 @@ class Choice:
         *patterns: str | Iterable[str],
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
-        think: bool | int = False,
+        think: bool | int | None = None,
         narrow: Narrow | None = None,
         answer: AnswerSchema | None = None,
     ) -> Choice:
@@ -80,7 +81,7 @@ class Choice:
         *unexpected: NoReturn,
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
-        think: bool | int = False,
+        think: bool | int | None = None,
         narrow: Narrow | None = None,
     ) -> Choice:
         """Calls only."""
@@ -94,21 +95,34 @@ class Choice:
         *patterns: str | Iterable[str],
         deny: str | Iterable[str] = (),
         max_calls: int | None = None,
-        think: bool | int = False,
+        think: bool | int | None = None,
         narrow: Narrow | None = None,
     ) -> Choice:
         """Calls only, to the tools that match."""
         return _make("specified", patterns, deny, max_calls, think, narrow)
 
     @classmethod
-    def none(cls, *, think: bool | int = False, answer: AnswerSchema | None = None) -> Choice:
+    def none(cls, *, think: bool | int | None = None, answer: AnswerSchema | None = None) -> Choice:
         """Text only. With `answer`, a value."""
         return _with_answer(_make("none", (), (), None, think, None), answer)
 
     @property
     def think(self) -> bool | int:
         """False, True, or the budget in tokens."""
-        return self._thinks if self._budget is None else self._budget
+        return bool(self._thinks) if self._budget is None else self._budget
+
+    @property
+    def leaves_think_open(self) -> bool:
+        """Whether `think` wasn't given."""
+        return self._thinks is None
+
+    def with_default_think(self, think: bool) -> Choice:
+        """This choice, with `think` if it has none of its own."""
+        return replace(self, _thinks=think) if self.leaves_think_open else self
+
+    def without_calls(self) -> Choice:
+        """`Choice.none`, with this one's `think` and `answer`."""
+        return replace(self, mode="none", patterns=(), deny=(), max_calls=None, _narrow="{}")
 
     @property
     def narrow(self) -> dict[str, dict[str, Any]]:
@@ -124,6 +138,7 @@ class Choice:
     def __repr__(self) -> str:
         keywords = {name: getattr(self, name) for name in ("deny", "max_calls", "think", "narrow")}
         given = [f"{name}={value!r}" for name, value in keywords.items() if value]
+        given += ["think=False"] if self._thinks is False else []
         if self._answer:
             given.append(f"answer={getattr(self.answer_model, '__name__', self.answer)}")
         return f"Choice.{self.mode}({', '.join([*map(repr, self.patterns), *given])})"
@@ -172,10 +187,10 @@ def _make(
     patterns: tuple[str | Iterable[str], ...],
     deny: str | Iterable[str],
     max_calls: int | None,
-    think: bool | int,
+    think: bool | int | None,
     narrow: Narrow | None,
 ) -> Choice:
-    if not isinstance(think, int) or think < 0:
+    if think is not None and (not isinstance(think, int) or think < 0):
         raise MaskingError(f"think must be True, False or a number of tokens, not {think!r}.")
     budget = None if isinstance(think, bool) else think or None
     flat = set(map(type, patterns)) <= {str}  # The usual case, which may be hundreds of names.
@@ -186,7 +201,8 @@ def _make(
             "For a turn without calls, as after a search that finds nothing, use Choice.none()."
         )
     narrowed = _narrow_as_json(narrow)
-    return Choice(mode, allowed, _patterns(deny), max_calls, bool(think), budget, narrowed)
+    thinks = None if think is None else bool(think)
+    return Choice(mode, allowed, _patterns(deny), max_calls, thinks, budget, narrowed)
 
 
 def _with_answer(choice: Choice, answer: Any) -> Choice:

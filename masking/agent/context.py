@@ -25,6 +25,7 @@ from masking.agent.policy import Policy
 from masking.agent.stats import Compaction, Tokens, spent_on
 from masking.agent.window import Window
 from masking.agent.workspace import require_file_tools
+from masking.choice import ChoiceLike
 from masking.constraint import Constraint
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError, check_count, did_you_mean
@@ -86,7 +87,7 @@ class Context:
         )
         variables = _as_json(variables or {}, "template_kwargs")
         # Some templates switch thinking on in the system prompt, which can't change later.
-        if isinstance(variables, dict) and policy.thinks:
+        if isinstance(variables, dict) and (policy.thinks or mask.chat.thinks("auto", variables)):
             variables = {**mask.chat.think_variables, **variables}
         self.transcript = Transcript.begin(
             mask.chat, first, variables, mask.keeps(None), policy.start
@@ -108,9 +109,14 @@ class Context:
         used = self.transcript.length
         self.window.admit_text(used, message["content"], self.mask.vocabulary)
         state = self.policy.after(self.state, "user") or self.state
-        longer = self.transcript.append([Entry(message)], state)
+        longer = self.transcript.with_date().append([Entry(message)], state)
         self.window.admit(used, longer.length - used)
         self.transcript, self.recent = longer, ()
+
+    def bind(self, choice: ChoiceLike) -> Constraint:
+        """The constraint on the next turn. A policy that thinks anywhere has said where."""
+        variables = None if self.policy.thinks else self.transcript.template_kwargs
+        return self.mask.bind_after(self.transcript, choice, variables)
 
     def listing_for(self, constraint: Constraint) -> Transcript:
         """The transcript with the tools that a step under `constraint` sees."""
@@ -131,9 +137,11 @@ class Context:
                 stacklevel=2,
             )
         todo = self.observations.recital(read.turns)
+        read = read.with_date()
         recited = read.append([todo], self.state) if todo else read
         # It is due again at each try, so one that leaves no room would stop every later step.
-        return read if self.window.is_cramped(recited.length) else recited
+        read = read if self.window.is_cramped(recited.length) else recited
+        return read.with_answer(constraint.choice)
 
     def add_turn(
         self,

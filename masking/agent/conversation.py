@@ -340,7 +340,7 @@ class Conversation(Fixed):
     def _bind(self, choice: ChoiceLike | None) -> Constraint:
         # The policy chooses first, since its function may change the mask with `use`.
         choice = self._context.policy.choose(self.state, self) if choice is None else choice
-        return self._context.mask.bind_after(self._context.transcript, choice)
+        return self._context.bind(choice)
 
     def _events(
         self, before: Transcript, constraint: Constraint, streamed: bool, options: dict[str, Any]

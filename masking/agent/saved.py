@@ -11,6 +11,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import date
 from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
@@ -37,7 +38,7 @@ from masking.turn import ToolCall
 FORMAT = "tool-masking conversation"
 VERSIONS = (1, 2, 3)
 _Hex = Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]  # It goes into a file's name.
-_KEYWORDS = ("deny", "max_calls", "think", "narrow")
+_KEYWORDS = ("deny", "max_calls", "narrow")
 
 
 @dataclass
@@ -125,6 +126,7 @@ class _Saved:
     # Versions 1 and 2 lack these.
     salted: bool = False
     claims: _Claims | None = None
+    day: date = date(2025, 1, 1)  # What their templates were told.
 
 
 def write(
@@ -155,12 +157,13 @@ def write(
         max_masked_mass=max_masked_mass,
         focus=_save_focus(context),
         salted=salted,
+        day=context.transcript.day,
         claims=_save_claims(context.claims, target) if context.transcript.pending else None,
     )
     body = {
         "format": FORMAT,
         "version": VERSIONS[-1],
-        **json.loads(json.dumps(saved, default=vars)),
+        **json.loads(json.dumps(saved, default=_plain)),
     }
     try:
         write_atomically(target, json.dumps({**body, "sha256": _digest(body)}).encode() + b"\n")
@@ -237,7 +240,7 @@ class SavedFile:
         if mask.focus and listed is None:  # It was saved without focus, and lists every tool.
             listed = frozenset(mask.catalog.names)
         transcript = replace(
-            context.transcript, template_kwargs=saved.template_kwargs, listed=listed
+            context.transcript, template_kwargs=saved.template_kwargs, listed=listed, day=saved.day
         )
         transcript = transcript.with_parts(self._parts(context.policy), calls)
         # The model must see the definitions that the mask holds it to, so changed ones are encoded.
@@ -268,6 +271,10 @@ class SavedFile:
             ids, start = tuple(saved.ids[start : part.end]), part.end
             state = policy.start if stateless else part.state
             yield Part(part.role, part.entries, ids, state, part.given)
+
+
+def _plain(value: object) -> object:
+    return value.isoformat() if isinstance(value, date) else vars(value)
 
 
 def _save_parts(context: Context) -> list[_Part]:
@@ -374,6 +381,7 @@ def _save_policy(policy: Policy) -> _Policy:
         if callable(choice) or choice.answer_model:
             return None
         keywords = {k: v for k in _KEYWORDS if (v := getattr(choice, k))}
+        keywords |= {} if choice.leaves_think_open else {"think": choice.think}
         answer = {} if choice.answer is None else {"answer": choice.answer}
         return _Choice(choice.mode, choice.patterns, keywords | answer)
 

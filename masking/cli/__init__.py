@@ -69,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
         help="focus on up to K allowed tools that best match the request",
     )
     call.add_argument("--max-calls", type=int, metavar="N", help="the most calls in the turn")
-    call.add_argument("--think", type=int, default=0, metavar="N", help="a budget for thinking")
-    call.add_argument("--max-new-tokens", type=int, default=1024, metavar="N")
+    call.add_argument("--think", type=int, metavar="N", help="a budget for thinking")
+    call.add_argument("--max-new-tokens", type=int, metavar="N")
     call.add_argument(
         "--max-masked-mass",
         type=_share,

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _among(names: list[str], choice: Choice) -> Choice:
     if not names and choice.mode == "auto":
-        return Choice.none(think=choice.think)
+        return choice.without_calls()
     if not names:
         raise MaskingError(
             "No allowed tool shares a word with the request. Reword it, drop --top, or allow a "
@@ -69,7 +69,7 @@ def _watch(events: Iterable[Event | Progress]) -> Turn:
 
 
 def _choice(args: argparse.Namespace) -> Choice:
-    if args.max_new_tokens < 1:
+    if args.max_new_tokens is not None and args.max_new_tokens < 1:
         raise MaskingError(f"--max-new-tokens must be 1 or more, not {args.max_new_tokens}.")
     if args.top is not None and args.top < 1:
         raise MaskingError(f"--top must be 1 or more, not {args.top}.")

@@ -24,7 +24,6 @@ from masking.endpoint.errors import invalid
 from masking.endpoint.fields import (
     MAX_CHOICES,
     MAX_MESSAGES,
-    THINKING_BUDGETS,
     Alternatives,
     Asked,
     Effort,
@@ -80,7 +79,7 @@ class ChatRequest(Asked):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
-    reasoning_effort: Effort = "none"
+    reasoning_effort: Effort | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -108,11 +107,12 @@ class ChatRequest(Asked):
             tools=self.tools,
             tool_choice=self.tool_choice,
             max_calls=self.max_calls(parallel=self.parallel_tool_calls, named=named),
-            think=self.think(THINKING_BUDGETS[self.reasoning_effort]),
+            **self.think(self.reasoning_effort),
             answer=answer,
             masking=ours,
             options=self.options(self.n) | logprobs,
             max_tokens=self.max_completion_tokens or self.max_tokens or DEFAULT_MAX_TOKENS,
+            sets_max_tokens=bool(self.max_completion_tokens or self.max_tokens),
             copies=self.n,
             stream=self.stream,
             conversation=self.prompt_cache_key,

@@ -89,6 +89,8 @@ class Query:
         ignored: the names of the fields that mean nothing to us, for the log.
         left_out: what we can't honour, but serve without, since some client always sends it.
         search: the name of the tool search that the server is to run.
+        effort: the level that `think` stands for, for a template that has levels of its own.
+        sets_max_tokens: whether that limit is the client's. Ours leaves room for a thought.
     """
 
     messages: list[dict[str, Any]]
@@ -106,6 +108,9 @@ class Query:
     ignored: list[str]
     left_out: list[str] = field(default_factory=list)
     search: str | None = None
+    effort: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sets_max_tokens: bool = True
 
 
 class Dialect(ABC):

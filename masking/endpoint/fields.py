@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from masking.endpoint.dialect import Extension, Fields, Salt, Share
 from masking.endpoint.foreign import FOREIGN
+from masking.prompt.thinking import asks_to_think
 
 MAX_MESSAGES = 4096
 MAX_CHOICES = 8
@@ -63,6 +64,7 @@ class Asked(Fields):
     stream: bool = False
     masking: Extension = Extension()
     cache_salt: Salt | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
@@ -92,9 +94,20 @@ class Asked(Fields):
         """A named tool is called once, and clients of structured output count on that."""
         return (self.masking.max_calls or (1 if named else None)) if parallel else 1
 
-    def think(self, asked: bool | int) -> Any:
-        """What the API's own field `asked` for, unless `masking.think` overrules it."""
-        return asked if self.masking.think is None else self.masking.think
+    def think(self, effort: str | None, budget: int | None = None) -> dict[str, Any]:
+        """A `Query`'s fields for thinking, given what the API's own fields ask for.
+
+        `masking.think` overrules those, and so does a template's switch that is turned off.
+        """
+        variables, think = self.chat_template_kwargs, self.masking.think
+        switch = asks_to_think(variables)
+        if think is None and switch is not False:
+            think = budget or (THINKING_BUDGETS[effort] if effort else None)
+        return {
+            "think": switch if think is None else think,
+            "effort": effort if think and effort != "none" else None,
+            "template_kwargs": variables,
+        }
 
     def ignored(self, known: Collection[str]) -> list[str]:
         """The paths of the fields that mean nothing to us, and aren't `known` to be harmless."""

@@ -69,7 +69,7 @@ FOREIGN: Unsupported = {
     **_fields("continue_final_message add_special_tokens prefill response_prefix suffix", _TURNS),
     **_fields("add_generation_prompt", _TURNS, (True,)),
     **_fields("chat_template template", "Start the server with --template."),
-    **_fields("chat_template_kwargs documents", "Put what the model should read in a message."),
+    **_fields("documents", "Put what the model should read in a message."),
     **_fields("system instructions prompt input", "Put it in a message."),
     **_fields("safe_prompt", "Put what the model should heed in the system prompt."),
     **_fields("enable_thinking think thinking_budget thinking_token_budget", _THINKING),

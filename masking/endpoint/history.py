@@ -78,7 +78,8 @@ class Histories:
         first, later = chat.split_system(messages)
         system, digest = (Entry(first),) if first else (), _digest(b"", [salt, first, variables])
         empty = Transcript(chat, variables)
-        head = self._once((weakref.ref(chat), digest), partial(empty.encode_opening, system))
+        key = weakref.ref(chat), digest, empty.day
+        head = self._once(key, partial(empty.encode_opening, system))
         parts = [Part("opening", system, head)]
         start = empty.with_parts(parts)
         others: list[Entry] = []

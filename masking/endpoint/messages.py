@@ -82,7 +82,7 @@ class CountRequest(Asked):
     system: Any = ""
     tools: Annotated[list[Block], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking = Thinking(type="disabled")
+    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     stop_sequences: Stops = Field([])
     max_tokens: Count = 1
@@ -91,14 +91,13 @@ class CountRequest(Asked):
     def query(self) -> Query:
         refuse_unsupported(self.model_extra, _UNSUPPORTED)
         read, choice, wanted = Conversion(self.tools), self.tool_choice, self.output_config
-        budget = self.thinking.budget_tokens or _BUDGETS[wanted.effort]
         parallel, options = not choice.disable_parallel_tool_use, self.options()
         return Query(
             messages=read.messages(self.system, self.messages),
             tools=read.definitions,
             tool_choice=choice.as_openai(),
             max_calls=self.max_calls(parallel=parallel, named=choice.type == "tool"),
-            think=self.think(self.thinking.type != "disabled" and budget),
+            **self._thinking(),
             answer=wanted.format.document if wanted.format else None,
             masking=self.masking,
             options=options | {"stop": [*filter(None, self.stop_sequences)] or options["stop"]},
@@ -110,6 +109,12 @@ class CountRequest(Asked):
             left_out=read.left_out,
             search=read.search,
         )
+
+    def _thinking(self) -> dict[str, Any]:
+        if not self.thinking or self.thinking.type == "disabled":
+            return self.think("none" if self.thinking else None)
+        budget, effort = self.thinking.budget_tokens, self.output_config.effort
+        return self.think(None, budget) if budget else self.think(effort, _BUDGETS[effort])
 
 
 class MessagesRequest(CountRequest):

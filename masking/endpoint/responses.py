@@ -24,7 +24,6 @@ from masking.endpoint.dialect import (
 from masking.endpoint.errors import ApiError, invalid
 from masking.endpoint.fields import (
     MAX_MESSAGES,
-    THINKING_BUDGETS,
     Alternatives,
     Asked,
     Effort,
@@ -125,7 +124,7 @@ class ResponsesRequest(Asked):
             tools=toolset.definitions,
             tool_choice=choice,
             max_calls=self.max_calls(parallel=self.parallel_tool_calls, named=named),
-            think=self.think(THINKING_BUDGETS[self.reasoning.effort or "none"]),
+            **self.think(self.reasoning.effort),
             answer=self.text.format.answer(),
             masking=self.masking,
             options=self.options() | {"logprobs": logprobs, "top_logprobs": self.top_logprobs},

@@ -21,6 +21,7 @@ from masking.endpoint.masks import Masks, constrain
 from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
 from masking.engine.core import Backend, CacheKey, MaskParts, Request
+from masking.engine.options import room_to_think
 from masking.errors import MaskingError
 from masking.mask import ToolMask, parts_of
 from masking.prompt.chat import Chat
@@ -98,7 +99,9 @@ class Service:
         mask, ours = self._masks.of(query.tools), query.masking
         faithful = mask.faithful if ours.faithful is None else ours.faithful
         mask = replace(mask, focus=ours.focus or not query.tools, faithful=faithful)
+        query = _for_template(mask.chat, query)
         constraint = constrain(mask, query)
+        room = 0 if query.sets_max_tokens else room_to_think(constraint.choice.think)
         with blaming("messages"):
             messages = normalise(query.messages)
         with blaming("messages"):
@@ -113,7 +116,8 @@ class Service:
                 [(history, constraint.choice)],
                 {**query.options, "num_return_sequences": 1},
                 window=self.window,
-                max_tokens=query.max_tokens,
+                max_tokens=query.max_tokens + room,
+                template_kwargs=query.template_kwargs,
                 splice=digest is not None,
                 key=CacheKey(route=_route(query, messages)),
                 streamed=True,
@@ -190,7 +194,7 @@ class Service:
         A client can neither see nor drop the thoughts that they bring along.
         """
         variables = chat.think_variables if constraint.choice.think else {}
-        salt = query.options.get("cache_salt")
+        variables, salt = {**variables, **query.template_kwargs}, query.options.get("cache_salt")
         recall = partial(self._histories.recall, chat, messages, variables, salt)
         recalled = recall()
         if not self.window:
@@ -215,6 +219,17 @@ def salted(options: dict[str, Any], tenant: str) -> dict[str, Any]:
     """The options with a cache salt that no other tenant can name, whatever salt it sends."""
     salt = options.get("cache_salt")
     return {**options, "cache_salt": _digest(tenant, salt)} if tenant or salt else options
+
+
+def _for_template(chat: Chat, query: Query) -> Query:
+    """A template's own level of effort takes the place of our budget, which cuts a thought off."""
+    with blaming("chat_template_kwargs"):
+        if query.template_kwargs:
+            chat.over(()).opening(None, query.template_kwargs)
+    if not (level := query.effort and chat.effort_variables(query.effort)):
+        return query
+    think = True if query.masking.think is None else query.think
+    return replace(query, think=think, template_kwargs={**level, **query.template_kwargs})
 
 
 def _route(query: Query, messages: list[Message]) -> str:

@@ -13,6 +13,7 @@ from masking.engine.options import Options
 from masking.errors import MaskingError, too_many_tools
 from masking.prompt.chat import Chat, Variables
 from masking.prompt.messages import Message
+from masking.prompt.notes import answer_note
 from masking.prompt.transcript import Entry, Part, Transcript, call_ids
 
 History: TypeAlias = list[Message] | Transcript
@@ -81,7 +82,8 @@ def build_requests(
         prefill, opened = prefill_of(constraint), len(constraint.think_prefill)
         if window and len(prompt) + opened >= window:
             raise _window_full(mask, constraint, len(prompt) + opened, window)
-        wanted = opened + max_tokens if max_tokens else len(prefill) + options.limit(longest)
+        think = constraint.choice.think
+        wanted = opened + max_tokens if max_tokens else len(prefill) + options.limit(longest, think)
         limit = min(wanted, window - len(prompt)) if window else wanted
         own_key = key
         if backend.keeps_prefixes or (key.pin and splice):  # Else no later request can use it.
@@ -108,12 +110,12 @@ def lay_out(
     mask: MaskParts, history: History, choice: ChoiceLike, template_kwargs: Variables
 ) -> tuple[list[int], Constraint]:
     """The prompt through the assistant header, and the constraint on the turn after it."""
-    constraint = mask.bind_after(history, choice)
+    constraint = mask.bind_after(history, choice, template_kwargs)
     if isinstance(history, Transcript):
-        prompt = history.prompt()
+        prompt = history.with_answer(constraint.choice).prompt()
     else:
-        think = bool(constraint.choice.think)
-        prompt = focused(mask, constraint).encode(history, template_kwargs, think=think)
+        think, note = bool(constraint.choice.think), answer_note(constraint.choice)
+        prompt = focused(mask, constraint).encode(history, template_kwargs, think=think, note=note)
     return prompt, constraint.after(prompt)
 
 
@@ -159,7 +161,9 @@ def _cache_key(
     ends = constraint.compiled.ends
     first = head or next((at for at, token in enumerate(prompt) if token in ends), 0)
     # The next prompt may share just the tools with this one, or all but its turn.
-    shared = (first, len(prompt) - 1) if key.keep else (first,)
+    shared: tuple[int, ...] = (first, len(prompt) - 1) if key.keep else (first,)
+    if key.keep and isinstance(history, Transcript) and constraint.choice.answer is not None:
+        shared += (history.length,)  # A client sends the history back without our note.
     key = replace(key, checkpoints=key.checkpoints + shared)
     if not (splice and transcript and head):
         return key
@@ -167,6 +171,7 @@ def _cache_key(
         (
             [entry.message for entry in transcript.parts[0].entries],
             transcript.template_kwargs,
+            transcript.day,
         )
     )
     return replace(key, head=head, system=system, reread=transcript.latest_request())

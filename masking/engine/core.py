@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 from masking.choice import ChoiceLike, as_choice
 from masking.constraint import CompiledCatalog, Constraint, Parser
 from masking.engine.options import Options
-from masking.prompt.chat import Chat
+from masking.prompt.chat import Chat, Variables
 from masking.prompt.messages import Message
 from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
@@ -38,16 +38,28 @@ class MaskParts:
     def vocabulary(self) -> Vocabulary:
         return self.compiled.vocabulary
 
-    def bind(self, choice: ChoiceLike) -> Constraint:
-        return self.compiled.bind(as_choice(choice))
+    def bind(self, choice: ChoiceLike, template_kwargs: Variables = None) -> Constraint:
+        """A choice's constraint. If it doesn't say whether to think, the template does."""
+        choice = as_choice(choice)
+        if choice.leaves_think_open:
+            think = self.chat.thinks(choice.mode, template_kwargs)
+            # So that binding a constraint's own choice once more gives that constraint.
+            if think or self.chat.thinks(choice.mode, None):
+                choice = choice.with_default_think(think)
+        return self.compiled.bind(choice)
 
-    def bind_after(self, history: list[Message] | Transcript, choice: ChoiceLike) -> Constraint:
+    def bind_after(
+        self,
+        history: list[Message] | Transcript,
+        choice: ChoiceLike,
+        template_kwargs: Variables = None,
+    ) -> Constraint:
         """`bind`, less the deferred tools that this history hasn't loaded."""
         if not self.catalog.deferred:
-            return self.bind(choice)
+            return self.bind(choice, template_kwargs)
         messages = history.messages() if isinstance(history, Transcript) else history
         loaded = loaded_by(self.catalog, messages)
-        return self.bind(available(self.catalog, as_choice(choice), loaded))
+        return self.bind(available(self.catalog, as_choice(choice), loaded), template_kwargs)
 
     def keeps(self, listed: frozenset[str] | None) -> frozenset[str] | None:
         """Under focus, those of a conversation's listed tools that are in this catalog."""

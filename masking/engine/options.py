@@ -15,6 +15,7 @@ import numpy as np
 from masking.errors import MaskingError
 
 DEFAULT_LIMIT = 1024
+_LONGEST_THOUGHT = 32_768
 # The options that act only on sampling, each with the value that asks for nothing.
 SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "seed": None}
 # Options that can't change a turn: it holds no padding, and its prompt is never empty.
@@ -102,16 +103,21 @@ class Options:
         """Those of `others` that would change a turn, such as `num_beams=4`."""
         return {name: value for name, value in self.others.items() if is_extra(name, value)}
 
-    def limit(self, prompt_length: int) -> int:
+    def limit(self, prompt_length: int, think: bool | int = False) -> int:
         """The most new tokens after a prompt of this length, prefill included."""
         if self.max_new_tokens or not self.max_length:
-            return self.max_new_tokens or DEFAULT_LIMIT
+            return self.max_new_tokens or DEFAULT_LIMIT + room_to_think(think)
         if self.max_length <= prompt_length:
             raise MaskingError(
                 f"With {prompt_length:,} tokens, the prompt alone leaves no room for a turn within "
                 f"{self.max_length:,}. Shorten the prompt or raise that limit."
             )
         return self.max_length - prompt_length
+
+
+def room_to_think(think: bool | int) -> int:
+    """The tokens that a choice's `think` adds to a default limit."""
+    return _LONGEST_THOUGHT if think is True else think
 
 
 NAMES = [name for name in Options.__dataclass_fields__ if name != "others"]

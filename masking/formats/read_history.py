@@ -70,6 +70,9 @@ def _find_for_results(probe: Probe, format: CallFormat) -> None:
         no_empty_results=probe.token.findall(empty) != probe.token.findall(full),
         quotes_results=f'"\\"{OUTPUT}"' in quoted,
     )
+    unprompted = probe.attempt(_TURN, _RESULT, add_generation_prompt=False)
+    if unprompted + REPLY + format.end in probe.attempt(_TURN, _RESULT, ANSWER, NEXT_USER):
+        probe.work_around(empty_answer_end=format.end)
 
 
 def _find_for_roles(probe: Probe, format: CallFormat) -> None:

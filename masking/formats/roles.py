@@ -11,6 +11,8 @@ Message: TypeAlias = dict[str, Any]
 """A message in OpenAI's Chat shape."""
 
 NO_RESULT = "Error: This call has no result."
+NO_ANSWER = GAP * 3
+"""The text of the turn that a template wants between a result and a user's message."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
             if result[-1]["role"] == role:
                 message = _joined(result.pop(), message)
             elif (result[-1]["role"], role) == ("tool", "user"):
-                result.append(says("assistant", GAP))
+                result.append(says("assistant", NO_ANSWER))
         is_empty = not message["content"].strip() and "tool_calls" not in message
         result.append({**message, "content": message["content"] + GAP} if is_empty else message)
     return result

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import date
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -17,6 +17,7 @@ import jinja2
 from masking.choice import Mode
 from masking.errors import MaskingError
 from masking.formats.call_format import TurnStart
+from masking.formats.roles import NO_ANSWER
 from masking.formats.roles import Message as Message
 from masking.formats.workarounds import Slots, Workarounds
 from masking.tokenizer.encoder import restore_stand_ins
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 HERMES = "hermes"
-# A template that prints the date would give another prompt, and miss the cache, every midnight.
-_TODAY = datetime(2025, 1, 1)
 
 
 class TemplateFailure(MaskingError):
@@ -46,12 +45,8 @@ class Template:
         # The public calls pass only plain data, so they can't replace `strftime_now`.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        defaults = {
-            "documents": None,
-            "strftime_now": _TODAY.strftime,
-            "add_generation_prompt": True,
-        }
-        variables = {**defaults, **self.variables, **extra}
+        defaults = {"documents": None, "add_generation_prompt": True}
+        variables = dated(date.today(), {**defaults, **self.variables, **extra})
         filled, tools = self.workarounds.apply(messages, tools, slots := Slots())
         filled = [*map(_with_all_reasoning_keys, filled)]
         try:
@@ -64,7 +59,8 @@ class Template:
                 f"The chat template failed ({cause!r}). Change what it objects to, "
                 "or pass another as template=."
             ) from None
-        return slots.fill(restore_stand_ins(rendered))
+        rendered = slots.fill(restore_stand_ins(rendered))
+        return rendered.replace(NO_ANSWER + self.workarounds.empty_answer_end, "")
 
     def render_any(
         self, messages: Sequence[Message], tools: Sequence[Any] | None, **extra: Any
@@ -86,6 +82,16 @@ class Template:
             stricter = replace(self.workarounds, roles=roles, results_need_calls=needs_calls)
             if tried != (tried := stricter.apply(messages, None, Slots())):
                 yield replace(self, workarounds=stricter)
+
+
+def dated(day: date, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`variables`, with those from which a template reads the date, unless they have a clock.
+
+    The time is always midnight, since a prompt that told it would never be found in the cache.
+    """
+    if "strftime_now" in variables:
+        return variables
+    return {"strftime_now": day.strftime, "date_string": f"{day:%d %b %Y}", **variables}
 
 
 def _with_all_reasoning_keys(message: Message) -> Message:

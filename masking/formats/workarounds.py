@@ -95,6 +95,8 @@ class Workarounds:
     think_tags: tuple[str, str] = ("<think>", "</think>")
     cuts_at_think_tags: bool = False
     """Whether an assistant's text loses a part if it only quotes those tags."""
+    empty_answer_end: str = ""
+    """If an answer has no header, the token that ends it. An empty one is then taken out again."""
     roles: Roles = field(default_factory=Roles)
 
     def with_speaker(self, message: Message) -> Message:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import date
 from functools import cached_property, lru_cache, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from masking.choice import Mode
 from masking.errors import MaskingError
 from masking.formats.call_format import HERMES_TAGS, ID, ID_LENGTH
-from masking.formats.probe import USER, Probe
+from masking.formats.probe import TOOL, USER, Probe
 from masking.formats.reading import Analysis, read
 from masking.formats.roles import says, with_one_system
-from masking.formats.template import HERMES, Template, given_source, own_source
+from masking.formats.template import HERMES, Template, dated, given_source, own_source
 from masking.formats.workarounds import JsonText
 from masking.formats.writer import PastCalls, name_end
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
 from masking.prompt.splitter import PromptSplitter, Render
+from masking.prompt.thinking import Thinking
 from masking.tokenizer.encoder import Encoder, Escaper
 from masking.tokenizer.vocabulary import Vocabulary, markup_tokens
 
@@ -64,6 +67,7 @@ class _TemplateSetup:
             has_switch_words=bool(in_a_path) and "a/think" not in in_a_path,
         )
         self.splitter = PromptSplitter(analysis, probe)
+        self.thinking = Thinking(analysis, probe)
         self.past_calls = PastCalls(format)
 
 
@@ -122,6 +126,24 @@ class Chat:
         """The `template_kwargs` for thinking. Empty unless the switch edits a prompt's body."""
         return self._setup.splitter.think_variables
 
+    def thinks(self, mode: Mode, template_kwargs: Variables) -> bool:
+        """Whether a turn may think, if its choice doesn't say."""
+        variables = template_kwargs if isinstance(template_kwargs, Mapping) else {}
+        return self._setup.thinking.by_default(mode, variables)
+
+    def effort_variables(self, level: str) -> Mapping[str, Any]:
+        """The `template_kwargs` for an API's `reasoning_effort`. Empty if there are no levels."""
+        return self._setup.thinking.effort(level)
+
+    def states_date(self, system: Sequence[Message], template_kwargs: Mapping[str, Any]) -> bool:
+        """Whether an opening says what day it is. Many do only without a system message."""
+        first, template = self._escape([*system, USER]), self._setup.analysis.template
+        one, other = (
+            template.render_any(first, [TOOL], **self._variables(dated(day, template_kwargs)))
+            for day in (date(2001, 1, 1), date(2002, 2, 2))
+        )
+        return one != other
+
     def over(self, names: Iterable[str]) -> Chat:
         """A chat whose prompts list only these tools, in the catalog's order, or none at all."""
         return self._subset(frozenset(names))
@@ -136,9 +158,17 @@ class Chat:
         return messages[0] if has_system else None, list(messages[has_system:])
 
     def encode(
-        self, messages: Sequence[Any], template_kwargs: Variables = None, *, think: bool = False
+        self,
+        messages: Sequence[Any],
+        template_kwargs: Variables = None,
+        *,
+        think: bool = False,
+        note: str = "",
     ) -> list[int]:
-        """The prompt through the assistant header. A think block belongs to the prefill."""
+        """The prompt through the assistant header. A think block belongs to the prefill.
+
+        A `note` is appended as a user's message, which changes nothing before it.
+        """
         escaped, splitter = self._escape(messages), self._setup.splitter
         render, role = self._renderer(template_kwargs, think), escaped[-1]["role"]
         spoke_last = next((m["role"] for m in escaped[::-1] if m["role"] != "system"), "user")
@@ -148,6 +178,10 @@ class Chat:
             text = splitter.through_last(render, escaped) + splitter.header(role)
         else:
             text = splitter.through_header(render(escaped), role)
+        if note:
+            told, variables = self._escape([says("user", note)]), self._variables(template_kwargs)
+            text = text.removesuffix(splitter.header(role))
+            text += splitter.continuation(told, role, variables, ()) + splitter.header("user")
         return self._setup.encoder.encode(text, at_start=True)
 
     def history(self, messages: Sequence[Any], template_kwargs: Variables = None) -> list[int]:

@@ -28,7 +28,7 @@ from masking.formats.probe import (
     exchange,
 )
 from masking.formats.reading import Analysis
-from masking.formats.roles import Message, says, with_system_as_user
+from masking.formats.roles import Message, says, with_one_system, with_system_as_user
 from masking.formats.template import TemplateFailure
 from masking.formats.workarounds import UNKNOWN_TOOL
 from masking.formats.writer import Call
@@ -142,9 +142,9 @@ class PromptSplitter:
     @cached_property
     def joins_system(self) -> bool:
         """Whether all system messages at the start belong to the opening, and not just one."""
-        alone = self.opening(self._prompt, [SYSTEM])
-        has_room = self._prompt([SYSTEM, _LATER_SYSTEM, USER]).startswith(alone)
-        return self._hoists_system or not has_room
+        messages = [SYSTEM, _LATER_SYSTEM, USER]
+        joined = self._prompt(with_one_system(messages))
+        return self._hoists_system or self._prompt(messages) == joined
 
     @cached_property
     def has_head(self) -> bool:

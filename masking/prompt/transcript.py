@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from masking.choice import Choice
 from masking.errors import MaskingError
+from masking.formats.roles import says
+from masking.formats.template import dated
+from masking.prompt import notes
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, with_results
 from masking.prompt.results import find_url
@@ -80,6 +85,8 @@ class Transcript:
     template_kwargs: Mapping[str, Any]
     listed: frozenset[str] | None = None
     """Under focus, the names of the tools that the opening lists. None means the whole catalog."""
+    day: date = field(default_factory=lambda: date.today())
+    """The date that the template is told. A later one is appended."""
     parts: tuple[Part, ...] = ()
     open_calls: tuple[CallAndResult, ...] = ()
     """The last turn's calls, until all have results. These are then appended in call order."""
@@ -131,8 +138,7 @@ class Transcript:
             start = end - len(part.ids)
             for at in reversed(range(len(part.entries))):
                 entry = part.entries[at]
-                ours = entry.swappable or entry.file or entry.message.get("is_error")
-                if entry.message["role"] != "user" or ours:
+                if not _is_request(entry):
                     continue
                 if len(part.entries) == 1:
                     return range(start, end)
@@ -171,6 +177,27 @@ class Transcript:
             else self.encode(entries, self.last.role, self.parts)
         )
         return _extended(self, (Part(entries[-1].message["role"], tuple(entries), ids, state),))
+
+    def with_date(self) -> Transcript:
+        """A copy that says today's date, if the last one that it has stated is another."""
+        system = [entry.message for entry in self.parts[0].entries]
+        today = date.today()
+        if today == self.day or not self.chat.states_date(system, self.template_kwargs):
+            return self
+        return self._with_note(notes.date_note(today), lambda entry: _is_note(entry, notes.DATE))
+
+    def with_answer(self, choice: Choice) -> Transcript:
+        """A copy that shows the choice's answer schema, unless it has since the latest request."""
+        if not (note := notes.answer_note(choice)):
+            return self
+        return self._with_note(note, lambda e: _is_request(e) or _is_note(e, notes.ANSWER))
+
+    def _with_note(self, note: str, outdates: Callable[[Entry], bool]) -> Transcript:
+        """A copy with `note` appended, unless it is the latest entry of those that outdate it."""
+        entries = (entry for part in reversed(self.parts) for entry in reversed(part.entries))
+        if (latest := next(filter(outdates, entries), None)) and latest.message["content"] == note:
+            return self
+        return self.append([Entry(says("user", note))], self.last.state)
 
     def append_turn(
         self, message: Message, ids: Sequence[int], calls: Iterable[CallAndResult], state: str = ""
@@ -218,9 +245,8 @@ class Transcript:
         self, parts: Iterable[Part], open_calls: Iterable[CallAndResult] = ()
     ) -> Transcript:
         """A transcript of these parts, in place of this one's."""
-        return _extended(
-            Transcript(self.chat, self.template_kwargs, self.listed), tuple(parts), open_calls
-        )
+        empty = Transcript(self.chat, self.template_kwargs, self.listed, self.day)
+        return _extended(empty, tuple(parts), open_calls)
 
     def encode(
         self, entries: Sequence[Entry], after: Role, past: Sequence[Part] = ()
@@ -230,7 +256,12 @@ class Transcript:
         if past and past[-1].role == "assistant":
             messages = _quoting(messages, self.chat.written_ids(past[-1].ids))
         earlier = (entry.message for part in reversed(past) for entry in reversed(part.entries))
-        return tuple(self.chat.continuation(messages, after, self.template_kwargs, earlier))
+        return tuple(self.chat.continuation(messages, after, self._variables, earlier))
+
+    @property
+    def _variables(self) -> Mapping[str, Any]:
+        given = self.template_kwargs
+        return dated(self.day, given) if isinstance(given, Mapping) else given  # To be refused.
 
     @property
     def _listing_chat(self) -> Chat:
@@ -238,7 +269,7 @@ class Transcript:
 
     def encode_opening(self, system: Sequence[Entry]) -> tuple[int, ...]:
         message = system[0].message if system else None
-        return tuple(self._listing_chat.opening(message, self.template_kwargs))
+        return tuple(self._listing_chat.opening(message, self._variables))
 
     def encode_history(self, entries: Sequence[Entry], *, exact: bool = False) -> tuple[int, ...]:
         """The ids of the first messages after the opening.
@@ -247,7 +278,7 @@ class Transcript:
         one, unless the ids have to be `exact`ly the template's.
         """
         messages = [entry.message for entry in (*self.parts[0].entries, *entries)]
-        ids = tuple(self._listing_chat.history(messages, self.template_kwargs))
+        ids = tuple(self._listing_chat.history(messages, self._variables))
         # Not our own opening: a loaded one may list the tools in another order or wording.
         start = self.encode_opening(self.parts[0].entries)
         if ids[: len(start)] == start:
@@ -255,6 +286,16 @@ class Transcript:
         if exact:
             raise MaskingError("The chat template changes the system prompt for these messages.")
         return self.encode(entries, "opening")
+
+
+def _is_request(entry: Entry) -> bool:
+    """Whether the user wrote it, and not we."""
+    ours = entry.swappable or entry.file or entry.message.get("is_error")
+    return entry.message["role"] == "user" and not ours and not _is_note(entry)
+
+
+def _is_note(entry: Entry, start: str | tuple[str, ...] = (notes.DATE, notes.ANSWER)) -> bool:
+    return bool(entry.message["role"] == "user" and entry.message["content"].startswith(start))
 
 
 def _lists_nothing(transcript: Transcript) -> bool:

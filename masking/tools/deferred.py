@@ -88,7 +88,7 @@ def available(catalog: Catalog, choice: Choice, loaded: Container[str]) -> Choic
         mode = "auto" if choice.mode == "auto" else "specified"
         return replace(choice, mode=mode, patterns=names, deny=())  # type: ignore[arg-type]
     if choice.mode == "auto":
-        return Choice.none(think=choice.think, answer=choice.answer_model or choice.answer)
+        return choice.without_calls()
     raise MaskingError(
         f"A call is required, but {wanted[0]!r} is deferred and no message has loaded it or any "
         "other allowed tool. Allow a search first, or don't defer it."

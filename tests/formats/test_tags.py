@@ -116,9 +116,9 @@ def test_a_tag_holds_to_the_mode(name):
     texts = {"answer": answer, "one": one, "thought": thought + one, "nothing": one[:-3]}
     texts |= {"two": written(name, *GOOD[:2]), "three": written(name, *GOOD[:3])} if several else {}
     for choice, expected in [
-        (Choice.none(), {"answer"}),
-        (Choice.auto(max_calls=1), {"answer", "one"}),
-        (Choice.required(max_calls=2), {"one", "two"}),
+        (Choice.none(think=False), {"answer"}),
+        (Choice.auto(max_calls=1, think=False), {"answer", "one"}),
+        (Choice.required(max_calls=2, think=False), {"one", "two"}),
         (Choice.specified("browser_*", think=True), {"one", "two", "three", "thought"}),
     ]:
         takes = judge(name, choice, small)

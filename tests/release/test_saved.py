@@ -76,6 +76,7 @@ def test_saving_it_again_writes_the_same_records_as_version_3(load, name, tmp_pa
             choice["patterns"] = choice["patterns"] or ["*"]
     assert bool(new.pop("claims")) == bool(expected(name)["loaded"]["pending"])
     old["workspace"] = old["workspace"] and {**old["workspace"], "plan": None}
+    assert new.pop("day") == "2025-01-01"
     assert new == {"max_masked_mass": None, "focus": None, "salted": False, **old, "version": 3}
     assert load(name, tmp_path / "again.json").ids == expected(name)["loaded"]["ids"]
 
