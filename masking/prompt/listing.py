@@ -18,6 +18,7 @@ from masking.formats import probe
 from masking.formats.template import Template, TemplateFailure
 from masking.formats.writer import Call
 from masking.prompt.messages import Message
+from masking.prompt.schemas import SchemaShower
 from masking.tokenizer.encoder import BOOKMARKS, Escaper, unescape
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class ToolListing:
     def __init__(self, template: Template, escaper: Escaper, tools: Sequence[Tool]) -> None:
         self._template, self._escaper, self._tools = template, escaper, tools
         self._lists: dict[str, str] = {}
+        self._shower = SchemaShower(
+            lambda one: self._render([probe.USER], [one], {}), template.source
+        )
 
     def render(self, messages: Sequence[Message], extra: Mapping[str, Any]) -> str:
         """The template's output for escaped `messages` and every tool."""
@@ -57,6 +61,11 @@ class ToolListing:
             chunks = (self._tools[i : min(i + _CHUNK, len(self._tools) - 1)] for i in starts)
             self._lists[sample] = "".join(self._list(chunk, extra) for chunk in chunks)
         return before + self._lists[sample] + after
+
+    def rewritten(self) -> list[str]:
+        """The names of the tools that the template is given in another form than their own."""
+        forms = zip(self._tools, self._all, strict=True)
+        return [tool.name for tool, form in forms if form != self._escaped(tool)]
 
     @cached_property
     def _can_paste(self) -> bool:
@@ -80,7 +89,7 @@ class ToolListing:
 
     def _list(self, tools: Sequence[Tool], extra: Mapping[str, Any]) -> str:
         try:
-            return self._entries([self._escaped(tool) for tool in tools], extra)
+            return self._entries([self._shower.shown(self._escaped(t)) for t in tools], extra)
         except TemplateFailure:
             return "".join(self._fit(tool, extra)[1] for tool in tools)
 
@@ -89,7 +98,8 @@ class ToolListing:
         *forms, last_resort = _forms(self._escaped(tool))
         for form in forms:
             with suppress(TemplateFailure):
-                return form, self._entries([form], extra)
+                shown = self._shower.shown(form)
+                return shown, self._entries([shown], extra)
         try:
             return last_resort, self._entries([last_resort], extra)
         except TemplateFailure as error:

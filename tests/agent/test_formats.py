@@ -16,7 +16,7 @@ PAGE = "It is lit. " * 20
 
 
 def only(name, calls=1):
-    return Choice.specified(name, max_calls=calls)
+    return Choice.specified(name, max_calls=calls, think=False)
 
 
 def assert_as_if_given(conversation, turns, model, tokenizer, mask):
@@ -47,7 +47,12 @@ def test_it_changes_its_list_compacts_and_loads_with_the_templates_own_text(name
     conversation.add_user("Go.")
     bare = mask.prompt(conversation.messages, "none").input_ids[0]
     assert tokenizer.decode(bare).startswith(tokenizer.decode(conversation.ids))
-    for choice in only("lamp"), Choice.none(answer={"const": "fine"}), only("lamp"), only("bell"):
+    for choice in (
+        only("lamp"),
+        Choice.none(answer={"type": "string", "pattern": "^fin[e]$"}, think=False),
+        only("lamp"),
+        only("bell"),
+    ):
         turns.append(turn := conversation.step(choice))
         if choice.answer:
             assert turn.answer == "fine"

@@ -48,12 +48,13 @@ def markup(name, ids):
 
 @pytest.mark.parametrize("name", READABLE)
 def test_a_prompt_is_the_templates_own_through_the_header(name):
-    mask = mask_for(name)
+    tools = [TOOLS[0], TOOLS[2], TOOLS[3]]  # No template hides a part of these.
+    mask = mask_for(name, tools)
     if "the list of tools" in mask.format.origin or name == "Phi-4-mini":
         pytest.skip("apply_chat_template leaves the tools out")
     messages = [SYSTEM, USER, ANSWER, MORE]
     ours = undated(text_of(name, prompt_ids(mask, messages)))
-    theirs = undated(reference(name, messages, **OFF.get(name, {"enable_thinking": False})))
+    theirs = undated(reference(name, messages, tools, **OFF.get(name, {"enable_thinking": False})))
     assert theirs.startswith(ours)
     assert theirs.removeprefix(ours) in ("", *mask.format.after_user[1:])
 

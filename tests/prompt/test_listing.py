@@ -71,7 +71,10 @@ def test_a_tool_that_the_template_refuses_is_named():
     ("old", "new"),
     [
         ("(tool | tojson)", "loop.index ~ (tool | tojson)"),
-        ("(tool | tojson)", "tool.function.description ~ tool.function.name"),
+        (
+            "(tool | tojson)",
+            "tool.function.description ~ tool.function.name ~ tool.function.parameters",
+        ),
         ("frame.start ~", "(tools | map(attribute='function.name') | join(' ')) ~"),
         ("frame.start ~", "(tools | length) ~"),
         ("(tool | tojson)", "(tool | string)"),

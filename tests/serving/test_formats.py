@@ -36,11 +36,11 @@ def test_a_conversation_goes_on_after_a_call(serve, name):
     )
     conversation = Conversation(server, mask)
     conversation.add_user("Go.")
-    (call,) = conversation.step(Choice.specified("edit"), max_new_tokens=999).calls
+    (call,) = conversation.step(Choice.specified("edit", think=False), max_new_tokens=999).calls
     assert (call.name, call.arguments) == GOOD[5]
     assert turn_of(name, form.end_of_calls)[0] in fake.bodies[0]["stop_token_ids"]
     conversation.observe(call, "Edited.")
-    assert conversation.step("none").text == "Done."
+    assert conversation.step(Choice.none(think=False)).text == "Done."
 
 
 @pytest.mark.parametrize("name", OWN)
@@ -53,7 +53,7 @@ def test_a_server_that_ignores_the_tag_is_an_error(serve, name):
         "arguments that shell_kill",
     ):
         with pytest.raises(MaskingError, match=f"ignored the constraint.*{cause}"):
-            mask_for(name).generate(server, ASK, Choice.auto(deny="shell_run"))
+            mask_for(name).generate(server, ASK, Choice.auto(deny="shell_run", think=False))
 
 
 @pytest.mark.parametrize("name", OWN)
@@ -79,7 +79,7 @@ def test_a_server_that_obeys_the_tag_is_never_blamed(serve, name):
                 break
         return Reply(ids)
 
-    fake.default, choice = obey, Choice.auto(deny="shell_run")
+    fake.default, choice = obey, Choice.auto(deny="shell_run", think=False)
     made = [mask.generate(server, ASK, choice, max_new_tokens=300) for _ in range(WALKS)]
     names = {call.name for turn in made for call in turn.calls}
     assert names and "shell_run" not in names
