@@ -22,6 +22,7 @@ from masking.errors import MaskingError
 from masking.formats.call_format import CallFormat
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
+from masking.tokenizer.loaded import as_tokenizer
 from masking.tokenizer.vocabulary import Vocabulary, end_ids
 from masking.tools.catalog import Catalog, Gap
 from masking.tools.deferred import available, loading_text
@@ -47,7 +48,7 @@ class ToolMask:
     pickled.
 
     Args:
-        tokenizer: the model's tokenizer. It is never changed.
+        tokenizer: the model's tokenizer or processor. It is never changed.
         tools: OpenAI, Anthropic or MCP definitions, typed functions or pydantic models, in any mix.
         template: Jinja source, a path, or "hermes", in place of the tokenizer's chat template.
         key_order: "any", or "schema" to fix the order of an object's keys.
@@ -78,6 +79,7 @@ class ToolMask:
             raise MaskingError(f"faithful is True or False, not {faithful!r:.60}.")
         if not isinstance(focus, bool):
             raise MaskingError(f"focus is True or False, not {focus!r:.60}. A choice names tools.")
+        tokenizer = as_tokenizer(tokenizer)
         catalog = Catalog(as_tools(tools), extra_keys=extra_keys)
         chat = Chat(tokenizer, catalog.tools, template)
         form = chat.format

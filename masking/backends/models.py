@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from masking.backends.llamacpp.file import is_gguf
 from masking.backends.llamacpp.tokenizer import read_tokenizer
 from masking.engine.core import Backend
 from masking.errors import MaskingError
+from masking.tokenizer.loaded import as_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -39,6 +43,18 @@ def runner_of(backend: Backend) -> Runner:
     return backend.runner
 
 
+def auto_class(name: str) -> Any:
+    """The class that loads a checkpoint. Some image-text models have no causal one."""
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+    has_images = kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if has_images and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     """The tokenizer of a model on the Hugging Face Hub, in a folder or in a GGUF file."""
     if not isinstance(name, str | os.PathLike):
@@ -46,13 +62,28 @@ def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     if is_gguf(name):
         return read_tokenizer(name)
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name)
+        tokenizer = as_tokenizer(AutoTokenizer.from_pretrained(name))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".: ")
         raise MaskingError(
             f"Can't load a tokenizer from {str(name)!r}: {cause}. Give a model's name on the "
             "Hugging Face Hub, a folder that holds its tokenizer.json, or a GGUF file."
         ) from error
+    if tokenizer.chat_template is None:
+        # Older image-text models keep their template in a file that only a processor reads.
+        with suppress(OSError):
+            file = Path(cached_file(name, "chat_template.json") or "")
+            tokenizer.chat_template = _template_in(file)
     return tokenizer
+
+
+def _template_in(file: Path) -> str:
+    try:
+        return str(json.loads(file.read_bytes())["chat_template"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise MaskingError(
+            f"{file} holds no 'chat_template' ({error}). Download it again."
+        ) from None

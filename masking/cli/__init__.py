@@ -134,6 +134,11 @@ def _add_model(parser: argparse.ArgumentParser, *, runs: bool) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", help="default: that of --model")
     if runs:
         parser.add_argument("--device", help="default: the accelerator if there is one, else cpu")
+        parser.add_argument(
+            "--dtype",
+            choices=["auto", "float32", "bfloat16", "float16"],
+            help="default: float32 on the CPU, else auto, which is the checkpoint's own",
+        )
 
 
 def _add_mask(parser: argparse.ArgumentParser) -> None:

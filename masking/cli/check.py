@@ -1,4 +1,4 @@
-"""`masking check`: the call format, what isn't enforced, the names' groups, the prompt's size."""
+"""`masking check`: the call format, what is moved or not enforced, and the prompt's size."""
 
 import argparse
 import glob
@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
         "model": args.model,
         "template": mask.format.origin,
         "sample_call": mask.format.sample,
+        "moved": parts_of(mask).chat.moves(),
         "tools": len(tools),
         "prompt_tokens": length(tools),
         # A template has no rendering for no tools, so a group is measured beside one more.
@@ -69,6 +70,10 @@ def _lines(report: dict[str, Any], gaps: list[Gap]) -> Iterator[str]:
     yield ""
     yield f"Template: {report['template']}. A call:"
     yield textwrap.indent(report["sample_call"], "  ")
+    if report["moved"]:
+        yield ""
+        yield "Where the template has no place for something:"
+        yield from (f"  {move}" for move in report["moved"])
     rows = [
         (
             group["pattern"] or "(no shared prefix)",

@@ -66,14 +66,14 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
         for name in given("cache_dir", "cache_bytes"):
             flag = "--" + name.replace("_", "-")
             raise MaskingError(f"{flag} is for a local model. Drop it or --server.")
-        if given("device"):
-            warnings.warn("--device has no effect with --server.", stacklevel=1)
+        for name in given("device", "dtype"):
+            warnings.warn(f"--{name} has no effect with --server.", stacklevel=1)
         return Server(args.server, args.model)
     if not is_gguf(args.model):
         from masking.backends.transformers.backend import Local
         from masking.backends.transformers.traits import Traits
 
-        model = load_model(args.model, args.device)
+        model = load_model(args.model, args.device, args.dtype)
         if stepwise and (dropped := _drop_slow_defaults(model)):
             warnings.warn(
                 f"Ignoring {', '.join(dropped)} in the model's generation config, under which a "
@@ -90,6 +90,8 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
         raise MaskingError(
             "llama.cpp takes the GPU that it was built for by itself. Drop --device, or give cpu."
         )
+    if args.dtype not in (None, "auto"):
+        raise MaskingError("A GGUF file's weights keep the type that they have. Drop --dtype.")
     progress(f"Loading {args.model} in llama.cpp")
     layers = 0 if args.device else None
     return LlamaCpp(args.model, gpu_layers=layers, **given("window", "cache_dir", "cache_bytes"))
@@ -108,10 +110,11 @@ def _drop_slow_defaults(model: PreTrainedModel) -> list[str]:
     return dropped
 
 
-def load_model(name: str, device: str | None) -> PreTrainedModel:
+def load_model(name: str, device: str | None, dtype: str | None = None) -> PreTrainedModel:
     import torch
     from safetensors import SafetensorError
-    from transformers import AutoModelForCausalLM
+
+    from masking.backends.models import auto_class
 
     try:
         target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
@@ -125,8 +128,8 @@ def load_model(name: str, device: str | None) -> PreTrainedModel:
     progress(f"Loading {name} on {target}")
     try:
         # Most CPUs have no half-precision arithmetic, and emulate it slowly.
-        dtype = torch.float32 if target.type == "cpu" else "auto"
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        dtype = dtype or ("float32" if target.type == "cpu" else "auto")
+        model: PreTrainedModel = auto_class(name).from_pretrained(name, dtype=dtype)
     except (OSError, ValueError, SafetensorError) as error:
         raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
     model.to(target)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 HERMES = "hermes"
+_BLANK = " \t\r\n\0\x1a\ufeff"  # With what editors and DOS leave at the end of a file.
 
 
 class TemplateFailure(MaskingError):
@@ -34,11 +35,12 @@ class TemplateFailure(MaskingError):
 
 @dataclass(frozen=True)
 class Template:
-    """Jinja source, and the variables that it always gets."""
+    """Jinja source, the variables that it always gets, and what its output has to start with."""
 
     source: str
     variables: Mapping[str, Any]
     workarounds: Workarounds = field(default_factory=Workarounds)
+    start: str = ""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, **extra: Any) -> str:
         """The prompt for the next assistant turn, rendered in transformers' own sandbox."""
@@ -59,7 +61,7 @@ class Template:
                 f"The chat template failed ({cause!r}). Change what it objects to, "
                 "or pass another as template=."
             ) from None
-        rendered = slots.fill(restore_stand_ins(rendered))
+        rendered = self.start + slots.fill(restore_stand_ins(rendered)).removeprefix(self.start)
         return rendered.replace(NO_ANSWER + self.workarounds.empty_answer_end, "")
 
     def render_any(
@@ -117,20 +119,32 @@ def render_prefill(mode: Mode, think: bool, start: TurnStart, opener: str, up_to
     )
 
 
-def own_source(tokenizer: PreTrainedTokenizerBase) -> str:
+def own_source(tokenizer: PreTrainedTokenizerBase, *, may_be_empty: bool) -> str:
     """The template that `tokenizer` uses for a prompt with tools. Empty if it has none."""
     own = tokenizer.chat_template
-    return (own.get("tool_use") or own.get("default") if isinstance(own, dict) else own) or ""
+    source = own.get("tool_use") or own.get("default") if isinstance(own, dict) else own
+    if source is None or (may_be_empty and not source.strip(_BLANK)):
+        return ""
+    return _cleaned(source, "The model's chat template")
 
 
 def given_source(template: str | os.PathLike[str]) -> str:
     """The Jinja source that `template` is, or that it is the path of. `HERMES` stays as it is."""
     if isinstance(template, str) and (template == HERMES or "{{" in template or "{%" in template):
-        return template
+        return _cleaned(template, "The template")
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        source = Path(template).expanduser().read_text(encoding="utf-8")
     except (OSError, ValueError, TypeError) as error:
         raise MaskingError(
             f"Can't read the template {template!r:.200}: {getattr(error, 'strerror', error)}. "
             f"Pass Jinja source, the path of a UTF-8 file that holds it, or {HERMES!r}."
         ) from None
+    return _cleaned(source, f"The template {os.fspath(template)!r}")
+
+
+def _cleaned(source: str, name: str) -> str:
+    """Without a byte order mark, or blanks after the last tag, which would end every prompt."""
+    source = source.lstrip("\ufeff")
+    if not (body := source.rstrip(_BLANK)):
+        raise MaskingError(f"{name} is empty. Give Jinja source as template=, or {HERMES!r}.")
+    return body if body.endswith(("%}", "}}", "#}")) else source.rstrip("\0\x1a")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cached_property, lru_cache, partial
 from itertools import takewhile
@@ -22,9 +23,11 @@ from masking.formats.workarounds import JsonText
 from masking.formats.writer import PastCalls, name_end
 from masking.prompt.listing import ToolListing
 from masking.prompt.messages import Message, normalise
+from masking.prompt.moves import moves
 from masking.prompt.splitter import PromptSplitter, Render
 from masking.prompt.thinking import Thinking
 from masking.tokenizer.encoder import Encoder, Escaper
+from masking.tokenizer.loaded import PROMPT_START
 from masking.tokenizer.vocabulary import Vocabulary, markup_tokens
 
 if TYPE_CHECKING:
@@ -53,7 +56,7 @@ class _TemplateSetup:
         self, tokenizer: PreTrainedTokenizerBase, analysis: Analysis, tokens: Collection[str]
     ) -> None:
         format, probe = analysis.format, Probe(analysis.template, tokens)
-        self.analysis = analysis
+        self.analysis, self.probe = analysis, probe
         self.vocabulary = Vocabulary.of(tokenizer, format.tags)
         self.encoder = Encoder(tokenizer.backend_tokenizer, self.vocabulary)
         # An assistant's text keeps these, unless they also serve to open or end a message.
@@ -143,6 +146,13 @@ class Chat:
             for day in (date(2001, 1, 1), date(2002, 2, 2))
         )
         return one != other
+
+    def moves(self) -> list[str]:
+        """What the template has no place for, and where that goes, as sentences."""
+        names = self._listing.rewritten()
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
+        schemas = [f"Parts of a schema are inlined or go into a description: {listed}."]
+        return [*moves(self._setup.probe), *(schemas if names else ())]
 
     def over(self, names: Iterable[str]) -> Chat:
         """A chat whose prompts list only these tools, in the catalog's order, or none at all."""
@@ -304,13 +314,15 @@ class Chat:
 
 def _setup_for(tokenizer: PreTrainedTokenizerBase, given: str | None) -> _TemplateSetup:
     tokens, impose = markup_tokens(tokenizer), given == HERMES
-    source = own_source(tokenizer) if given is None or impose else given
+    source = own_source(tokenizer, may_be_empty=impose) if given is None or impose else given
     whose = "the model's own" if given is None or impose else "the one given"
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
     special = tokenizer.special_tokens_map
-    key = (source, impose, whose, str(special), tuple(added), tokens)
+    start = tokenizer.init_kwargs.get(PROMPT_START, "")
+    key = (source, start, impose, whose, str(special), tuple(added), tokens)
     known = _SETUPS.setdefault(tokenizer, {})
     if key not in known:
         analysis = read(Template(source, special), tokens, whose=whose, impose=impose)
+        analysis = analysis._replace(template=replace(analysis.template, start=start))
         known[key] = _TemplateSetup(tokenizer, analysis, tokens)
     return known[key]

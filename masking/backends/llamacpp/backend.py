@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -70,6 +71,10 @@ class LlamaCpp(LocalBackend):
         runner = LlamaRunner(file, window, threads or torch.get_num_threads())
         identity = f"{file.identity} {window} {gpu_layers}"
         super().__init__(runner, lambda: identity, cache_bytes, cache_dir, cache_dir_bytes)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return {**super().defaults, **self._file.sampling()}
 
     def check(self, options: Options) -> None:
         for name in options.extra:

@@ -16,6 +16,13 @@ from typing import Any
 from masking.errors import MaskingError
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_SAMPLING: dict[str, tuple[str, Callable[[float], float]]] = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", lambda k: max(int(k), 0)),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repetition_penalty", float),
+}
 _logger = logging.getLogger("masking.llamacpp")
 
 
@@ -81,6 +88,7 @@ class ModelFile:
 
     Attributes:
         on_gpu: whether any of its layers are there.
+        adds_bos: whether llama.cpp starts every text with the BOS token.
         width: the size of its vocabulary.
         identity: text that changes with the file, and with llama.cpp's version.
     """
@@ -103,6 +111,7 @@ class ModelFile:
         if api.llama_vocab_type(self._vocabulary) == api.LLAMA_VOCAB_TYPE_NONE:
             raise MaskingError(f"{self.path!r} has no vocabulary. Give a language model.")
         self.width: int = api.llama_vocab_n_tokens(self._vocabulary)
+        self.adds_bos = bool(api.llama_vocab_get_add_bos(self._vocabulary))
 
     def metadata(self, key: str) -> str | None:
         """A value of the header, as text."""
@@ -112,6 +121,15 @@ class ModelFile:
         text = ctypes.create_string_buffer(size + 1)
         self.api.llama_model_meta_val_str(self.model, key.encode(), text, len(text))
         return text.value.decode(errors="replace")
+
+    def sampling(self) -> dict[str, Any]:
+        """The generation options that the file has. As in llama.cpp, they turn sampling on."""
+        options: dict[str, Any] = {
+            name: kind(float(text))
+            for key, (name, kind) in _SAMPLING.items()
+            if (text := self.metadata(f"general.sampling.{key}"))
+        }
+        return options | ({"do_sample": True} if options.keys() - {"repetition_penalty"} else {})
 
     def piece(self, token: int) -> bytes:
         """A token's bytes. A control token has its own text, and an unused one has none."""

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 
 from masking.backends.llamacpp.file import ModelFile
 from masking.errors import MaskingError
+from masking.tokenizer.loaded import PROMPT_START
 from masking.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     tokenizer.name_or_path = file.path
     tools_template = file.metadata("tokenizer.chat_template.tool_use")
     tokenizer.chat_template = tools_template or tokenizer.chat_template
+    if file.adds_bos and tokenizer.bos_token:
+        tokenizer.init_kwargs[PROMPT_START] = tokenizer.bos_token
     _check_splits(tokenizer, file)
     # Rows that only pad the embedding have names such as "[PAD7]". They must not count as text.
     unused = tokenizer.convert_ids_to_tokens(file.tokens_with(file.api.LLAMA_TOKEN_ATTR_UNUSED))
