@@ -18,7 +18,7 @@ from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
 from masking.engine.builder import build_requests, lay_out
 from masking.engine.core import MaskParts, Progress
-from masking.errors import MaskingError
+from masking.errors import Fixed, MaskingError, check_flag
 from masking.formats.call_format import CallFormat
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
@@ -41,7 +41,7 @@ OneOrMoreChoices: TypeAlias = ChoiceLike | Sequence[ChoiceLike]
 AnyIds: TypeAlias = "Sequence[int] | torch.Tensor"
 
 
-class ToolMask:
+class ToolMask(Fixed):
     """A catalog of tools, ready to be masked for one tokenizer.
 
     Make one per catalog, and pass a `Choice` at each step. It can be shared between threads and
@@ -75,8 +75,8 @@ class ToolMask:
         focus: bool = False,
         faithful: bool = True,
     ) -> None:
-        if not isinstance(faithful, bool):
-            raise MaskingError(f"faithful is True or False, not {faithful!r:.60}.")
+        check_flag("faithful", faithful)
+        check_flag("strict", strict)
         if not isinstance(focus, bool):
             raise MaskingError(f"focus is True or False, not {focus!r:.60}. A choice names tools.")
         tokenizer = as_tokenizer(tokenizer)
@@ -124,6 +124,7 @@ class ToolMask:
         """The chat template's rendering, then the prefill. A batch is padded on the left."""
         from masking.backends.transformers.tensors import left_padded
 
+        check_flag("prefill", prefill)
         turns = (lay_out(self._parts, *turn, template_kwargs) for turn in _turns(messages, choice))
         rows = [[*ids, *(constraint.prefill if prefill else ())] for ids, constraint in turns]
         return left_padded(rows, self._pad)
@@ -202,7 +203,8 @@ class ToolMask:
 
         runner = runner_of(backend := as_backend(model, cache_bytes=0))
         backend.accept(self._parts)
-        return trace(runner, _one_sequence(ids).tolist(), self._parts.bind(choice), self._pad)
+        sequence = _one_sequence(ids).tolist()
+        return trace(runner, sequence, self._parts.bind(choice), self._pad, backend.window)
 
     def rank(
         self,

@@ -206,6 +206,10 @@ _RULES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], bool], str]] = {
     "top_k": (lambda k: max(0, _whole(k)), lambda _: True, "a whole number"),  # -1 is "off" too.
     "max_masked_mass": (_real, lambda mass: 0 <= mass <= 1, "a probability from 0 to 1"),
     "eos_token_id": (_ids, lambda _: True, "a token's id, or a list of ids"),
+    **dict.fromkeys(
+        ("do_sample", "prefill", "use_cache", "token_healing", "renormalize_logits"),
+        ({True: True, False: False}.get, lambda flag: flag is not None, "True or False"),
+    ),
     "logprobs": (lambda flag: flag, lambda flag: isinstance(flag, bool), "True or False"),
     "top_logprobs": (
         _whole,

@@ -61,7 +61,9 @@ class Trace(tuple[Position, ...]):
         )
 
 
-def trace(runner: Runner, ids: Sequence[int], constraint: Constraint, pad: int) -> Trace:
+def trace(
+    runner: Runner, ids: Sequence[int], constraint: Constraint, pad: int, window: int | None
+) -> Trace:
     """The last turn of `ids`, which may be padded with `pad` on either side."""
     if strange := [token for token in ids if not 0 <= token < runner.width]:
         raise MaskingError(
@@ -77,6 +79,10 @@ def trace(runner: Runner, ids: Sequence[int], constraint: Constraint, pad: int) 
         state = constraint.step(state, token)
         if token in constraint.compiled.ends:
             break
+    if window and (length := span.turn + len(masks)) > window:
+        raise MaskingError(
+            f"The sequence has {length:,} tokens, more than the model's window of {window:,}."
+        )
     cache = runner.new_cache()
     positions: list[Position] = []
     for start in range(0, len(masks), _POSITIONS_PER_PASS):
