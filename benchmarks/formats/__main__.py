@@ -14,6 +14,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from benchmarks.formats.slips import Slips, try_slips
 from benchmarks.formats.standins import Entry, read_folder, words_of
 from benchmarks.formats.trial import Outcome, try_template
 from masking.formats.reading import read
@@ -27,6 +28,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="*.jinja files, and optionally an index.json")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m", help="lends its words")
     parser.add_argument("--page", type=Path, help=f"write the table here, from {START} to {END}")
+    parser.add_argument("--turns", type=int, default=25, help="to draw, each with 40 slips")
     options = parser.parse_args(arguments)
     if not (entries := read_folder(options.folder)):
         parser.error(f"{options.folder} holds no *.jinja file.")
@@ -37,17 +39,21 @@ def main(arguments: list[str] | None = None) -> None:
     load = partial(AutoTokenizer.from_pretrained, options.model)
     words = words_of(load())
     loading = _seconds(load)
-    outcomes, ratios = [], []
+    outcomes, ratios, slips = [], [], dict[str, list[Slips]]()
     for entry in tqdm(entries, disable=None):
-        outcome = try_template(entry.tokenizer(words))
+        outcome = try_template(tokenizer := entry.tokenizer(words))
         alone = sum(other.model == entry.model for other in entries) == 1
         outcomes.append((entry.model if alone else f"{entry.model} (`{entry.name}`)", outcome))
         for problem in outcome.problems:
             tqdm.write(f"{entry.name}: {problem}", file=sys.stderr)
         if not outcome.problems:
             ratios.append(_seconds(partial(_read_afresh, entry)) / loading)
+            slips.setdefault(outcome.family, []).append(try_slips(tokenizer, options.turns, 40))
+            for corrupt in slips[outcome.family][-1].corrupt:
+                tqdm.write(f"{entry.name}: {corrupt}", file=sys.stderr)
 
     report = f"{_table(outcomes)}\n\n{_summary(len(entries), ratios, loading)}\n"
+    report += f"\n{_slips_table(slips)}\n"
     print(report, end="")
     if options.page:
         page = options.page.read_text(encoding="utf-8")
@@ -77,6 +83,15 @@ def _table(outcomes: list[tuple[str, Outcome]]) -> str:
         for (_, family, status), models in sorted(rows.items())
     ]
     return "\n".join(["| Format | Template | Models |", "|---|---|---|", *lines])
+
+
+def _slips_table(families: dict[str, list[Slips]]) -> str:
+    lines = ["| Format | Templates | Out: slips | Corrupt | Ambiguous |", "|---|--:|--:|--:|--:|"]
+    for family, each in sorted(families.items()):
+        tried, ambiguous = sum(s.tried for s in each), sum(s.ambiguous for s in each)
+        corrupt = sum(len(s.corrupt) for s in each)
+        lines.append(f"| {family} | {len(each)} | {tried:,} | {corrupt} | {ambiguous} |")
+    return "\n".join(lines)
 
 
 def _summary(count: int, ratios: list[float], loading: float) -> str:
