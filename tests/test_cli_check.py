@@ -95,3 +95,16 @@ def test_it_works_where_torch_cannot_be_imported(check, folder):
     command = [sys.executable, "-c", program, "check", "--model", folder, "tools.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, expected)
+
+
+def test_the_report_says_what_the_template_has_no_place_for(check, tmp_path):
+    strict = "{{ raise_exception('Late') if 'system' in messages[1:] | map(attribute='role') }}"
+    source = strict + support.HERMES_SOURCE.replace("tool | tojson", "tool.function.name")
+    (tmp_path / "strict.jinja").write_text(
+        source.replace(".name)", ".name ~ tool.function.description)")
+    )
+    _, out, _ = check(TOOLS[3:], "--template", "strict.jinja")
+    assert "  A later system message becomes the user's.\n" in out
+    assert "go into a description: shell_run, shell_kill.\n" in out
+    moved = json.loads(check(TOOLS, "--json")[1])["moved"]
+    assert moved == ["A speaker's name goes before the text."]

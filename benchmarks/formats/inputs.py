@@ -16,7 +16,7 @@ from masking.mask import parts_of
 
 Json = dict[str, Any]
 
-_WORD = re.compile(r"w\d+x|\b90\d{4}\b")
+_WORD = re.compile(r"w\d+x(?:[_:=,>]w\d+x)?|\b90\d{4}\b")
 _QUOTED = ("</think>", "<think>", "<think>a</think>", '"a"', "\n\n", "[a]", "é\\")
 # Templates that go through a schema by hand can take these names for its keywords.
 _KEYWORDS = ("type", "description", "properties", "required", "items", "name")
@@ -110,7 +110,7 @@ class _Drawer:
             {
                 "id": f"call_{next(self._numbers) % 1000}",
                 "name": self.random.choice(tools)["name"],
-                "arguments": {self._word(): self._value()},
+                "arguments": {self._key(): self._value()},
             }
             for _ in range(self.random.randint(1, 2))
         ]
@@ -131,8 +131,11 @@ class _Drawer:
         }
 
     def _value(self) -> Any:
-        record = {f"{self._word()}:{self._word()}": [self._text(), next(self._numbers)]}
+        record = {self._key(): [self._text(), next(self._numbers)]}
         return self.random.choice([self._text(), self._text(), record, [record]])
+
+    def _key(self) -> str:
+        return f"{self._word()}{self.random.choice('_:=,>')}{self._word()}"
 
     def _text(self) -> str:
         return f"{self._word()} {self.random.choice(_QUOTED)} {self._word()}"

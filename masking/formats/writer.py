@@ -174,9 +174,42 @@ class PastCalls:
         calls = [{**c, "function": self._function(**c["function"])} for c in message["tool_calls"]]
         return {**message, "tool_calls": calls}
 
+    def quoted(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An escaped message, with the format's quotes around each bare key that needs them.
+
+        This comes after escaping, since a quote may be a token.
+        """
+        if "tool_calls" not in message or not self._format.notation.bare_keys:
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = self._with_quotes(call["function"]["arguments"])
+            calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+        return {**message, "tool_calls": calls}
+
+    def _with_quotes(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._with_quotes(item) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        notation, needs_quotes = self._format.notation, self._nested_key_end.search
+        return {
+            _string(key, notation) if needs_quotes(key) else key: self._with_quotes(item)
+            for key, item in value.items()
+        }
+
+    def _key(self, key: str) -> str:
+        """A parameter's key, altered only where it holds markup that could start another."""
+        assert self._format.parameters
+        if self._format.notation.bare_keys:
+            return str(self._escaped(key, [self._format.notation.quote]))
+        if not self._format.parameters.before_key.strip():
+            return json.dumps(key, ensure_ascii=False) if self._key_end.search(key) else key
+        return _without(self._key_end, key) if re.search("[<\n]", key) else key
+
     def _function(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._format.parameters:
-            arguments = {_without(self._key_end, k): self._value(v) for k, v in arguments.items()}
+            arguments = {self._key(k): self._value(v) for k, v in arguments.items()}
         return {"name": _without(self._name_end, name), "arguments": arguments}
 
     def _value(self, value: Any) -> Any:
@@ -202,10 +235,7 @@ class PastCalls:
     def _escaped(self, value: Any, closers: list[str], lead: str = "") -> Any:
         """`value` with a backslash in each closer that it holds, as in `<\\/parameter>`."""
         if isinstance(value, Mapping):
-            pairs = ((_without(self._nested_key_end, key), item) for key, item in value.items())
-            return {
-                self._escaped(key, closers): self._escaped(item, closers) for key, item in pairs
-            }
+            return {self._escaped(k, closers): self._escaped(v, closers) for k, v in value.items()}
         if isinstance(value, list):
             return [self._escaped(item, closers) for item in value]
         if isinstance(value, str) and any(closer in lead + value for closer in closers):

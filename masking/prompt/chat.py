@@ -280,7 +280,7 @@ class Chat:
 
     def _escaped(self, message: Message) -> Message:
         setup = self._setup
-        escaped = setup.escaper.message(setup.past_calls.writable(message))
+        escaped = setup.past_calls.quoted(setup.escaper.message(setup.past_calls.writable(message)))
         if isinstance(message["content"], JsonText):
             escaped["content"] = JsonText(escaped["content"])
         return setup.analysis.template.workarounds.with_speaker(escaped)

@@ -102,3 +102,25 @@ def test_the_command_line_takes_a_file_and_keeps_its_prompt_on_disk(tmp_path, ca
 def test_the_demo_runs_on_a_file(capsys):
     assert main(["demo", "--model", str(file_of())]) == 0
     assert "Choice.none()" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("written", ["", "{{ bos_token }}"])
+def test_a_prompt_starts_with_one_bos_if_the_file_asks_for_that(tmp_path, written):
+    bos = TOKENIZER.vocab["<|endoftext|>"]
+    asks = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": bos}
+    path = write(tmp_path / "a.gguf", tensors={}, **asks)
+    mask = ToolMask.from_pretrained(path, TOOLS, template=written + TEMPLATE_WITH_EMPTY_THINK)
+    plain = ToolMask.from_pretrained(file_of(), TOOLS).prompt(ASK, "auto").input_ids[0].tolist()
+    assert mask.prompt(ASK, "auto").input_ids[0].tolist() == [bos, *plain]
+
+
+def test_a_files_sampling_settings_are_the_defaults(tmp_path):
+    settings = {"general.sampling.temp": 1.5, "general.sampling.top_k": 5}
+    model, mask = LlamaCpp(write(tmp_path / "a.gguf", **settings)), ToolMask(TOKENIZER, TOOLS)
+
+    def ids(model, **options):
+        return mask.generate(model, ASK, "none", max_new_tokens=12, **options).ids
+
+    plain = LlamaCpp(file_of())
+    assert ids(model, seed=1) == ids(plain, seed=1, temperature=1.5, top_k=5) != ids(plain)
+    assert ids(model, do_sample=False) == ids(plain)
