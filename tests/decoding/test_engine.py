@@ -3,9 +3,11 @@
 import warnings
 
 import pytest
+import torch
 from transformers import GenerationConfig
 
 from masking import Choice, Conversation, Local, MaskingError, ToolMask
+from masking.engine.runner import Chunk
 from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, fed, header, watching, words
 from tests.decoding.talk import CALLS, FOCUSED, computed, head
 from tests.support import ASK, TOOLS
@@ -227,3 +229,17 @@ def test_rows_that_share_a_few_tokens_more_still_start_together():
     with watching(model) as passes:
         by_generate(model, batch, max_new_tokens=1)
     assert [rows for rows, _ in passes] == [1, 3]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("past", [[], [7, 8, 9]], ids=["all cold", "one warm"])
+def test_a_cold_prompt_gets_its_own_logits_in_a_shared_pass(kind, past):
+    """Two tenants' first requests share no prefix, so neither waits for the other."""
+    model = build(kind)
+    runner, prompts = Local(model).runner, [[*past, 3, 4, 5], [6, 7, 8]]
+    caches = [runner.new_cache() for _ in prompts]
+    if past:
+        runner.forward([Chunk(caches[0], past, 0)])
+    chunks = [Chunk(cache, ids[-3:], 1) for cache, ids in zip(caches, prompts, strict=True)]
+    for ids, logits in zip(prompts, runner.forward(chunks), strict=True):
+        assert torch.allclose(logits[0], model(torch.tensor([ids])).logits[0, -1], atol=1e-3)

@@ -154,7 +154,8 @@ class GrowingLayer(DynamicLayer):
     def _can_write(self, buffers: Buffers, start: int, end: int) -> bool:
         # Reordering the rows, as beams do, replaces the views with other tensors.
         keys = self.keys
-        is_view = keys.data_ptr() == buffers.keys.data_ptr() and len(keys) == len(buffers.keys)
+        in_place = not start or keys.data_ptr() == buffers.keys.data_ptr()  # Empty, it has none.
+        is_view = in_place and len(keys) == len(buffers.keys)
         is_free = all(viewer.get_seq_length() <= start for viewer in buffers.viewers)
         return bool(is_view and is_free and end <= buffers.keys.shape[-2])
 
