@@ -183,8 +183,8 @@ class Toolset:
             case "tool_search_output", _:
                 yield result | {"output": self._loading(item["tools"], path)}
             case "additional_tools", _:
-                if is_late:
-                    yield {"role": "system", "content": self._loading(item["tools"], path)}
+                if is_late and item["tools"]:
+                    yield {"role": "system", "content": self._loading(item["tools"], path, False)}
             case "function_call" | "custom_tool_call", _:
                 raise invalid(path, "A call needs a name, and a custom tool's an input, as text.")
             case kind, _:
@@ -198,7 +198,7 @@ class Toolset:
         self.left_out.append("the arguments of past calls that are no JSON object")
         return {}
 
-    def _loading(self, tools: list[Item], path: str) -> str:
+    def _loading(self, tools: list[Item], path: str, searched: bool = True) -> str:
         names = [
             _qualified(inner.get("name", SEARCH), tool["name"] if inner is not tool else None)
             for tool in tools
@@ -207,7 +207,7 @@ class Toolset:
         ]
         with blaming(f"{path}.tools"):
             known = [self.offered[name].definition for name in names if name in self.offered]
-            return loading_text(as_tools(known))
+            return loading_text(as_tools(known), searched=searched)
 
 
 def _is_opening(item: Item) -> bool:

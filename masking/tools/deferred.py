@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from masking.tools.search import Index
 
 _LOADED = "You can now call these tools, in the same way as the others:"
+# Without this line, granite-4.0-350m takes the result for the answer, and makes no call.
+_GO_ON = "The search only loaded these tools. Next, call the one that fits the request."
 _NONE_FOUND = "No tool was found. Search with other words, or go on without one."
 _DEFINITION = re.compile(r'^\{"type": "function", "function": \{"name": "([^"]+)".*', re.MULTILINE)
 SEARCH_RESULTS = 5
@@ -55,10 +57,10 @@ def search_deferred(catalog: Catalog, query: str) -> list[Tool]:
     return [catalog.tools[catalog.index[name]] for name in names]
 
 
-def loading_text(tools: Iterable[Tool]) -> str:
-    """The text of a message that loads these tools."""
+def loading_text(tools: Iterable[Tool], *, searched: bool = True) -> str:
+    """The text of a message that loads these tools, which is most often a search's result."""
     lines = [*map(_definition, tools)]
-    return "\n".join([_LOADED, *lines]) if lines else _NONE_FOUND
+    return "\n".join([_LOADED, *lines, *[_GO_ON] * searched]) if lines else _NONE_FOUND
 
 
 def loads_tools(text: str) -> bool:

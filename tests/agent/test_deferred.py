@@ -84,7 +84,7 @@ def test_run_answers_the_search_and_what_it_loaded_outlives_files_and_compaction
     mask = ToolMask(TOKENIZER, [*CATALOG, *workspace.tools])
     conversation = scripted(SEARCH, RUN, "Done.", mask=mask, workspace=workspace, variation=0)
     outcome = conversation.run({"tool_search": tool_search, "shell_run": lambda command: "a" * 99})
-    assert outcome.text == "Done." and results(conversation)[0].startswith(mask.load("shell_run"))
+    assert outcome.text == "Done." and "shell_run" in results(conversation)[0]
     conversation.compact(keep=0)
     conversation.save(tmp_path / "saved.json")
     loaded = Conversation.load(tmp_path / "saved.json", following(RUN, mask=mask), mask)
