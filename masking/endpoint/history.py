@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from masking.endpoint.rewrites import is_rewrite
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message
 from masking.prompt.transcript import Entry, Part, Transcript
+from masking.tools.catalog import Catalog
 
 _MAX_BYTES = 2**24  # For our own turns, and as much again for the ids of all other text.
 _BYTES_PER_ENTRY = 600  # Beside its ids: the digests, the tuple and the cache's own records.
@@ -33,6 +35,8 @@ class OwnTurn(NamedTuple):
     """As the library gave them, which is how a format that writes ids has them in `ids`."""
     thought: bytes
     """A digest of its reasoning."""
+    arguments: str
+    """Those of each call, as a JSON list."""
 
 
 class Recalled(NamedTuple):
@@ -51,23 +55,24 @@ class Histories:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._turns: LRUCache[bytes, OwnTurn] = LRUCache(_MAX_BYTES, lambda turn: _size(turn.ids))
+        self._turns: LRUCache[bytes, OwnTurn] = LRUCache(
+            _MAX_BYTES, lambda turn: _size(turn.ids) + len(turn.arguments)
+        )
         self._encoded: LRUCache[Hashable, Sequence[int]] = LRUCache(_MAX_BYTES, _size)
 
     def remember(
         self, after: bytes, message: Message, ids: Sequence[int], call_ids: Sequence[str]
     ) -> None:
         """Keep a turn that the client got as `message`, in the conversation with this digest."""
-        key, turn = (
-            _extend(after, message),
-            OwnTurn(array("I", ids), (*call_ids,), _thought(message)),
-        )
+        arguments = json.dumps([call["arguments"] for call in _functions(message)])
+        turn = OwnTurn(array("I", ids), (*call_ids,), _thought(message), arguments)
         with self._lock:
-            self._turns[key] = turn
+            self._turns[_turn_key(after, message)] = turn
 
     def recall(
         self,
         chat: Chat,
+        catalog: Catalog,
         messages: list[Message],
         variables: Mapping[str, Any],
         salt: str | None,
@@ -85,11 +90,9 @@ class Histories:
         others: list[Entry] = []
         renamed: dict[str, str] = {}
         has_thoughts = False
-        # A template may move a later system message, so all up to there is rendered as a whole.
-        last_system = max((at for at, m in enumerate(later) if m["role"] == "system"), default=-1)
-        for at, message in enumerate(later):
+        for message in later:
             before, digest = digest, _extend(digest, message)
-            if at > last_system and not render_all and (own := self._find(digest, message)):
+            if not render_all and (own := self._find(before, message, catalog)):
                 parts += [self._rendered(start, parts, others, before)] if others else []
                 calls = message.get("tool_calls", [])
                 renamed = {str(c["id"]): id for c, id in zip(calls, own.call_ids, strict=True)}
@@ -101,12 +104,17 @@ class Histories:
         parts += [self._rendered(start, parts, others, digest)] if others else []
         return Recalled(start.with_parts(parts), digest, has_thoughts)
 
-    def _find(self, digest: bytes, message: Message) -> OwnTurn | None:
+    def _find(self, after: bytes, message: Message, catalog: Catalog) -> OwnTurn | None:
+        if message["role"] != "assistant":
+            return None
         with self._lock:
-            own = self._turns.get(digest)
+            own = self._turns.get(_turn_key(after, message))
         # Most clients don't send a thought back. That is no edit, but another thought is one.
-        edited = own and message.get("reasoning_content") and _thought(message) != own.thought
-        return None if edited else own
+        if not own or (message.get("reasoning_content") and _thought(message) != own.thought):
+            return None
+        calls = zip(json.loads(own.arguments), _functions(message), strict=True)
+        same = (is_rewrite(catalog, sent["name"], ours, sent["arguments"]) for ours, sent in calls)
+        return own if all(same) else None
 
     def _rendered(
         self, start: Transcript, past: list[Part], entries: list[Entry], digest: bytes
@@ -148,13 +156,22 @@ def _extend(digest: bytes, message: Message) -> bytes:
     """A conversation's digest after one more message. How a turn's JSON is laid out is left out."""
     if message["role"] != "assistant":
         return _digest(digest, message)
-    text = message["content"].strip()
-    calls = [[call.get("id"), call["function"]] for call in message.get("tool_calls", ())]
-    digest = _digest(digest, json.loads(json.dumps(calls), parse_float=_plain_number))
+    calls = json.loads(json.dumps(_functions(message)), parse_float=_plain_number)
+    return _digest(_turn_key(digest, message), calls)
+
+
+def _turn_key(digest: bytes, message: Message) -> bytes:
+    """The same for a turn whose arguments a client has rewritten."""
+    text, calls = message["content"].strip(), message.get("tool_calls", ())
+    digest = _digest(digest, [[call.get("id"), call["function"]["name"]] for call in calls])
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return _digest(digest, json.loads(text, parse_float=_plain_number))
     return _digest(digest, text)
+
+
+def _functions(message: Message) -> list[dict[str, Any]]:
+    return [call["function"] for call in message.get("tool_calls", ())]
 
 
 def _plain_number(text: str) -> float:

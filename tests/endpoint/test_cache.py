@@ -117,16 +117,14 @@ def test_what_the_client_never_saw_is_in_no_later_prompt(api, salt):
     assert '"aa"' in api.prompt and "bad!" not in api.prompt
 
 
-def test_a_later_system_message_stands_where_the_template_puts_it(api, salt):
+def test_a_later_system_message_is_appended_to_our_own_turns(api, salt):
     api.says, fields = THOUGHT + "Hello.", {"reasoning_effort": "high"}
     said = {"role": "assistant", "content": "Hello."}
     messages = [*ASK, said, {"role": "system", "content": "Be brief."}, user("And?")]
     for sent in (ASK, messages, [*messages, said, user("More")]):
         api.chat(sent, salt, **fields)
-    rendered = TOKENIZER.decode(
-        ToolMask(TOKENIZER, FEW, focus=True).prompt(messages, "none")["input_ids"][0]
-    )
-    assert api.prompt.startswith(rendered + THOUGHT)
+    assert f"{THOUGHT}Hello.<|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>" in api.prompt
+    assert api.prompt.count(THOUGHT) == 2
 
 
 def test_a_turn_that_was_forgotten_is_rendered(monkeypatch):
