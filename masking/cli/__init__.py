@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for scripted in (call, check):
         scripted.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    serve = commands.add_parser("serve", help="serve OpenAI's chat completions under the mask")
+    serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's APIs under the mask")
     _add_serve(serve)
     for caching in (call, chat, serve):
         caching.add_argument(
@@ -199,6 +199,9 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
         "--window", type=int, metavar="N", help="the most tokens of a prompt and its completion"
     )
     serve.add_argument(
-        "--cache-bytes", type=int, metavar="N", help="memory for computed prefixes (default: 1 GiB)"
+        "--cache-bytes",
+        type=int,
+        metavar="N",
+        help="memory for computed prefixes (default: 1 GiB, and one prefix that is larger)",
     )
     _add_mask(serve)

@@ -1,4 +1,4 @@
-"""`masking serve`: an OpenAI-compatible endpoint."""
+"""`masking serve`: an endpoint with OpenAI's and Anthropic's APIs."""
 
 import argparse
 import logging
@@ -21,6 +21,8 @@ def run(args: argparse.Namespace) -> None:
         from masking.endpoint.masks import NO_TOOLS
         from masking.endpoint.server import HttpServer, base_url, listen
         from masking.endpoint.service import Service
+        from masking.endpoint.settings import settings
+        from masking.engine.local import LocalBackend
     except ModuleNotFoundError as error:
         remedy = "In a checkout of tool-masking, run pip install '.[serve]'."
         raise MaskingError(f"serve needs {error.name}. {remedy}") from None
@@ -36,6 +38,10 @@ def run(args: argparse.Namespace) -> None:
             exact=args.exact,
             window=args.window,
         )
+        # On a model of some billion parameters, a coding agent's first prompt is over the default.
+        if args.cache_bytes is None and isinstance(service.backend, LocalBackend):
+            service.backend.prefixes.keeps_oversized = True
+        print(settings(base_url(listener), service.window, needs_key=bool(key)), flush=True)
         _start_log()
         # A forward pass gives up the GIL at each operation. While another thread parses a request,
         # it waits this long to get it back each time, and the default is 5 ms.

@@ -58,11 +58,13 @@ class PrefixCache:
 
     Attributes:
         budget: the most bytes that it keeps. An entry under a `Pin` needn't be among them.
+        keeps_oversized: whether it also keeps the latest entry that alone is over the budget.
         disk: where exact prefixes are kept as well.
     """
 
     def __init__(self, runner: Runner, budget: int, disk: Disk | None = None) -> None:
         self.budget, self.disk, self._runner = budget, disk, runner
+        self.keeps_oversized = False
         self._kept: list[_Prefix] = []  # The most recently used is last.
         self._lock = Lock()
 
@@ -115,14 +117,17 @@ class PrefixCache:
         for pin in pins:
             pin.entry = new
         # A conversation's spliced history would only push out the heads that it needs.
-        if size > self.budget or (key.pin and cache.stale):
+        is_oversized = size > self.budget
+        if (is_oversized and not self.keeps_oversized) or (key.pin and cache.stale):
             return
         with self._lock:
             entries = [*(old for old in self._kept if not _replaces(new, old)), new]
+            oversized = [entry for entry in entries if entry.size > self.budget][-1:]
+            entries = [entry for entry in entries if entry.size <= self.budget]
             excess = sum(entry.size for entry in entries) - self.budget
             while excess > 0 or len(entries) > _MOST_ENTRIES:
                 excess -= entries.pop(0).size
-            self._kept = entries
+            self._kept = entries + oversized
 
     def _longest_exact(
         self, entries: list[_Prefix], prompt: list[int], ids: npt.NDArray[np.int64], key: CacheKey
