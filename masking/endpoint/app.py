@@ -22,6 +22,7 @@ from masking.backends.remote.server import Server
 from masking.backends.remote.transport import Refusal
 from masking.endpoint.async_engine import AsyncEngine
 from masking.endpoint.chat import ChatCompletions
+from masking.endpoint.completions import Completions
 from masking.endpoint.dialect import Dialect, Piece
 from masking.endpoint.errors import ApiError
 from masking.endpoint.gate import error_response, json_response, log, note_error
@@ -37,7 +38,7 @@ from masking.errors import MaskingError
 from masking.schema.budget import Budget
 from masking.turn import Event
 
-DIALECTS: list[type[Dialect]] = [ChatCompletions, Responses, Messages]
+DIALECTS: list[type[Dialect]] = [ChatCompletions, Responses, Messages, Completions]
 MAX_BODY = 2**22
 # To read a body of megabytes takes seconds of Python and hundreds of megabytes. So bodies over
 # this size are read one at a time, and the others don't wait for them.

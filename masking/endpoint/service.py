@@ -18,6 +18,7 @@ from masking.endpoint.errors import ApiError, TooLong, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
 from masking.endpoint.limits import refuse_far_too_long
 from masking.endpoint.masks import Masks, constrain
+from masking.endpoint.rendered import RenderedQuery, rendered_requests
 from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
 from masking.engine.core import Backend, CacheKey, MaskParts, Request
@@ -101,6 +102,12 @@ class Service:
         mask = replace(mask, focus=ours.focus or not query.tools, faithful=faithful)
         query = _for_template(mask.chat, query)
         constraint = constrain(mask, query)
+        if isinstance(query, RenderedQuery):
+            try:
+                requests = rendered_requests(self.backend, mask, constraint, query, self.window)
+            except (MaskingError, RecursionError) as error:
+                raise self._refusal(error, query) from None
+            return Job(requests, mask, [], None)
         room = 0 if query.sets_max_tokens else room_to_think(constraint.choice.think)
         with blaming("messages"):
             messages = normalise(query.messages)
@@ -151,7 +158,7 @@ class Service:
         return []
 
     def _again(self, job: Job, request: Request, turn: Turn) -> Request | None:
-        if request.copy in job.first_tries:
+        if request.copy in job.first_tries or not job.messages:
             return None
         with suppress(MaskingError):  # A template may have no way to write such an error.
             if again := second_try(job.mask, job.messages, request, turn, window=self.window):
@@ -182,20 +189,21 @@ class Service:
         if mask.chat.has_head and not self._exact:
             # Some histories can be rendered only as a whole. If one is bad, that will say why.
             with suppress(MaskingError, RecursionError):
-                recalled = self._recall(focused(mask, constraint), messages, constraint, query)
+                recalled = self._recall(mask, messages, constraint, query)
                 return recalled.transcript, recalled.digest
         return messages, None
 
     def _recall(
-        self, chat: Chat, messages: list[Message], constraint: Constraint, query: Query
+        self, mask: MaskParts, messages: list[Message], constraint: Constraint, query: Query
     ) -> Recalled:
         """Our own turns are rendered like others if they would crowd out the completion.
 
         A client can neither see nor drop the thoughts that they bring along.
         """
+        chat = focused(mask, constraint)
         variables = chat.think_variables if constraint.choice.think else {}
         variables, salt = {**variables, **query.template_kwargs}, query.options.get("cache_salt")
-        recall = partial(self._histories.recall, chat, messages, variables, salt)
+        recall = partial(self._histories.recall, chat, mask.catalog, messages, variables, salt)
         recalled = recall()
         if not self.window:
             return recalled
@@ -206,6 +214,8 @@ class Service:
 
     def _refusal(self, error: Exception, query: Query) -> ApiError:
         """The 400 for a request that can't be built. An option's error starts with its name."""
+        if isinstance(error, ApiError):
+            return error
         if isinstance(error, WindowFull):
             return TooLong(error.length, self.window)
         for name in query.options:
