@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 import timeit
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from benchmarks.formats import inputs
 from benchmarks.formats.slips import Slips, try_slips
 from benchmarks.formats.standins import Entry, read_folder, words_of
 from benchmarks.formats.trial import Outcome, try_template
@@ -28,6 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="*.jinja files, and optionally an index.json")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m", help="lends its words")
     parser.add_argument("--page", type=Path, help=f"write the table here, from {START} to {END}")
+    parser.add_argument("--cases", type=int, default=50, help="histories and catalogs to draw")
     parser.add_argument("--turns", type=int, default=25, help="to draw, each with 40 slips")
     options = parser.parse_args(arguments)
     if not (entries := read_folder(options.folder)):
@@ -40,6 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
     words = words_of(load())
     loading = _seconds(load)
     outcomes, ratios, slips = [], [], dict[str, list[Slips]]()
+    lossy = Counter[str]()
     for entry in tqdm(entries, disable=None):
         outcome = try_template(tokenizer := entry.tokenizer(words))
         alone = sum(other.model == entry.model for other in entries) == 1
@@ -48,12 +52,15 @@ def main(arguments: list[str] | None = None) -> None:
             tqdm.write(f"{entry.name}: {problem}", file=sys.stderr)
         if not outcome.problems:
             ratios.append(_seconds(partial(_read_afresh, entry)) / loading)
+            for loss in inputs.problems(tokenizer, range(options.cases)):
+                tqdm.write(f"{entry.name}: {loss}", file=sys.stderr)
+                lossy[outcome.family] += 1
             slips.setdefault(outcome.family, []).append(try_slips(tokenizer, options.turns, 40))
             for corrupt in slips[outcome.family][-1].corrupt:
                 tqdm.write(f"{entry.name}: {corrupt}", file=sys.stderr)
 
     report = f"{_table(outcomes)}\n\n{_summary(len(entries), ratios, loading)}\n"
-    report += f"\n{_slips_table(slips)}\n"
+    report += f"\n{_properties_table(slips, options.cases, lossy)}\n"
     print(report, end="")
     if options.page:
         page = options.page.read_text(encoding="utf-8")
@@ -85,12 +92,16 @@ def _table(outcomes: list[tuple[str, Outcome]]) -> str:
     return "\n".join(["| Format | Template | Models |", "|---|---|---|", *lines])
 
 
-def _slips_table(families: dict[str, list[Slips]]) -> str:
-    lines = ["| Format | Templates | Out: slips | Corrupt | Ambiguous |", "|---|--:|--:|--:|--:|"]
+def _properties_table(families: dict[str, list[Slips]], cases: int, lossy: Counter[str]) -> str:
+    lines = [
+        "| Format | Templates | In: cases | Lost or refused | Out: slips | Corrupt | Ambiguous |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
     for family, each in sorted(families.items()):
         tried, ambiguous = sum(s.tried for s in each), sum(s.ambiguous for s in each)
         corrupt = sum(len(s.corrupt) for s in each)
-        lines.append(f"| {family} | {len(each)} | {tried:,} | {corrupt} | {ambiguous} |")
+        shown = f"{cases * len(each):,} | {lossy[family]}"
+        lines.append(f"| {family} | {len(each)} | {shown} | {tried:,} | {corrupt} | {ambiguous} |")
     return "\n".join(lines)
 
 

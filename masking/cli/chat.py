@@ -66,14 +66,13 @@ def _choice(args: argparse.Namespace, mask: ToolMask, harmless: set[str]) -> Cho
     """None if no flag asks for one, so that a saved conversation keeps its own."""
     if not (args.allow or args.deny or args.read_only or args.think is not None):
         return None
-    think = args.think or 0
-    choice = Choice.auto(*args.allow or (), deny=args.deny, think=think)
+    choice = Choice.auto(*args.allow or (), deny=args.deny, think=args.think)
     names = parts_of(mask).bind(choice).names  # It refuses a pattern that matches no tool.
     if not args.read_only:
         return choice
     if harmless.isdisjoint(names):
         raise MaskingError("No allowed tool is marked read-only. Name the safe ones with --allow.")
-    return Choice.auto(harmless.intersection(names), think=think)
+    return Choice.auto(harmless.intersection(names), think=args.think)
 
 
 def _conversation(
