@@ -258,6 +258,8 @@ class _Exchange:
         counts = token_counts(request, self._dialect.turns)
         finish = ["rejected" if turn.refusal else turn.finish for turn in turns]
         self._log.update(cached=counts.cached, completion=counts.written, finish=finish)
+        if rejected := [call.reason for turn in turns for call in turn.rejected]:
+            self._log.update(rejected=rejected)
         if any(turn.usage and turn.usage.spliced for turn in turns):
             self._log.update(cache="spliced")
 

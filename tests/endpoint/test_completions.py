@@ -18,6 +18,7 @@ from tests.endpoint.support import (
     plain_mask,
     serving,
     user,
+    wait_for,
 )
 from tests.support import ASK, TEMPLATE_WITH_EMPTY_THINK, TOOLS, call, tool
 
@@ -150,11 +151,12 @@ class TestBothWays:
         assert "rejected (invalid_arguments): " in choice.message.content
         assert choice.message.refusal == choice.message.content
 
-    def test_a_rejected_call_beside_a_good_one_is_left_out(self, api, ask):
+    def test_a_rejected_call_beside_a_good_one_is_left_out(self, api, ask, log):
         api.says = f"{BAD}\n{GOOD}"
         completion = getattr(api, ask)(tools=[PICKY])
         assert called(completion) == [("pick", {"word": "aa"})]
         assert completion.choices[0].message.refusal is None
+        wait_for(lambda: any(" rejected=invalid_arguments " in line for line in log()))
 
     def test_the_guard_refuses_a_substitution(self, api, ask):
         api.says = RUN
