@@ -33,7 +33,7 @@ class ApiError(MaskingError):
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
         """The error for an API that has other names for the fields of chat completions."""
-        if self.param not in names:
+        if self.param is None or self.param not in names:
             return self
         param = names[self.param]
         return ApiError(self.status, str(self).replace(self.param, param, 1), param, self.code)

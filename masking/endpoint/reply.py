@@ -70,7 +70,7 @@ def as_reply(request: Request, turn: Turn) -> Reply:
         )
     text_logprobs, other_logprobs = tokens.logprobs()
     return Reply(
-        **vars(turn) | {"text": _joined(turn.text, refusal)},
+        **vars(replace(turn, text=_joined(turn.text, refusal))),
         refusal=refusal,
         written=max(len(turn.ids) - tokens.opened, 0),
         thought=tokens.thought(),
