@@ -10,6 +10,7 @@ from functools import partial
 from time import thread_time
 from typing import Any
 
+from masking.endpoint.dialect import Query
 from masking.endpoint.errors import ApiError, TooLong, invalid
 from masking.engine.core import Request
 from masking.prompt.messages import Message
@@ -53,14 +54,12 @@ def metered(request: Request) -> Request:
     return replace(request, constraint=constraint)
 
 
-def refuse_far_too_long(
-    tools: Iterable[Tool], messages: list[Message], vocabulary: Vocabulary, window: int | None
-) -> None:
+def refuse_far_too_long(texts: Iterable[str], vocabulary: Vocabulary, window: int | None) -> None:
     """To encode megabytes takes seconds and a gigabyte, so stop well past the window.
 
     The length in the error is then an estimate.
     """
-    text, tokens = "\n".join(_surely_shown(tools, messages)), 0
+    text, tokens = "\n".join(texts), 0
     if not window or len(text) < max(2 * window, 8 * _CHUNK):
         return
     for end in range(_CHUNK, len(text), _CHUNK):
@@ -71,8 +70,9 @@ def refuse_far_too_long(
             raise TooLong(tokens * len(text) // end, window)
 
 
-def _surely_shown(tools: Iterable[Tool], messages: list[Message]) -> Iterator[str]:
-    """A template may leave out the thoughts before the user's latest message."""
+def shown_in(query: Query, tools: Iterable[Tool], messages: list[Message]) -> Iterator[str]:
+    """A prompt's texts. A template may leave out the thoughts before the user's latest message."""
+    yield json.dumps(query.answer, ensure_ascii=False)
     for tool in tools:
         yield from (tool.description, tool.document)
     is_past = False

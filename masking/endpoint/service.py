@@ -16,7 +16,7 @@ from masking.constraint import Constraint
 from masking.endpoint.dialect import Piece, Query
 from masking.endpoint.errors import ApiError, TooLong, blaming, invalid
 from masking.endpoint.history import Histories, Recalled
-from masking.endpoint.limits import refuse_far_too_long
+from masking.endpoint.limits import refuse_far_too_long, shown_in
 from masking.endpoint.masks import Masks, constrain
 from masking.endpoint.rendered import RenderedQuery, rendered_requests
 from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
@@ -25,7 +25,7 @@ from masking.engine.core import Backend, CacheKey, MaskParts, Request
 from masking.engine.options import room_to_think
 from masking.errors import MaskingError
 from masking.mask import ToolMask, parts_of
-from masking.prompt.chat import Chat
+from masking.prompt.chat import Chat, Variables
 from masking.prompt.messages import Message, normalise
 from masking.tools.catalog import Catalog
 from masking.turn import CallEnd, Event, ReasoningDelta, TextDelta, ToolCall, Turn
@@ -46,6 +46,7 @@ class Job:
     mask: MaskParts
     messages: list[Message]
     digest: bytes | None
+    template_kwargs: Variables = None
     call_ids: dict[tuple[int, str], str] = field(
         default_factory=lambda: defaultdict(lambda: f"call_{token_hex(12)}")
     )
@@ -100,6 +101,8 @@ class Service:
         mask, ours = self._masks.of(query.tools), query.masking
         faithful = mask.faithful if ours.faithful is None else ours.faithful
         mask = replace(mask, focus=ours.focus or not query.tools, faithful=faithful)
+        with blaming("chat_template_kwargs"):
+            refuse_far_too_long([str(query.template_kwargs)], mask.vocabulary, self.window)
         query = _for_template(mask.chat, query)
         constraint = constrain(mask, query)
         if isinstance(query, RenderedQuery):
@@ -111,10 +114,9 @@ class Service:
         room = 0 if query.sets_max_tokens else room_to_think(constraint.choice.think)
         with blaming("messages"):
             messages = normalise(query.messages)
-        with blaming("messages"):
             shown = set(constraint.names if mask.focus else mask.catalog.names)
             tools = (t for t in mask.catalog.tools if t.name in shown and not t.deferred)
-            refuse_far_too_long(tools, messages, mask.vocabulary, self.window)
+            refuse_far_too_long(shown_in(query, tools, messages), mask.vocabulary, self.window)
         history, digest = self._history(mask, messages, constraint, query)
         try:
             (request,) = build_requests(
@@ -131,7 +133,7 @@ class Service:
             )
         except (MaskingError, RecursionError) as error:
             raise self._refusal(error, query) from None
-        return Job(request.copies(query.copies), mask, messages, digest)
+        return Job(request.copies(query.copies), mask, messages, digest, query.template_kwargs)
 
     def count(self, query: Query, tenant: str = "") -> int:
         """The tokens of a query's prompt, even if that is past the window."""
@@ -161,7 +163,15 @@ class Service:
         if request.copy in job.first_tries or not job.messages:
             return None
         with suppress(MaskingError):  # A template may have no way to write such an error.
-            if again := second_try(job.mask, job.messages, request, turn, window=self.window):
+            again = second_try(
+                job.mask,
+                job.messages,
+                request,
+                turn,
+                window=self.window,
+                template_kwargs=job.template_kwargs,
+            )
+            if again:
                 job.first_tries[request.copy] = request, turn
                 return again
         return None

@@ -6,6 +6,7 @@ import math
 import re
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple, TypeAlias
@@ -34,12 +35,10 @@ class Pattern:
         """Raises ValueError if `source` is no regular expression."""
         self.source = source
         self.language, self.exact = ANYTHING, False
-        try:
+        tree = None
+        with suppress(NotEcma):  # Generators pass on their own dialect, such as Python's `(?i)`.
             tree = _Parser(source).tree()
-        except NotEcma:  # Generators pass on their own dialect, such as Python's `(?i)`.
-            tree, unrolled = None, _unrolled_at_most(source)
-        else:
-            unrolled = _unrolled(tree, lambda _: 1)
+        unrolled = _unrolled(tree, lambda _: 1) if tree else _unrolled_at_most(source)
         if tree and unrolled <= _MAX_UNROLLED:
             self.language, self.exact = _translated(tree)
             unrolled = unrolled if self.exact else _unrolled(tree, len)
