@@ -13,6 +13,7 @@ from masking.endpoint.errors import blaming, invalid
 from masking.endpoint.limits import budget_for
 from masking.engine.core import MaskParts
 from masking.mask import ToolMask, like, parts_of
+from masking.schema.budget import clear_with_schemas
 from masking.tools.catalog import Tool, prepare
 from masking.tools.definitions import MAX_NAME
 
@@ -32,6 +33,7 @@ class Masks:
 
     def __init__(self, plain: ToolMask, compiles: bool = True) -> None:
         self._plain, self._compiles, self._lock = plain, compiles, Lock()
+        clear_with_schemas(parts_of(plain).compiled.bind)  # A choice holds its answer's schema.
         if compiles:
             parts_of(plain).compiled.warm_up()
         self._kept: LRUCache[str, tuple[MaskParts, int]] = LRUCache(
@@ -62,6 +64,7 @@ class Masks:
         with blaming("tools"), budget_for("tools") as reading:
             mask = parts_of(like(self._plain, tools))
             catalog = mask.catalog
+            clear_with_schemas(mask.compiled.bind)
             for tool in catalog.tools:
                 prepare(tool, {}, catalog.extra_keys)
         with blaming("tools"), budget_for("tools") as compiling:

@@ -62,9 +62,10 @@ def cached(entries: int) -> Callable[[_Function], _Function]:
     caches are cleared after a fixed amount of it.
     """
 
-    def decorate(function: _Function) -> _Function:
-        wrapper = lru_cache(entries)(function)
-        _CACHES[id(wrapper)] = wrapper
-        return cast(_Function, wrapper)
+    return lambda function: cast(_Function, clear_with_schemas(lru_cache(entries)(function)))
 
-    return decorate
+
+def clear_with_schemas(cache: Any) -> Any:
+    """Have an `lru_cache` cleared along with those of `cached`, for as long as it lives."""
+    _CACHES[id(cache)] = cache
+    return cache
