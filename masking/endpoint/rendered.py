@@ -51,7 +51,7 @@ def rendered_requests(
     requests: list[Request] = []
     for prompt in query.prompts:
         if isinstance(prompt, str):
-            refuse_far_too_long((), [{"role": "user", "content": prompt}], mask.vocabulary, window)
+            refuse_far_too_long([prompt], mask.vocabulary, window)
         ids = _ids(mask, prompt, query.adds_special_tokens)
         ids = _up_to_header(constraint, ids) if query.tools else ids
         parts = Part("opening", (), ()), Part("user", (), tuple(ids))
