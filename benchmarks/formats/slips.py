@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from masking import ToolMask
+from masking import Choice, ToolMask
 from masking.formats.call_format import CallFormat
 from masking.formats.writer import Call, write_calls
 
@@ -47,7 +47,9 @@ def try_slips(tokenizer: PreTrainedTokenizerBase, turns: int, each: int, seed: i
     """Draw `turns` turns of calls, and parse `each` slips of every one."""
     mask, rng = ToolMask(tokenizer, TOOLS), random.Random(seed)
     form, tried, ambiguous, corrupt = mask.format, 0, 0, []
-    prompt = mask.prompt([{"role": "user", "content": "Go."}], "auto")["input_ids"][0].tolist()
+    prompt = mask.prompt([{"role": "user", "content": "Go."}], Choice.auto(think=False))[
+        "input_ids"
+    ][0].tolist()
 
     def parse(text: str) -> list[Call]:
         ids = tokenizer.encode(text + form.end_of_calls, add_special_tokens=False)

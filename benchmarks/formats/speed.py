@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from benchmarks.formats.standins import read_folder, words_of
 from benchmarks.speed.workload import Json, Workload
-from masking import ToolMask
+from masking import Choice, ToolMask
 from masking.formats.writer import Call, write_calls
 
 TOOLS = 32
@@ -26,13 +26,13 @@ class Stepper:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: list[Json]) -> None:
         self._tokenizer, self._mask = tokenizer, ToolMask(tokenizer, tools)
-        prompt = self._mask.prompt([{"role": "user", "content": "Go."}], "auto")
+        prompt = self._mask.prompt([{"role": "user", "content": "Go."}], Choice.auto(think=False))
         self._prompt = prompt["input_ids"][0, -100:].tolist()
         self._scores = torch.randn(1, len(tokenizer))
 
     def run(self, call: Call) -> tuple[float, int]:
         """The seconds of CPU time that a turn's steps take, and their number."""
-        format, processor = self._mask.format, self._mask.processor("required")
+        format, processor = self._mask.format, self._mask.processor(Choice.required(think=False))
         text = write_calls(format, [call]) + format.end_of_calls
         ids = torch.tensor([self._prompt + self._tokenizer.encode(text, add_special_tokens=False)])
         lengths, seconds = range(len(self._prompt), ids.shape[1]), 0.0

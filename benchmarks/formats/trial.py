@@ -31,6 +31,7 @@ CALLS: Calls = [
 ]
 _ASK, _NEXT = {"role": "user", "content": "Go."}, {"role": "user", "content": "NEXT"}
 _REPLY, _THOUGHT = "It is done.", "Let me see."
+_AUTO = Choice.auto(think=False)
 
 
 class Outcome(NamedTuple):
@@ -68,10 +69,10 @@ class _Trial:
         after_result = self._prompt([_ASK, *_exchange(CALLS[1:2])]) + turn
         yield from self._check("a call after a result", after_result, calls)
         ids = self._prompt([_ASK]) + turn
-        for choice in (Choice.required(), Choice.specified(name)):
+        for choice in (Choice.required(think=False), Choice.specified(name, think=False)):
             yield from self._check(f"a call under {choice.mode}", ids, calls, choice)
             yield from self._check_prefill(ids, calls, choice)
-        for choice in (Choice.auto(deny=name), Choice.none()):
+        for choice in (Choice.auto(deny=name, think=False), Choice.none(think=False)):
             if self._blocked(ids, choice) is None:
                 yield f"{name} passes under {choice!r}"
         thinking = Choice.required(think=True)
@@ -94,7 +95,7 @@ class _Trial:
         what: str,
         ids: list[int],
         calls: Calls,
-        choice: Choice | str = "auto",
+        choice: Choice = _AUTO,
         thought: str = "",
     ) -> Iterator[str]:
         if (at := self._blocked(ids, choice)) is not None:
@@ -106,13 +107,13 @@ class _Trial:
         if turn.rejected or (parsed, turn.text, turn.reasoning or "") != expected:
             yield f"{what} parses as {turn!r}"
 
-    def _blocked(self, ids: list[int], choice: Choice | str) -> int | None:
+    def _blocked(self, ids: list[int], choice: Choice) -> int | None:
         """The place of the first token that the mask doesn't allow."""
         allowed = self._mask.allowed(ids, choice)
         rows = enumerate(allowed, len(ids) - len(allowed))
         return next((at for at, row in rows if not row[ids[at]]), None)
 
-    def _prompt(self, messages: Messages, choice: Choice | str = "auto") -> list[int]:
+    def _prompt(self, messages: Messages, choice: Choice = _AUTO) -> list[int]:
         ids: list[int] = self._mask.prompt(messages, choice)["input_ids"][0].tolist()
         return ids
 

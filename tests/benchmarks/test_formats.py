@@ -44,10 +44,22 @@ def test_the_table_replaces_its_place_in_a_page(tmp_path, capsys):
     shutil.copy(FOLDER / "tagged.jinja", folder)
     (folder / "plain.jinja").write_text("{{ tools }}{{ messages }}")
     (page := tmp_path / "page.md").write_text(f"Before\n{START}\nOld\n{END}\nAfter\n")
-    main([str(folder), "--model", str(tmp_path / "words"), "--page", str(page), "--turns", "2"])
+    main(
+        [
+            str(folder),
+            "--model",
+            str(tmp_path / "words"),
+            "--page",
+            str(page),
+            "--turns",
+            "2",
+            "--cases",
+            "3",
+        ]
+    )
     table, errors = capsys.readouterr()
     assert "| Tagged parameters | the model's own | tagged |\n" in table
     assert "| **Not supported** | refused | plain |\n\n1 of 2 templates are supported." in table
-    assert re.search(r"\| Tagged parameters \| 1 \| 80 \| 0 \| \d \|", table)
+    assert re.search(r"\| Tagged parameters \| 1 \| 3 \| 0 \| 80 \| 0 \| \d \|", table)
     assert "plain: it is refused" in errors
     assert page.read_text() == f"Before\n{START}\n{table}{END}\nAfter\n"

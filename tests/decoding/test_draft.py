@@ -146,5 +146,6 @@ def test_calls_are_guessed_in_every_family(name):
     mask = ToolMask(tok, CATALOG)
     text = written(name, ("weather", {"city": "San Diego", "days": 5}))
     turn = encode(mask.format.after_user.empty_think + text, tok)
-    missed = tok.decode(misses(mask, tok, ask("The weather in San Diego for 5 days?"), turn))
+    messages = ask("The weather in San Diego for 5 days?")
+    missed = tok.decode(misses(mask, tok, messages, turn, Choice.required(think=False)))
     assert len(missed.replace("call00000", "")) <= 3, missed  # A call's id can't be guessed.
