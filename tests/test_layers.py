@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. A layer may import from those after it.
 LAYERS = [
     *("__main__", "cli", "endpoint", "agent", "mask", "backends", "engine", "constraint"),
-    *("prompt", "formats", "tokenizer", "tools", "schema", "choice", "turn", "errors"),
+    *("prompt", "formats", "tokenizer", "repair", "tools", "schema", "choice", "turn", "errors"),
 ]
 MOST_PRIVATE_USES = 20
 

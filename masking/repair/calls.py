@@ -1,0 +1,79 @@
+"""The one valid reading of a whole call: which tool it means, and with which arguments."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from masking.errors import MaskingError
+from masking.repair import names, values
+from masking.repair.lenient import MISSING, Open, OpenObject
+from masking.repair.values import NoReading, Undecided
+from masking.schema.normal import any_object
+from masking.schema.shapes import Node, Object
+from masking.tools.catalog import Catalog
+
+
+class Attempt(NamedTuple):
+    """A call or an answer as far as it was written, read leniently."""
+
+    name: Any
+    """`MISSING` in an answer."""
+    value: Any
+    """The arguments, or the answer."""
+    is_waiting: bool = False
+    """Whether its last bytes may be markup, so that `value` lags behind."""
+    is_broken: bool = False
+    """Whether it has left its format, so that no more of it can be read."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_broken or not (self.value is MISSING or isinstance(self.value, Open))
+
+
+def reading(
+    attempt: Attempt, catalog: Catalog, allowed: Collection[str], narrow: Mapping[str, Any]
+) -> Attempt:
+    """The call that an attempt means, to one of the `allowed` tools and with `narrow`'s orders."""
+    if attempt.name is MISSING or isinstance(attempt.name, Open):
+        raise NoReading if attempt.is_over else Undecided
+    name = _tool(attempt.name, catalog)
+    if name is None or name not in allowed:
+        raise NoReading
+    root = _root(name, catalog)
+    return Attempt(name, values.reading(_with_orders(attempt, root, narrow.get(name, {})), [root]))
+
+
+def nearest(attempt: Attempt, catalog: Catalog, narrow: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The name and the arguments as plain JSON, valid or not, with their spelling repaired."""
+    if attempt.name is MISSING:
+        return None, {}
+    name = _tool(attempt.name, catalog) or attempt.name
+    root = _root(name, catalog)
+    arguments = _with_orders(attempt, root, narrow.get(str(name), {}))
+    return name, {} if arguments is MISSING else values.nearest(arguments, [root])
+
+
+def _tool(written: Any, catalog: Catalog) -> str | None:
+    """A model may leave out the prefix that `load_tools` gave a name."""
+    if not isinstance(written, str):
+        return None
+    unprefixed = [tool.name for tool in catalog.tools if tool.original_name == written]
+    return names.meant(written, catalog.names) or (unprefixed[0] if len(unprefixed) == 1 else None)
+
+
+def _root(name: Any, catalog: Catalog) -> Node:
+    """The tool's own schema. `narrow` lists things that exist, whose spelling is their meaning."""
+    try:
+        return catalog.prepared(name, {}).normal.root
+    except (KeyError, TypeError, MaskingError):
+        return any_object()
+
+
+def _with_orders(attempt: Attempt, root: Node, narrow: Mapping[str, Any]) -> Any:
+    arguments = values.unquoted(attempt.value)
+    if values.is_nothing(arguments):
+        arguments = {}
+    if isinstance(arguments, dict) and not isinstance(arguments, OpenObject):
+        required = {key for s in root.shapes if isinstance(s, Object) for key in s.required}
+        consts = (key for key in required & narrow.keys() if values.is_const(narrow[key]))
+        arguments = dict.fromkeys(consts) | arguments
+    return values.ordered(arguments, {"properties": narrow})
