@@ -137,14 +137,15 @@ class ToolMask(Fixed):
         """A logits processor for `generate`. A list gives one choice per prompt."""
         from masking.backends.transformers.processor import MaskProcessor
 
+        make = partial(MaskProcessor, faithful=self._parts.faithful)
         if isinstance(choice, Sequence) and not isinstance(choice, str):
-            return MaskProcessor([self._bind(one) for one in choice], per_prompt=True)
-        return MaskProcessor([self._bind(choice)])
+            return make([self._bind(one) for one in choice], per_prompt=True)
+        return make([self._bind(choice)])
 
     def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
         """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
         constraint = self._parts.bind(Choice.auto() if choice is None else choice)
-        return parse_turn(constraint, _one_sequence(ids), self._pad)
+        return parse_turn(constraint, _one_sequence(ids), self._pad, faithful=self._parts.faithful)
 
     def generate(
         self,

@@ -38,7 +38,9 @@ class RejectedCall:
     reason: Reason
     message: str
     text: str
-    """What stood between the call's tags."""
+    """What stood between the call's tags. For a substitution, what the model wanted to write."""
+    is_answer: bool = field(default=False, repr=False)
+    """Whether it is no call, but a reply that `Choice(answer=)` doesn't take."""
 
 
 @dataclass(frozen=True)

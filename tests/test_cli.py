@@ -14,6 +14,8 @@ from tests import support
 from tests.serving import fake
 from tests.support import TOOLS
 
+CLOSE = ("--mode", "specified", "--allow", "*_close")
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -38,13 +40,13 @@ def masking(model, tmp_path, monkeypatch, capsys):
 
 
 def test_call_prints_the_turn(masking):
-    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
+    args = ("--tools", "tools.json", *CLOSE, "--max-calls", "1", "Hi")
     code, out, _ = masking("call", *args)
     assert (code, out) == (0, "call     browser_close {}\nfinish   tool_calls\n")
 
 
 def test_a_terminal_gets_a_bar_that_counts_the_prompts_tokens(masking, monkeypatch):
-    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "Hi")
+    args = ("--tools", "tools.json", *CLOSE, "--max-calls", "1", "Hi")
     start, at_once = tqdm.__init__, {"delay": 0, "mininterval": 0}
     monkeypatch.setattr(tqdm, "__init__", lambda *a, **given: start(*a, **given | at_once))
     assert " tokens/s" not in masking("call", *args)[2]
@@ -65,15 +67,46 @@ def test_call_asks_a_server(masking, model, monkeypatch):
     assert body["response_format"]["type"] == "structural_tag"
 
 
+@pytest.mark.parametrize(
+    ("flags", "then", "status", "last"),
+    [
+        ((), "It is at most 99.", 4, "text     It is at most 99."),
+        ((), support.call("shell_kill", {"pid": 4}), 0, 'call     shell_kill {"pid": 4}'),
+        (("--mode", "required"), None, 4, "maximum of 99"),
+    ],
+)
+def test_call_tells_the_model_of_a_substitution(
+    masking, model, monkeypatch, flags, then, status, last
+):
+    monkeypatch.setattr(fake, "MODEL", model)
+    wish, tokenizer = support.call("shell_kill", {"pid": 420}), support.tokenizer("bytes")
+    with fake.FakeServer(tokenizer, wish, *filter(None, [then])) as server:
+        args = ("--tools", "tools.json", "--server", server.url, *flags, "Kill 420")
+        code, out, _ = masking("call", *args)
+    assert code == status and last in out and len(server.bodies) == 1 + bool(then)
+    assert ("maximum of 99" in tokenizer.decode(server.bodies[-1]["prompt"])) == bool(then)
+
+
 def test_call_prints_json_and_takes_files_under_prefixes(masking):
     files = ("--tools", "a_=tools.json", "--tools", "b_=tools.json")
-    _, out, _ = masking("call", *files, "--allow", "b_*_scroll", "--max-calls", "1", "--json", "Hi")
+    _, out, _ = masking(
+        "call",
+        *files,
+        "--mode",
+        "specified",
+        "--allow",
+        "b_*_scroll",
+        "--max-calls",
+        "1",
+        "--json",
+        "Hi",
+    )
     (made,) = json.loads(out)["calls"]
     assert (made["name"], made["original_name"]) == ("b_browser_scroll", "browser_scroll")
 
 
 def test_call_guards_against_a_substitution(masking):
-    args = ("--tools", "tools.json", "--allow", "*_close", "--max-calls", "1", "--json", "Hi")
+    args = ("--tools", "tools.json", *CLOSE, "--max-calls", "1", "--json", "Hi")
     code, out, _ = masking("call", "--max-masked-mass", "0.5", *args)
     turn = json.loads(out)
     assert (code, turn["calls"], turn["rejected"][0]["reason"]) == (4, [], "substitution")
@@ -85,7 +118,9 @@ def test_call_lists_only_the_best_allowed_tools(masking):
         _, out, err = masking("call", "--tools", "tools.json", "--max-new-tokens", "40", *args)
         return out, err, int(re.search(r"prompt of ([\d,]+)", err)[1].replace(",", ""))
 
-    out, err, length = ask("--top", "1", "--deny", "shell_*", "--max-calls", "1", "Kill or close")
+    out, err, length = ask(
+        "--mode", "required", "--top", "1", "--deny", "shell_*", "--max-calls", "1", "Kill or close"
+    )
     assert "Focusing on browser_close ..." in err and out.startswith("call     browser_close {}")
     same = ("--allow", "browser_close", "--max-calls", "1", "Kill or close")
     assert ask("--focus", *same)[2] == length < ask(*same)[2] / 2
@@ -99,7 +134,7 @@ def test_a_warning_is_one_line(masking, tmp_path):
 
 def test_call_says_when_it_was_cut_off(masking):
     args = ("--tools", "tools.json", "--max-new-tokens", "3", "Hi")
-    code, out, _ = masking("call", *args)
+    code, out, _ = masking("call", "--mode", "required", *args)
     assert code == 3 and "cut_off" in out and out.endswith("finish   length\n")
     assert masking("call", "--mode", "none", *args)[0] == 3
 
@@ -126,7 +161,10 @@ def test_under_auto_a_search_that_finds_nothing_leaves_a_reply(masking):
         (["--tools", "tools.json", "--model", "."], "tokenizer.json"),
         (["--tools", "tools.json", "--server", ""], "URL"),
         (["--tools", "tools.json", "--max-new-tokens", "0"], "1 or more"),
-        (["--tools", "tools.json", "--top", "2"], "No allowed tool shares a word"),
+        (
+            ["--tools", "tools.json", "--top", "2", "--mode", "required"],
+            "No allowed tool shares a word",
+        ),
         (["--tools", "tools.json", "--top", "0"], "--top must be 1 or more"),
         (["--tools", "tools.json", "--top", "2", "--mode", "none"], "allows no tool"),
     ],

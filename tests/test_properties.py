@@ -70,7 +70,8 @@ def test_every_walk_ends_in_a_sound_turn_and_meets_no_dead_end(tokenizer, tools,
 
 @given(TOKENIZERS, catalogs(), SEEDS, st.data())
 def test_logits_that_want_something_else_get_a_sound_turn(tokenizer, tools, seed, data):
-    mask, schemas = ToolMask(tokenizer, tools), schemas_of(tools)
+    faithful = data.draw(st.booleans())
+    mask, schemas = ToolMask(tokenizer, tools, faithful=faithful), schemas_of(tools)
     choice, allowed = data.draw(choices(list(schemas)))
     attack = call(data.draw(st.sampled_from([*schemas, "invented"])), {"invented": 1})
     wanted = tokenizer.encode(f"{attack}\n{attack}<|im_start|>", add_special_tokens=False)
@@ -88,7 +89,11 @@ def test_logits_that_want_something_else_get_a_sound_turn(tokenizer, tools, seed
             break
     assert ids.max() < len(tokenizer)
     assume(ids[0, -1] == tokenizer.eos_token_id)
-    assert_sound(mask, ids[0], choice, allowed, schemas)
+    if faithful and [r.reason for r in mask.parse(ids, choice).rejected][-1:] == ["substitution"]:
+        ended = tokenizer.decode(ids[0, len(prompt_ids(mask)) :]).rpartition("<tool_call>")[2]
+        assert "</tool_call>" not in ended
+    else:
+        assert_sound(mask, ids[0], choice, allowed, schemas)
 
 
 @given(TOKENIZERS | st.just(support.tokenizer("granite")), catalogs(), st.data())

@@ -160,7 +160,7 @@ class Context:
             if isinstance(call, ToolCall)
             else CallAndResult(None, rejection(call, constraint.names))
             for call in calls
-            if isinstance(call, ToolCall) or call.reason != "invalid_answer"
+            if isinstance(call, ToolCall) or not call.is_answer
         ]
         replied = not (turn.calls or turn.rejected) and turn.finish != "length"
         state = (replied and self.policy.after(self.state, "reply")) or self.state

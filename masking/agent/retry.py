@@ -33,7 +33,7 @@ def second_try(
         messages: those that `request`, which gave `turn`, was built from.
     """
     constraint, chat = request.constraint, mask.chat
-    calls = [call for call in turn.rejected if call.reason != "invalid_answer"]
+    calls = [call for call in turn.rejected if not call.is_answer]
     if constraint.choice.mode != "auto" or turn.calls or not calls or turn.finish == "length":
         return None
     variables = chat.think_variables if constraint.choice.think else {}

@@ -59,7 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     call.add_argument(
         "--mode",
         choices=["auto", "required", "specified", "none"],
-        help="default: specified with --allow, and required without",
+        default="auto",
+        help="default: auto, in which the model may reply instead",
     )
     call.add_argument("--focus", action="store_true", help="show the model only the allowed tools")
     call.add_argument(

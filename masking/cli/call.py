@@ -2,19 +2,19 @@
 
 import argparse
 import json
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from tqdm import tqdm
 
+from masking.agent.retry import second_try
 from masking.choice import Choice, Mode
 from masking.cli.setup import describe, load_backend, load_mask, printable, progress, read_tools
-from masking.engine.builder import build_requests
-from masking.engine.core import Progress
+from masking.engine.builder import build_requests, window_of
+from masking.engine.core import Backend, Progress, Request
 from masking.errors import MaskingError
 from masking.mask import parts_of
 from masking.prompt.messages import read_messages
-from masking.turn import Event, Turn
+from masking.turn import Turn
 
 CUT_OFF, REJECTED = 3, 4  # Exit statuses. 1 is for bad input, and 2 for a bad flag.
 
@@ -40,7 +40,13 @@ def run(args: argparse.Namespace) -> int:
         backend, parts_of(mask), [(messages, choice)], options, window=args.window, single=True
     )
     progress(f"Reading a prompt of {len(request.prompt):,} tokens")
-    turn = _watch(event for _, event in backend.engine(short_steps=True).run([request]))
+    turn = _answer(backend, request)
+    rejected, window = turn.rejected, window_of(backend, args.window)
+    if again := second_try(parts_of(mask), messages, request, turn, window=window):
+        progress("Telling the model why its call was rejected")
+        turn = _answer(backend, again)
+        rejected = [] if turn.calls and not turn.rejected else rejected
+        turn = replace(turn, rejected=[*rejected, *turn.rejected])
     print(json.dumps(asdict(turn)) if args.json else "\n".join(describe(turn)))
     return CUT_OFF if turn.finish == "length" else REJECTED if turn.rejected else 0
 
@@ -50,17 +56,16 @@ def _among(names: list[str], choice: Choice) -> Choice:
         return choice.without_calls()
     if not names:
         raise MaskingError(
-            "No allowed tool shares a word with the request. Reword it, drop --top, or allow a "
-            "reply with --mode auto."
+            "No allowed tool shares a word with the request. Reword it, or drop --top or --mode."
         )
     mode: Mode = "auto" if choice.mode == "auto" else "specified"
     return replace(choice, mode=mode, patterns=tuple(names), deny=())
 
 
-def _watch(events: Iterable[Event | Progress]) -> Turn:
+def _answer(backend: Backend, request: Request) -> Turn:
     """The turn. A terminal gets a bar if the prompt takes more than a few seconds."""
     with tqdm(unit=" tokens", delay=2, leave=False, disable=None) as bar:
-        for event in events:
+        for _, event in backend.engine(short_steps=True).run([request]):
             if isinstance(event, Progress):
                 bar.total = event.total
                 bar.update(event.done - bar.n)

@@ -1,15 +1,10 @@
 """The constraint: which tokens may come next under a choice, and the parser for a turn."""
 
-from masking.constraint.automaton import (
-    OVER,
-    ArgumentPosition,
-    CompiledCatalog,
-    Constraint,
-    State,
-    parse_turn,
-)
+from masking.constraint.automaton import ArgumentPosition, CompiledCatalog, Constraint
 from masking.constraint.header import Span
 from masking.constraint.parser import Parser
+from masking.constraint.sequences import parse_turn
+from masking.constraint.state import OVER, Stake, State
 from masking.constraint.tokens import Ids, TokenSet
 
 __all__ = [
@@ -20,6 +15,7 @@ __all__ = [
     "Ids",
     "Parser",
     "Span",
+    "Stake",
     "State",
     "TokenSet",
     "parse_turn",

@@ -14,6 +14,7 @@ from masking.formats.call_format import PLAIN_JSON
 from masking.schema.document import BadSchema, Schema, read, serialised
 from masking.schema.export import plain_schema
 from masking.schema.normal import any_object, normalise
+from masking.schema.shapes import Array, Number, Object, String
 
 KEY = "answer"
 """The mask treats an answer as the value of this key, in an object that is never written."""
@@ -52,6 +53,11 @@ class Answer:
     def plain_schema(self, *, inline: bool = False) -> dict[str, Any]:
         """The schema as the mask reads it."""
         return plain_schema(self.node, inline=inline)
+
+    def may_start(self, first: str) -> bool:
+        """Whether a value of one of its types can start with this character, if there is one."""
+        starts = {Number: "-0123456789", String: '"', Array: "[", Object: "{"}
+        return any(first in starts.get(type(shape), "") for shape in self.node.shapes)
 
     def read(self, text: str) -> tuple[Any, str | None]:
         """The value of a finished answer, or else None and what is wrong with it."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -26,8 +27,9 @@ from masking.constraint.header import Header
 from masking.constraint.parser import Parser
 from masking.constraint.scanner import Scanner
 from masking.constraint.segments import Delimiters, Segments
+from masking.constraint.state import OVER, Stake, State, stake_at
 from masking.constraint.tags.turn import Tags
-from masking.constraint.tokens import Ids, TokenSet, token_tables
+from masking.constraint.tokens import TokenSet, token_tables
 from masking.constraint.transcriber import SyntaxState, Transcriber
 from masking.constraint.trie import NameNode, NameTokens, NameTrie
 from masking.errors import MaskingError
@@ -37,41 +39,9 @@ from masking.formats.writer import before_slot
 from masking.schema.shapes import Node
 from masking.tokenizer.vocabulary import Vocabulary, common_start
 from masking.tools.catalog import Catalog, Gap, Tool
-from masking.turn import Turn
 
 _MAX_GRAMMARS = 512
 _MAX_CHOICES = 64
-
-
-class State(NamedTuple):
-    """A position in a turn. It is immutable, so a caller can keep it and step from it again."""
-
-    node: EnvelopeNode | NameNode | ArgumentNode | tuple[State, ...] | None
-    """None once the turn has ended or left the grammar. Several states, if the turn may be in
-    any of them: after `get`, a name may be over or go on to `get_all`."""
-    calls: int = 0
-    """How many calls are complete."""
-    thought: int = 0
-    """How many tokens the open think block has, if there is a budget for them."""
-    tool: int = -1
-    """The catalog index of the tool whose arguments are open."""
-
-    @property
-    def in_name(self) -> bool:
-        """Whether the next token may belong to a tool's name."""
-        if isinstance(self.node, tuple):
-            return any(each.in_name for each in self.node)
-        return isinstance(self.node, NameNode) and self.node.in_name
-
-    def towards(self, tool: int) -> int | None:
-        """The next token of the name of the catalog's `tool`, if that name can go on from here."""
-        if isinstance(self.node, tuple):
-            tokens = (each.towards(tool) for each in self.node)
-            return next((token for token in tokens if token is not None), None)
-        return self.node.towards(tool) if isinstance(self.node, NameNode) else None
-
-
-OVER = State(None)
 
 
 class ArgumentPosition(NamedTuple):
@@ -136,6 +106,19 @@ class CompiledCatalog:
     def tags(self) -> Tags:
         """Writes the structural tags that a server enforces."""
         return Tags(self.catalog, self.vocabulary, self.format, names_only=self.engine.names_only)
+
+    @cached_property
+    def faithful_tags(self) -> Tags:
+        """Writes tags that leave a server's model free to write its wish."""
+        return Tags(self.catalog, self.vocabulary, self.format, names_only=True, faithful=True)
+
+    def may_be_in_call(self, token: int) -> bool:
+        """Whether a token is text, or markup that the format's calls have."""
+        vocabulary = self.vocabulary
+        if token >= vocabulary.size or token in vocabulary.control:
+            return False
+        text = vocabulary.pieces[token].decode(errors="replace")
+        return text not in vocabulary.tags or text in self.format.sample
 
     def gaps(self) -> list[Gap]:
         """Validate every schema, and list what the mask can't enforce."""
@@ -233,9 +216,7 @@ class Constraint:
         if isinstance(node, ArgumentNode):
             edge = node.graph.step(node, token)
             if isinstance(edge, bytes):
-                last = calls + 1 == self._max_calls
-                after = self._envelope.last if last else self._envelope.between
-                return self._enter(after and after.read(edge), calls + 1)
+                return self.after_call(calls + 1, edge)
             return state if edge is node else State(edge, calls, 0, tool) if edge else OVER
         if isinstance(node, NameNode):
             if token not in self.allowed(state):
@@ -253,6 +234,36 @@ class Constraint:
             # `thought` counts the token that opened the block too.
             return State(then.cut_short() if thought == self._budget else then, 0, thought + 1)
         return state if then is node else self._enter(then, calls)
+
+    def stake(self, state: State) -> Stake | None:
+        """What the mask decides if it overrules the model here. A custom tool's grammar orders."""
+        may_call = self.choice.mode != "none" and state.calls != self._max_calls
+        stake = stake_at(state, is_auto=self.choice.mode == "auto", may_call=may_call)
+        is_custom = state.tool >= 0 and self.compiled.catalog.tools[state.tool].grammar
+        return None if is_custom else stake
+
+    def after_call(self, calls: int, rest: bytes) -> State:
+        """The state after so many calls, and after the bytes that the last one's token ran on."""
+        after = self._envelope.last if calls == self._max_calls else self._envelope.between
+        return self._enter(after and after.read(rest), calls)
+
+    def without_calls(self, state: State, ids: Sequence[int]) -> tuple[Constraint, State, int]:
+        """How a turn goes on with no more calls: a constraint, its state, and how many ids stay."""
+        if state.calls:
+            may_close = state == self._enter(self._envelope.between, state.calls)
+            return (
+                self,
+                self._enter(self._envelope.last, state.calls) if may_close else OVER,
+                len(ids),
+            )
+        choice = replace(self.choice, mode="none", patterns=(), deny=())
+        replying = self.compiled.bind(choice, self._turn_start)
+        state = replying.start
+        for length, token in enumerate(ids):
+            if (then := replying.step(state, token)) is OVER:
+                return replying, state, length
+            state = then
+        return replying, state, len(ids)
 
     def start_after(self, spill: bytes) -> State:
         """The start state, if the header's last token also holds the turn's first bytes."""
@@ -355,19 +366,6 @@ def _any_of(states: Iterable[State]) -> State:
     flat = (each for s in states for each in (s.node if isinstance(s.node, tuple) else [s]))
     alive = tuple(dict.fromkeys(state for state in flat if state.node))
     return State(alive) if alive[1:] else alive[0] if alive else OVER
-
-
-def parse_turn(constraint: Constraint, ids: Ids, pad: int) -> Turn:
-    """The last assistant turn of a sequence that may be padded on either side."""
-    span = constraint.compiled.header.locate(ids)
-    unpadded = (ids != pad).nonzero()[0]
-    parser = constraint.parser(span.turn - int(unpadded[0]), span.spill)
-    # A stopping criterion pads a row without ending it, unless the pad is an end itself.
-    stop = None if pad in constraint.compiled.ends else unpadded[-1] + 1
-    parser.feed(ids[span.turn : stop].tolist())
-    turn = parser.close()[-1]
-    assert isinstance(turn, Turn)
-    return turn
 
 
 def make_engine(

@@ -25,6 +25,11 @@ from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, is_u
 from masking.errors import MaskingError, did_you_mean
 from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
 from masking.formats.writer import before_slot, delimiter
+from masking.repair import calls as repair
+from masking.repair import lenient
+from masking.repair.calls import Attempt
+from masking.repair.lenient import MISSING, Unreadable
+from masking.repair.values import NoReading, unquoted
 from masking.schema.document import nests_deeper
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node
@@ -66,6 +71,27 @@ class AllowedTools:
             return self.catalog.prepared(name, self.choice.narrow.get(name, {})).normal.root
         except (KeyError, MaskingError):
             return any_object()
+
+    def reading(self, attempt: Attempt) -> Attempt:
+        """The allowed call that an attempt means. Raises `NoReading`."""
+        return repair.reading(attempt, self.catalog, self.names, self.choice.narrow)
+
+    def repaired(
+        self, attempt: Attempt, written: RejectedCall, made: int
+    ) -> ToolCall | RejectedCall:
+        """A wish that isn't valid as `written`: its one valid reading, or else what is wrong."""
+        try:
+            if not self.reading(attempt).is_over or attempt.is_broken:
+                return written
+            is_readable = attempt.is_over
+        except NoReading:
+            is_readable = False
+        name, arguments = repair.nearest(attempt, self.catalog, self.choice.narrow)
+        body = json.dumps({"name": name, "arguments": arguments}).encode()
+        result = self.validate(body, CallKeys("name", "arguments"), written, made)
+        if isinstance(result, RejectedCall):
+            return replace(result, reason="substitution")
+        return result if is_readable else written
 
     def validate(
         self, body: bytes, keys: CallKeys, written: RejectedCall, made: int
@@ -125,12 +151,14 @@ class CallParser(ABC):
     Attributes:
         rest: once the call is over, the bytes that follow it.
         veto: the tool that the model wanted in its place, and a message, if the guard says so.
+        runs_on: whether it was stopped before the turn's limit, since it would not end.
     """
 
     def __init__(self, form: CallFormat, tools: AllowedTools, call_id: str) -> None:
         self.id, self._form, self._tools = call_id, form, tools
         self.rest: bytes | None = None
         self.veto: tuple[str | None, str] | None = None
+        self.runs_on = False
         self._name: str | None = None
         self._closed = self._streamed = self._cut_short = False
         self._written = bytearray()
@@ -163,7 +191,18 @@ class CallParser(ABC):
     @abstractmethod
     def _read(self, data: bytes) -> list[Event]: ...
 
-    def end(self, made: int) -> tuple[ToolCall | RejectedCall, list[Event]]:
+    @property
+    def after(self) -> bytes | None:
+        """The bytes that have followed it, once it is closed."""
+        return self._sequel if self.rest is None else self.rest
+
+    @abstractmethod
+    def attempt(self, *, final: bool) -> Attempt:
+        """The call so far, read leniently. `final`: the model has ended its turn."""
+
+    def end(
+        self, made: int, *, is_wish: bool, final: bool
+    ) -> tuple[ToolCall | RejectedCall, list[Event]]:
         """The accepted or rejected call, and its last events. `made` calls were accepted before."""
         result: ToolCall | RejectedCall
         like = f"A call is written like {self._form.sample!r}."
@@ -175,11 +214,32 @@ class CallParser(ABC):
             result = self._reject("unparsable", f"The call goes on past its last bracket. {like}")
         else:
             result = self._validate(made)
+        if is_wish and isinstance(result, RejectedCall) and not self.veto:
+            result = self._repaired(result, made, final=final)
         events: list[Event] = [CallStart(self.id, result.name)] if self._name is None else []
         if not self._streamed and isinstance(result, ToolCall):
             whole = json.dumps(result.arguments, ensure_ascii=False)
             events.append(ArgumentsDelta(self.id, whole))
         return result, [*events, CallEnd(result)]
+
+    def _repaired(
+        self, rejected: RejectedCall, made: int, *, final: bool
+    ) -> ToolCall | RejectedCall:
+        if self._closed or final:
+            rejected = replace(rejected, reason="substitution")
+        elif self.runs_on:
+            rejected = self._reject("substitution", "A value of the call runs on without an end.")
+        try:
+            attempt = self.attempt(final=final)
+        except Unreadable:
+            return replace(rejected, reason="substitution")
+        result = self._tools.repaired(attempt, rejected, made)
+        return rejected if isinstance(result, ToolCall) and not self._is_intact else result
+
+    @property
+    def _is_intact(self) -> bool:
+        """Whether its markup leaves no doubt about where its values end."""
+        return not self._cut_short
 
     @abstractmethod
     def _validate(self, made: int) -> ToolCall | RejectedCall: ...
@@ -278,6 +338,20 @@ class _ObjectCallParser(CallParser):
             events.append(CallStart(self.id, name))
         return events + self._stream(arguments)
 
+    def attempt(self, *, final: bool) -> Attempt:
+        call, rest = lenient.read(
+            self._written.decode(errors="replace"), final=final or self._closed
+        )
+        if call is MISSING:
+            return Attempt(MISSING, MISSING)
+        if not isinstance(call, dict) or any(map(str.isalnum, rest)):
+            raise Unreadable
+        name = next((call.pop(k.name) for k in self._spellings if k.name in call), MISSING)
+        others = type(call)({k: v for k, v in call.items() if k not in self._keys.optional})
+        if len(others) == 1 and others.keys() <= {self._keys.arguments, *ARGUMENT_KEYS}:
+            (others,) = others.values()  # If not, the arguments stand beside the name.
+        return Attempt(name, unquoted(others), is_waiting=bool(self._held))
+
     def _take(self, text: bytes, marker: bytes) -> bytes:
         """Move past `text` and a marker. Returns the part of them that belongs to the arguments."""
         streamed = text + marker if self._streaming else b""
@@ -353,6 +427,29 @@ class _NamedCallParser(CallParser):
             self._at = SyntaxState(self._at.phase, self._at.held + data)
         self._look_for_end()
         return events
+
+    def attempt(self, *, final: bool) -> Attempt:
+        if self._transcriber is None:
+            return Attempt(MISSING, MISSING, is_broken=self._at.phase is Phase.BROKEN)
+        data, given = bytes(self._arguments), self._form.parameters
+        for after in {given.string.after, given.other.after} if given else ():
+            if after.strip():  # Models leave out the line breaks around a value.
+                lead, tag, trail = (re.escape(part) for part in after.partition(after.strip()))
+                loose = f"(?:{lead})?{tag}(?:{trail})?".encode()
+                data = re.sub(loose, after.encode().replace(b"\\", b"\\\\"), data)
+        (phase, held, *_), written = self._transcriber.read(SyntaxState(), data)
+        is_broken, closer = phase is Phase.BROKEN, self._form.closer.encode()
+        if is_broken and held[:1] in (b",", b"}", b"]"):
+            raise Unreadable
+        if is_broken:
+            final = bool(closer) and held.lstrip().startswith(closer)
+        text = written.decode(errors="replace") + "\n" * (phase is Phase.GAP)
+        value, _ = lenient.read(text, final=final)
+        return Attempt(self._name, value, bool(held) and phase is not Phase.DONE, is_broken)
+
+    @property
+    def _is_intact(self) -> bool:
+        return super()._is_intact and self._at.phase is Phase.DONE
 
     def _head(self, before: str, after: str) -> bytes:
         """Matches a call through its name."""

@@ -132,6 +132,7 @@ class Prose(EnvelopeNode):
     """Text or thinking: anything goes until a marker, whether it is one token or spelled out.
 
     Attributes:
+        in_bare_name: whether the text so far may be a name, in a format that has no opener.
         names: where a name would come, if the next token may both end an opener and start one.
     """
 
@@ -139,6 +140,8 @@ class Prose(EnvelopeNode):
         super().__init__(envelope)
         self._at, self._scanner = at, envelope.scanner
         self.thinking = at.region is Region.THINK
+        is_first = at.region in (Region.START, Region.ANSWER)
+        self.in_bare_name = bool(is_first and at.held and self._scanner.name_end)
         in_span = at.code.run and not at.code.quotes  # A line break would end it.
         settled = at.region in _PROSE and not at.held and not in_span
         self._plain = envelope.plain if settled else b""

@@ -9,8 +9,20 @@ from itertools import count
 from masking.constraint.answer import Answer
 from masking.constraint.calls import AllowedTools, CallParser
 from masking.constraint.scanner import Region, Scan, Scanner
+from masking.repair import lenient, values
+from masking.repair.calls import Attempt
+from masking.repair.lenient import MISSING
 from masking.tokenizer.vocabulary import Vocabulary
-from masking.turn import Event, Finish, ReasoningDelta, RejectedCall, TextDelta, ToolCall, Turn
+from masking.turn import (
+    Event,
+    Finish,
+    Reason,
+    ReasoningDelta,
+    RejectedCall,
+    TextDelta,
+    ToolCall,
+    Turn,
+)
 
 _BESIDE_TAG = re.compile(r"\A(?:\s*\n| (?=\S))")  # Blank lines or one space, but never an indent.
 
@@ -42,9 +54,11 @@ class Parser:
         self._unread, self._used_ids = spill, used_ids
         self._at = Scan()
         self._ids: list[int] = []
-        self._ended = False
+        self._ended = self._stopped = False
         self._text, self._reasoning = _Prose(TextDelta), _Prose(ReasoningDelta)
         self._call: CallParser | None = None
+        self._begun: list[CallParser] = []
+        self._wishes: set[int | None] = set()
         self._veto: tuple[str | None, str] | None = None
         self._calls: list[ToolCall] = []
         self._rejected: list[RejectedCall] = []
@@ -75,6 +89,41 @@ class Parser:
         else:
             self._veto = wanted, message
 
+    def expect_wish(self, number: int | None = None) -> None:
+        """Take the call after `number` others, or the answer, as written without the mask.
+
+        It is repaired, or rejected as a substitution. Without a number, that holds for all.
+        """
+        self._wishes.add(number)
+
+    def has_call(self, number: int) -> bool:
+        """Whether the call after `number` others has begun."""
+        return number < len(self._begun)
+
+    def rest_of(self, number: int) -> bytes | None:
+        """The bytes after that call, once it is closed."""
+        return self._begun[number].after if self.has_call(number) else None
+
+    def attempt(self, number: int) -> Attempt:
+        """That call as far as it goes, or else the answer. Raises `Unreadable`."""
+        if self.has_call(number):
+            return self._begun[number].attempt(final=self._ended)
+        return Attempt(MISSING, lenient.read(self.text, final=self._ended)[0])
+
+    def reading(self, attempt: Attempt) -> Attempt:
+        """What an attempt means. Raises `NoReading`."""
+        if self._answer and not self._begun:
+            return Attempt(MISSING, values.reading(attempt.value, [self._answer.node], answer=True))
+        return self._tools.reading(attempt)
+
+    def may_be_answer(self) -> bool:
+        """Whether the text so far starts as a value of the answer's type does."""
+        return bool(self._answer and self._answer.may_start(self.text.lstrip()[:1]))
+
+    @property
+    def text(self) -> str:
+        return self._text.so_far()
+
     def close(self, *, stopped: bool = False, masked_mass: float | None = None) -> list[Event]:
         """End the turn. The last event is the `Turn`. `stopped`: it wasn't cut off by a limit."""
         events = self.feed(())
@@ -83,7 +132,7 @@ class Parser:
             more, rest = self._continue_call(self._call, b"")
             events += more + self._read(rest)
         region, held, _ = self._at
-        ended = self._ended or stopped
+        ended = self._stopped = self._ended or stopped
         expected = self._calls or self._tools.choice.mode in ("required", "specified")
         if region is Region.THINK:
             events += self._reasoning.add(held)
@@ -103,8 +152,10 @@ class Parser:
         if self._answer and ended and not (self._calls or self._rejected):
             value, problem = self._answer.read(text)
             if problem:
-                rejected = RejectedCall(self._next_id, None, "invalid_answer", problem, text)
-                self._rejected.append(rejected)
+                reason: Reason = "substitution" if self._is_wish(0) else "invalid_answer"
+                self._rejected.append(
+                    RejectedCall(self._next_id, None, reason, problem, text, True)
+                )
             turn = replace(turn, answer=value)
         return [*events, turn]
 
@@ -122,6 +173,9 @@ class Parser:
             more, data = self._continue_call(self._call, data) if self._call else self._scan(data)
             events += more
         return events
+
+    def _is_wish(self, number: int) -> bool:
+        return not self._wishes.isdisjoint((number, None))
 
     def _scan(self, data: bytes) -> tuple[list[Event], bytes]:
         """Read up to the next marker. Returns the events and what is left."""
@@ -141,6 +195,7 @@ class Parser:
 
     def _open_call(self) -> list[Event]:
         self._call = self._parse_call(self._tools, self._next_id)
+        self._begun.append(self._call)
         self._call.veto, self._veto = self._veto, None
         return self._meet_tag()
 
@@ -152,7 +207,9 @@ class Parser:
 
     def _end_call(self, call: CallParser) -> list[Event]:
         self._call, self._at = None, Scan(Region.BETWEEN)
-        result, events = call.end(len(self._calls))
+        is_wish = self._is_wish(len(self._begun) - 1)
+        call.runs_on = self._stopped and not self._ended
+        result, events = call.end(len(self._calls), is_wish=is_wish, final=self._ended)
         if isinstance(result, ToolCall):
             self._calls.append(result)
         else:
@@ -187,6 +244,10 @@ class _Prose:
     def flush(self) -> list[Event]:
         events = self.add(b"", final=True)
         return events if self._after_tag else events + self._emit(self._blank)
+
+    def so_far(self) -> str:
+        """With the whitespace that is held back."""
+        return self.whole() + self._blank
 
     def whole(self) -> str:
         return "".join(self._pieces)

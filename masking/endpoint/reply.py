@@ -64,7 +64,7 @@ def as_reply(request: Request, turn: Turn) -> Reply:
     tokens, refusal = _Tokens(request, turn), None
     if turn.rejected and not turn.calls and turn.finish != "length":
         refusal = "\n".join(
-            f"The model's {'answer' if call.reason == 'invalid_answer' else 'call'} was rejected "
+            f"The model's {'answer' if call.is_answer else 'call'} was rejected "
             f"({call.reason}): {call.message}"
             for call in turn.rejected
         )

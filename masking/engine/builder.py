@@ -100,6 +100,7 @@ def build_requests(
             clipped=limit < wanted,
             streamed=streamed,
             used_ids=_used_ids(history),
+            faithful=mask.faithful,
             draft_budget=draft_budget or DraftBudget(),
         )
         requests += request.copies(options.num_return_sequences)

@@ -122,6 +122,7 @@ class Request:
         streamed: whether events are read as they come. If not, an engine may hold them back, so
             that it can retry a reply that breaks off.
         used_ids: the call ids in the history, which new calls must not repeat.
+        faithful: whether a call is rejected where the mask would change what it does.
     """
 
     prompt: list[int]
@@ -134,6 +135,7 @@ class Request:
     copy: int = 0
     streamed: bool = False
     used_ids: frozenset[str] = frozenset()
+    faithful: bool = False
     draft_budget: DraftBudget = field(default_factory=DraftBudget)
 
     @property

@@ -1,4 +1,4 @@
-"""The substitution guard: how far the mask overruled the model, and what the model wanted."""
+"""The guard of orders: how far a choice overruled the model, and what the model wanted."""
 
 import re
 from abc import ABC, abstractmethod
@@ -85,6 +85,10 @@ class Guard:
         veto = part.judge(self._limit, lambda start: unmasked([*earlier, *start]))
         self._vetoed = veto is not None
         return veto
+
+    def leave(self, mass: float) -> None:
+        """Give up the open call, at a position with this masked mass."""
+        self._part, self.mass = None, max(self.mass, mass)
 
 
 class _Watched(ABC):

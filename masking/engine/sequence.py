@@ -16,10 +16,13 @@ import torch
 from masking.engine.apply import apply_masks
 from masking.engine.core import Pin, Request
 from masking.engine.draft.drafter import Drafter
+from masking.engine.faithful import FaithfulWriter
+from masking.engine.overruling import likely_tokens
 from masking.engine.prefix_cache import PrefixCache
 from masking.engine.runner import Chunk, Runner
 from masking.engine.sampler import Sampler
-from masking.engine.writer import Slot, TurnWriter
+from masking.engine.writer import Slot
+from masking.tokenizer.vocabulary import shared_length
 from masking.turn import Event, Turn, Usage
 
 _LONGEST_PLAN = 64  # A plan is made before anything is verified, so its cost needs a bound.
@@ -45,7 +48,7 @@ class Sequence:
     def __init__(
         self, request: Request, runner: Runner, prefixes: PrefixCache, lent: Pin | None
     ) -> None:
-        self.request, self.writer = request, TurnWriter(request)
+        self.request, self.writer = request, FaithfulWriter(request)
         self.delegated, self.isolated = runner.delegates(request), False
         self.key = request.key
         if self.key.head is not None and not runner.splices:
@@ -81,6 +84,7 @@ class Sequence:
             min_likelihood: a draft ends where it would be less likely than this.
             alone: whether no other sequence is in the pass.
         """
+        self._rewind()
         unfed, boundary = self.writer.since(len(self.cache)), self._next_boundary()
         known = len(self.writer)
         end = self._runner.reach(self.cache, boundary or known, most)
@@ -98,8 +102,11 @@ class Sequence:
 
     def advance(self, logits: torch.Tensor) -> list[Event]:
         """Write the tokens that a pass has decided, and then those that the mask forces."""
-        events = self._verify(logits) if self._slots else []
-        self.cache.crop(len(self.writer) - 1)
+        events: list[Event] = []
+        if self._slots:
+            wish = self.writer.wish
+            events = self.writer.pursue(logits[-1].float()) if wish else self._verify(logits)
+        self._rewind()
         if not self.writer.done:
             self._keep_prompt()
         return events + self.jump_forward()
@@ -115,11 +122,24 @@ class Sequence:
         writer = self.writer
         events: list[Event] = []
         while not writer.done:
+            if writer.wish:
+                return events
             slot = writer.slot_at(writer.state, len(writer.ids))
             if slot.token is None or slot.needs_logits:
                 return events
             events += writer.write(slot.token, slot, None, self._unmasked)
         return [*events, self._finish()]
+
+    def _rewind(self) -> None:
+        """Drop from the cache what the model is not to read: a refused draft, or a wish."""
+        writer, cache, prompt = self.writer, self.cache, len(self.request.prompt)
+        length = len(writer) - 1
+        if writer.detours:
+            length = min(length, prompt + shared_length(cache.ids[prompt:], writer.read))
+            if length < len(cache) and not cache.croppable:
+                self.cache = cache.fork(length)
+                self.boundaries.add(prompt - 1)  # So that the next wish needn't go back as far.
+        self.cache.crop(length)
 
     def _next_boundary(self) -> int | None:
         ends = (*self.boundaries, *(span.start for span in self._match.spans))
@@ -129,7 +149,10 @@ class Sequence:
 
     def _next_slots(self, min_likelihood: float) -> list[Slot]:
         """The next positions, through forced and drafted tokens, up to one that is open."""
-        writer, drafter, state = self.writer, self._drafter, self.writer.state
+        writer, state = self.writer, self.writer.state
+        if writer.wish:
+            return [writer.slot_at(state, len(writer.ids))]  # It only asks for the last logits.
+        drafter = self._current_drafter()
         slots: list[Slot] = []
         risked, budget = 0, max(self.request.draft_budget.tokens, 0)
         if drafter:
@@ -146,10 +169,17 @@ class Sequence:
                 break
             if drafter:
                 drafter.add(slot.token)
-            state = self.request.constraint.step(state, slot.token)
+            state = writer.constraint.step(state, slot.token)
         while not slots[-1].needs_logits:
             slots.pop()
         return slots
+
+    def _current_drafter(self) -> Drafter | None:
+        """A drafter follows the turn through its constraint, which an adopted wish has left."""
+        drafter, constraint = self._drafter, self.writer.constraint
+        if drafter and drafter.constraint is not constraint:
+            drafter = self._drafter = Drafter(self.request.prompt, constraint)
+        return None if self.writer.has_adopted else drafter
 
     def _with_logits(self, ids: list[int]) -> Chunk:
         """The first slot always needs logits, since `jump_forward` stopped at it."""
@@ -164,14 +194,25 @@ class Sequence:
         turn = [*writer.ids, *(slot.token or 0 for slot in slots)]
         chosen = self._sampler.choose(masked, turn, [len(writer.ids) + at for at in asked])
         rows, events = {at: row for row, at in enumerate(asked)}, []
+        likely = likely_tokens(logits) if any(slot.stake for slot in slots) else []
         for at, slot in enumerate(slots):
+            detours, heard = writer.detours, None
             token = (slot.token or 0) if slot.certain else chosen[rows[at]]
             scores = (logits[rows[at]], masked[rows[at]]) if slot.watched else None
-            events += writer.write(token, slot, scores, self._unmasked)
-            if token != slot.token or writer.done:
+            if slot.stake and scores:
+                heard = writer.hear(slot, scores, likely[rows[at]], self._choose)
+            if isinstance(heard, list):
+                events += heard
+            else:
+                token = token if slot.certain or heard is None else heard
+                events += writer.write(token, slot, scores, self._unmasked)
+            if token != slot.token or writer.done or writer.detours > detours:
                 self.request.draft_budget.tokens -= len(slots) - 1 - at
                 break
         return events
+
+    def _choose(self, scores: torch.Tensor) -> int:
+        return self._sampler.choose(scores[None], self.writer.ids, [len(self.writer.ids)])[0]
 
     def _keep_prompt(self) -> None:
         """Hand the prompt to the prefix cache as it is read, in case the turn is aborted."""
@@ -202,6 +243,7 @@ class Sequence:
 
     def _finish(self) -> Turn:
         turn, prompt = self.writer.turn(), len(self.request.prompt)
+        self._rewind()
         self._keep(shared=False, save=len(self.cache) >= prompt)
         self.request.draft_budget.tokens += EARNED * len(turn.ids)
         spliced = bool(self.cache.stale or self._match.spans)

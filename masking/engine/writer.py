@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, replace
 from math import inf
+from typing import TypeAlias
 
 import torch
 
-from masking.constraint import State, TokenSet
+from masking.constraint import Stake, State, TokenSet
 from masking.engine.apply import apply_masks
 from masking.engine.core import Request
 from masking.engine.guard import Guard, Unmasked, pressure
 from masking.engine.stops import StopFilter
 from masking.turn import Event, Logprob, Turn
+
+Scores: TypeAlias = tuple[torch.Tensor, torch.Tensor]
+"""The raw and the masked logits of one position."""
 
 
 @dataclass(slots=True)
@@ -25,7 +29,9 @@ class Slot:
     unnarrowed: TokenSet | None
     """What the tool's own schema allows, where `narrow` may allow less."""
     watched: bool
-    """Whether the guard or `logprobs` reads its logits, even if they decide nothing."""
+    """Whether its logits are read, even if they decide nothing."""
+    stake: Stake | None = None
+    """What the faithful mask has to protect here."""
 
     @property
     def needs_logits(self) -> bool:
@@ -42,7 +48,7 @@ class TurnWriter:
 
     def __init__(self, request: Request) -> None:
         self.ids: list[int] = []
-        self.state, self.done = request.constraint.start, False
+        self.constraint, self.state, self.done = request.constraint, request.constraint.start, False
         self._request, self._options, self._ends = request, request.options, request.ends
         self._known, self._limit = request.prefill, request.limit
         self._decode = request.constraint.compiled.vocabulary.decode
@@ -50,15 +56,21 @@ class TurnWriter:
         self._stop_strings = [text.encode(errors="replace") for text in self._options.stop_strings]
         self._guard = Guard(request.constraint, request.options.max_masked_mass)
         self._logprobs: list[Logprob] = []
+        self._parsed = 0
+
+    @property
+    def read(self) -> list[int]:
+        """The ids that the model reads after the prompt."""
+        return self.ids
 
     def __len__(self) -> int:
         """The length of the prompt and the turn together."""
-        return len(self._request.prompt) + len(self.ids)
+        return len(self._request.prompt) + len(self.read)
 
     def since(self, position: int) -> list[int]:
         """The ids of the prompt and the turn, from this position on."""
         prompt = self._request.prompt
-        return [*prompt[position:], *self.ids[max(0, position - len(prompt)) :]]
+        return [*prompt[position:], *self.read[max(0, position - len(prompt)) :]]
 
     def follow(self, ids: list[int]) -> None:
         """Take the whole turn as given, since another loop has chosen it."""
@@ -67,7 +79,7 @@ class TurnWriter:
             self._close([])
 
     def slot_at(self, state: State, position: int) -> Slot:
-        constraint = self._request.constraint
+        constraint = self.constraint
         allowed, own = constraint.allowed(state), constraint.allowed_without_narrow(state)
         if own is not None and own.only is not None and own.only == allowed.only:
             own = None
@@ -82,18 +94,14 @@ class TurnWriter:
         )
 
     def write(
-        self,
-        token: int,
-        slot: Slot,
-        scores: tuple[torch.Tensor, torch.Tensor] | None,
-        unmasked: Unmasked,
+        self, token: int, slot: Slot, scores: Scores | None, unmasked: Unmasked
     ) -> list[Event]:
-        """Add a token. `scores` are the raw and the masked logits of a slot that is watched."""
-        before, self.state = self.state, self._request.constraint.step(self.state, token)
+        """Add a token. A slot that is watched has `scores`."""
+        before, self.state = self.state, self.constraint.step(self.state, token)
         self.ids.append(token)
         measured = None
         if scores and self._options.logprobs:
-            self._log(token, *scores)
+            self._logprobs.append(self._logprob(token, *scores))
         if scores and slot.in_name:
             measured = pressure(*scores)
         elif scores and slot.unnarrowed is not None:
@@ -101,7 +109,7 @@ class TurnWriter:
         # A veto has to reach the parser before the call's last token does.
         if veto := self._guard.follow(self.ids, before, self.state, measured, unmasked):
             self._parser.veto(*veto)
-        events = self._stop.filter(self._parser.feed([token]))
+        events = [] if self._holds_back() else self._release()
         stopped = self._stop.stopped or self._completes_a_stop_string(token)
         if stopped or self.ends_with(token, len(self.ids)):
             # Where another loop ended the turn short of the limit, one of its criteria stopped it.
@@ -113,8 +121,25 @@ class TurnWriter:
         """The turn, once it is `done`."""
         return replace(self._turn, logprobs=self._logprobs if self._options.logprobs else None)
 
+    def _holds_back(self) -> bool:
+        """Whether the last ids may yet be replaced, so that the parser has to wait for them."""
+        return False
+
+    def _release(self) -> list[Event]:
+        unparsed, self._parsed = self.ids[self._parsed :], len(self.ids)
+        return self._stop.filter(self._parser.feed(unparsed))
+
+    def _cut(self, length: int) -> None:
+        """Go on from the first `length` ids, and no longer follow another loop's."""
+        del self.ids[length:], self._logprobs[length:]
+        self._known, self._limit = self._request.prefill, self._request.limit
+        if length < self._parsed:  # That was only the start of a marker, which gives no events.
+            self._parser, self._parsed = self._request.parser(), length
+            self._parser.feed(self.ids)
+
     def _close(self, events: list[Event], stopped: bool = True) -> None:
         """End the turn, and add its last events to `events`."""
+        events += self._release()
         closing = self._parser.close(stopped=stopped, masked_mass=self._guard.mass)
         *last, turn = self._stop.filter(closing)
         assert isinstance(turn, Turn)
@@ -131,11 +156,11 @@ class TurnWriter:
             for stop in self._stop_strings
         )
 
-    def _log(self, token: int, raw: torch.Tensor, masked: torch.Tensor) -> None:
+    def _logprob(self, token: int, raw: torch.Tensor, masked: torch.Tensor) -> Logprob:
         ids = [token, *masked.topk(min(self._options.top_logprobs, len(masked))).indices.tolist()]
         columns = torch.stack([raw, masked]).log_softmax(-1)[:, ids].tolist()
         chosen, *top = (
             Logprob(one, self._decode([one]).decode(errors="backslashreplace"), *logprobs)
             for one, *logprobs in zip(ids, *columns, strict=True)
         )
-        self._logprobs.append(replace(chosen, top=tuple(one for one in top if one.masked > -inf)))
+        return replace(chosen, top=tuple(one for one in top if one.masked > -inf))

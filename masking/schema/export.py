@@ -93,6 +93,22 @@ def branches(schema: Json, definitions: Json) -> list[Json]:
     return [leaf for option in options for leaf in branches(option, definitions)] or [schema]
 
 
+def without_limits(schema: Any) -> Any:
+    """A plain schema with only its structure and its enums, so that it bends no number or text."""
+    if isinstance(schema, list):
+        return [*map(without_limits, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: schema[key] for key in ("$ref", "enum", "required", "type") if key in schema}
+    for key in schema.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
+        kept[key] = without_limits(schema[key])
+    for key in schema.keys() & {"properties", "$defs"}:
+        kept[key] = {name: without_limits(each) for name, each in schema[key].items()}
+    return dict(sorted(kept.items())) | (
+        {"type": "number"} if kept.get("type") == "integer" else {}
+    )
+
+
 def pattern_without(schema: Json, banned: str) -> str | None:
     """A plain schema's pattern, if it has one that can do without the `banned` characters."""
     if "pattern" not in schema:

@@ -34,6 +34,7 @@ _KINDS = {
 KINDS = ("full", "sliding", "hybrid")
 TOKENIZER = tokenizer("bytes")
 MASK = ToolMask(TOKENIZER, TOOLS)
+CLASSIC = ToolMask(TOKENIZER, TOOLS, faithful=False)
 LONGEST_PASS = 2048
 _GENERATE = GenerationMixin.generate
 

@@ -6,6 +6,7 @@ from transformers import DynamicCache, GenerationConfig, StoppingCriteria
 
 from masking import Choice, MaskingError, ToolMask
 from tests.decoding.models import (
+    CLASSIC,
     KINDS,
     MASK,
     TOKENIZER,
@@ -44,10 +45,10 @@ BATCH = [ask("Scroll up, please"), ask("Hi")]
 def test_other_options_mean_what_they_mean_to_transformers(messages, options, device):
     model = build().to(device)
     torch.manual_seed(0)
-    turns = MASK.generate(model, messages, CHOICE, max_new_tokens=40, **options)
+    turns = CLASSIC.generate(model, messages, CHOICE, max_new_tokens=40, **options)
     turns = turns if isinstance(turns, list) else [turns]
     torch.manual_seed(0)
-    assert turns == plain(model, messages, CHOICE, max_new_tokens=40, **options)
+    assert turns == plain(model, messages, CHOICE, CLASSIC, max_new_tokens=40, **options)
     prompts = [header(one) for one in (BATCH if messages is BATCH else [ASK])]
     for index, turn in enumerate(turns):
         prompt = prompts[index * len(prompts) // len(turns)]

@@ -20,7 +20,7 @@ each_family = pytest.mark.parametrize("family", OWN)
 
 @cache
 def mask_of(family):
-    return ToolMask(tokenizer_for(family), TOOLS)
+    return ToolMask(tokenizer_for(family), TOOLS, faithful=False)
 
 
 def wanting(family, name, arguments):

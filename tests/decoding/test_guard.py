@@ -8,7 +8,6 @@ import torch
 from masking import CallEnd, Choice, Conversation, ToolMask
 from tests.decoding.models import (
     KINDS,
-    MASK,
     TOKENIZER,
     build,
     fed,
@@ -20,6 +19,7 @@ from tests.decoding.models import (
 )
 from tests.support import ASK, TOKENIZERS, TOOLS, call, tokenizer, tool
 
+MASK = ToolMask(TOKENIZER, TOOLS, faithful=False)  # So that only the guard rejects.
 RUN = call("shell_run", {"command": "ls"})
 CLOSE = call("browser_close", {})
 ONLY_CLOSE = Choice.specified("browser_close", max_calls=1)
@@ -43,7 +43,7 @@ def test_the_mass_is_what_its_definition_says(choice, options):
 def leaning(kind, tools, name, strength=60.0):
     """A mask for this kind of tokenizer, and a model that leans toward calling `name`."""
     tok = tokenizer(kind)
-    mask = ToolMask(tok, tools)
+    mask = ToolMask(tok, tools, faithful=False)
     return mask, scripted(call(name, {}), ASK, strength, mask=mask, tok=tok)
 
 
@@ -68,7 +68,7 @@ def test_any_tools_name_is_reported_whole(kind, wanted):
 
 def test_a_model_that_wanted_no_string_wanted_no_name():
     tok = tokenizer("sentencepiece")  # Its quote and the name's start are one token.
-    mask = ToolMask(tok, TOOLS)
+    mask = ToolMask(tok, TOOLS, faithful=False)
     model = scripted('<tool_call>\n{"name": lazy dog', ASK, mask=mask, tok=tok)
     assert mask.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5).rejected[0].name is None
 
@@ -101,8 +101,8 @@ def test_a_conversation_tells_the_model_what_is_available():
     turn = conversation.step(ONLY_CLOSE, max_masked_mass=0.5)
     assert [call.name for call in turn.rejected] == ["shell_run"]
     conversation.step("none", max_new_tokens=1)
-    told = "shell_run is not available now. Available tools: browser_close."
-    assert told in TOKENIZER.decode(conversation.ids)
+    told = conversation.messages[-2]["content"]
+    assert "wanted to call 'shell_run'" in told and told.endswith("tools: browser_close.")
 
 
 def test_the_model_is_never_told_that_an_allowed_tool_is_not_available():
@@ -173,7 +173,7 @@ COMPACT = '<tool_call>\n{"name": "browser_close","arguments":{}}\n</tool_call>'
 
 @pytest.mark.parametrize("text", [COMPACT, '<tool_call>\n{"name": "browser_close"}'])
 def test_other_punctuation_after_the_same_name_is_no_substitution(text, granite):
-    mask = ToolMask(granite, TOOLS)
+    mask = ToolMask(granite, TOOLS, faithful=False)
     model = scripted(text, ASK, mask=mask, tok=granite)
     turn = mask.generate(model, ASK, ONLY_CLOSE, max_masked_mass=0.5)
     assert turn.masked_mass > 0.99
@@ -195,7 +195,9 @@ def test_the_limit_itself_is_allowed():
 
 
 DELETE = tool("delete", {"path": {"type": "string"}, "n": {"type": "integer"}}, ["path"])
-DELETER = ToolMask(TOKENIZER, [DELETE, tool("move", {"to": {"enum": ["up", "down", "left"]}})])
+DELETER = ToolMask(
+    TOKENIZER, [DELETE, tool("move", {"to": {"enum": ["up", "down", "left"]}})], faithful=False
+)
 PATHS = {"path": {"enum": ["thesis.docx", "notes.txt"]}}
 
 

@@ -17,6 +17,7 @@ from transformers import (
 
 from masking import ArgumentsDelta, CallEnd, Choice, MaskingError, TextDelta, ToolMask, Turn
 from tests.decoding.models import (
+    CLASSIC,
     KINDS,
     MASK,
     TOKENIZER,
@@ -88,8 +89,8 @@ def test_the_repetition_penalty_sees_tokens_that_are_fed_in_the_same_pass():
     model = scripted(call("shell_run", {"command": "QQQQ"}), messages, strength=9.0)
     turns = [
         (
-            MASK.generate(model, messages, "required", max_new_tokens=50, repetition_penalty=p),
-            *plain(model, messages, "required", max_new_tokens=50, repetition_penalty=p),
+            CLASSIC.generate(model, messages, "required", max_new_tokens=50, repetition_penalty=p),
+            *plain(model, messages, "required", CLASSIC, max_new_tokens=50, repetition_penalty=p),
         )
         for p in (0.5, 1.2, 3.0)
     ]

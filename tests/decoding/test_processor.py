@@ -26,7 +26,8 @@ def tokenizer(request):
 
 @pytest.fixture(scope="module")
 def mask(tokenizer):
-    return ToolMask(tokenizer, TOOLS)
+    """The classic mask, since a hurried model definitely wants to close every call at once."""
+    return ToolMask(tokenizer, TOOLS, faithful=False)
 
 
 @pytest.fixture(scope="module")

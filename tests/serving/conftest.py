@@ -18,6 +18,12 @@ def mask(small):
     return ToolMask(small, support.TOOLS)
 
 
+@pytest.fixture(scope="module")
+def classic(small):
+    """Its tag enforces all that it can."""
+    return ToolMask(small, support.TOOLS, faithful=False)
+
+
 @pytest.fixture
 def pauses(monkeypatch):
     """The waits between tries, which are noted and not taken."""

@@ -66,9 +66,9 @@ def state(conversation):
 
 
 @pytest.mark.parametrize(("choice", "reply", "cause"), IGNORED)
-def test_a_server_that_ignores_the_constraint_is_an_error(serve, mask, choice, reply, cause):
+def test_a_server_that_ignores_the_constraint_is_an_error(serve, classic, choice, reply, cause):
     fake, server = serve(reply)
-    conversation = started(server, mask)
+    conversation = started(server, classic)
     before = state(conversation)
     with pytest.raises(MaskingError, match=f"ignored the constraint.*{cause}"):
         conversation.step(choice)
@@ -76,11 +76,11 @@ def test_a_server_that_ignores_the_constraint_is_an_error(serve, mask, choice, r
     assert len(fake.requests) == 1
 
 
-def test_a_stream_stops_before_it_names_a_forbidden_call(serve, mask):
+def test_a_stream_stops_before_it_names_a_forbidden_call(serve, classic):
     _, server = serve(f"Sure.\n{OPEN}")
     events = []
     with pytest.raises(MaskingError, match="ignored the constraint"):
-        events.extend(mask.stream(server, ASK, Choice.auto("shell_*")))
+        events.extend(classic.stream(server, ASK, Choice.auto("shell_*")))
     assert {type(event) for event in events} == {TextDelta}
 
 

@@ -10,6 +10,7 @@ from hypothesis import settings
 from pydantic import BaseModel
 
 from masking import Choice, Conversation, MaskingError, ToolMask
+from masking import mask as masks
 from tests.formats.drawn import unruly
 from tests.formats.support import OWN, tokenizer_for
 from tests.formats.test_tags import BAD, GOOD, compiler, judge, mask_for, written
@@ -17,6 +18,10 @@ from tests.serving.fake import Reply
 from tests.support import ASK, TOOLS
 
 WALKS = settings().max_examples // 8
+
+
+def like(mask, **changes):
+    return masks.like(mask, masks.parts_of(mask).catalog.tools, **changes)
 
 
 def turn_of(name, text):
@@ -53,12 +58,16 @@ def test_a_server_that_ignores_the_tag_is_an_error(serve, name):
         "arguments that shell_kill",
     ):
         with pytest.raises(MaskingError, match=f"ignored the constraint.*{cause}"):
-            mask_for(name).generate(server, ASK, Choice.auto(deny="shell_run", think=False))
+            like(mask_for(name), faithful=False).generate(
+                server, ASK, Choice.auto(deny="shell_run", think=False)
+            )
 
 
+@pytest.mark.parametrize("faithful", [False, True])
 @pytest.mark.parametrize("name", OWN)
-def test_a_server_that_obeys_the_tag_is_never_blamed(serve, name):
-    tokenizer, mask, rng = tokenizer_for(name), mask_for(name), random.Random(name)
+def test_a_server_that_obeys_the_tag_is_never_blamed(serve, name, faithful):
+    tokenizer, rng = tokenizer_for(name), random.Random(name)
+    mask = like(mask_for(name), faithful=faithful)
     turns = [calls_of(name, call) for call in GOOD + BAD]
     fake, server = serve(tokenizer=tokenizer, window=9999)
     bits = xgrammar.allocate_token_bitmask(1, len(tokenizer))
@@ -82,7 +91,7 @@ def test_a_server_that_obeys_the_tag_is_never_blamed(serve, name):
     fake.default, choice = obey, Choice.auto(deny="shell_run", think=False)
     made = [mask.generate(server, ASK, choice, max_new_tokens=300) for _ in range(WALKS)]
     names = {call.name for turn in made for call in turn.calls}
-    assert names and "shell_run" not in names
+    assert "shell_run" not in names and (names or (faithful and any(t.rejected for t in made)))
 
 
 class Weather(BaseModel):
@@ -106,7 +115,7 @@ def test_an_answer_follows_its_schema(serve, name):
             mask.generate(server, ASK, choice)
 
 
-def test_an_answer_that_breaks_what_no_tag_enforces_is_rejected(serve, mask):
+def test_an_answer_that_breaks_what_no_tag_enforces_is_rejected(serve, classic):
     _, server = serve("[1, 1]")
-    turn = mask.generate(server, ASK, Choice.none(answer={"type": "array", "uniqueItems": True}))
+    turn = classic.generate(server, ASK, Choice.none(answer={"type": "array", "uniqueItems": True}))
     assert turn.answer is None and [r.reason for r in turn.rejected] == ["invalid_answer"]

@@ -23,7 +23,7 @@ def prompt_of(mask, messages=ASK):
 
 
 def test_generate_sends_ids_and_the_tag_and_reads_the_ids_back(serve, tokenizer):
-    mask, choice = ToolMask(tokenizer, TOOLS), Choice.specified("browser_*")
+    mask, choice = ToolMask(tokenizer, TOOLS, faithful=False), Choice.specified("browser_*")
     ids = [*encode(OPEN, tokenizer), tokenizer.eos_token_id]
     fake, server = serve(ids, tokenizer=tokenizer)
     turn = mask.generate(server, ASK, choice)
@@ -208,7 +208,9 @@ def test_a_control_token_in_a_string_comes_back_as_text(serve, mask, small):
 def test_a_keyword_that_no_tag_enforces_gives_a_rejected_call(serve, small):
     tags = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     _, server = serve(call("t", {"tags": [1, 1]}))
-    turn = ToolMask(small, [tool("t", {"tags": tags})]).generate(server, ASK, "required")
+    turn = ToolMask(small, [tool("t", {"tags": tags})], faithful=False).generate(
+        server, ASK, "required"
+    )
     assert (turn.calls, [r.reason for r in turn.rejected]) == ([], ["invalid_arguments"])
 
 

@@ -9,7 +9,7 @@ import json
 from jsonschema import Draft202012Validator, validators
 
 from masking.constraint import Constraint
-from masking.constraint.answer import Answer
+from masking.constraint.tags.turn import Tags
 from masking.schema.export import Json
 from masking.turn import (
     ArgumentsDelta,
@@ -35,8 +35,8 @@ _Enforced = validators.extend(  # type: ignore[no-untyped-call]
 class Audit:
     """Watches the events of one turn."""
 
-    def __init__(self, constraint: Constraint) -> None:
-        self._constraint = constraint
+    def __init__(self, constraint: Constraint, tags: Tags) -> None:
+        self._constraint, self._tags = constraint, tags
         self._calls_only = constraint.choice.mode in ("required", "specified")
         self._calls = 0
         self._arguments: list[str] = []
@@ -51,7 +51,9 @@ class Audit:
                 return "a think block"
             case CallStart(name=name):
                 self._calls, self._arguments = self._calls + 1, []
-                if choice.mode == "none" or (name and name not in self._constraint.names):
+                is_free = self._tags.faithful and choice.mode == "auto"
+                is_allowed = is_free or not name or name in self._constraint.names
+                if choice.mode == "none" or not is_allowed:
                     return f"a call to {name}" if name else "a call"
                 if self._calls > (choice.max_calls or self._calls):
                     return f"more than {choice.max_calls} call(s)"
@@ -69,28 +71,27 @@ class Audit:
             # To a tag, every end but the server's own is text, which a JSON string may hold.
             if rejected.reason == "cut_off" and len(constraint.compiled.ends) == 1:
                 return "the end of its turn inside a call"
-            if rejected.reason == "invalid_answer":
+            if rejected.is_answer:
                 return self._in_answer(rejected.text)
         return "no call" if self._calls_only and not self._calls else None
 
     def _in_call(self, call: RejectedCall) -> str | None:
-        if call.reason == "unparsable" and self._constraint.compiled.format.parameters:
+        may_be_misread = call.reason in ("unparsable", "substitution")
+        if may_be_misread and self._constraint.compiled.format.parameters:
             return None  # Raw text can run into its closer, and so be read in two ways.
         if not (call.name and self._arguments):
             return "a call that is not a name and its arguments"
         try:
-            schema = self._constraint.compiled.tags.schema(self._constraint.choice, call.name)
+            choice = self._constraint.choice
+            schema = {} if self._tags.faithful else self._tags.schema(choice, call.name)
             valid = _matches("".join(self._arguments), schema)
         except ValueError:
             return "a call that is not JSON"
         return None if valid else f"arguments that {call.name} doesn't take"
 
     def _in_answer(self, text: str) -> str | None:
-        answer = Answer(
-            self._constraint.choice, extra_keys=self._constraint.compiled.catalog.extra_keys
-        )
         try:
-            valid = _matches(text, answer.plain_schema())
+            valid = _matches(text, self._tags.answer_schema(self._constraint.choice))
         except ValueError:
             return "an answer that is not JSON"
         return None if valid else "an answer that its schema doesn't take"

@@ -11,7 +11,7 @@ from threading import Thread
 
 from masking.backends.remote.audit import Audit
 from masking.backends.remote.client import Client
-from masking.backends.remote.fields import request_fields
+from masking.backends.remote.fields import request_fields, tags_of
 from masking.constraint import Constraint
 from masking.engine.core import Engine, Output, Progress, Request
 from masking.engine.stops import StopFilter
@@ -66,7 +66,9 @@ class RemoteEngine(Engine):
 
     def _read(self, request: Request) -> Generator[Event | Progress, None, None]:
         constraint, offset, held = request.constraint, len(request.prompt), list(request.prefill)
-        parser, audit = request.parser(), Audit(constraint)
+        parser, audit = request.parser(), Audit(constraint, tags_of(request))
+        if request.faithful:
+            parser.expect_wish()
         # A server would find stop strings in thoughts and calls too, so they are searched here.
         stop = StopFilter(request.options.stop)
         prompt, fields = request.prompt + held, request_fields(request)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from masking.constraint.tags.turn import Tags
 from masking.engine.core import Request
 from masking.engine.options import Options
 from masking.errors import MaskingError
@@ -33,13 +34,18 @@ def check_options(options: Options) -> None:
     check_salt(options.cache_salt)
 
 
+def tags_of(request: Request) -> Tags:
+    compiled = request.constraint.compiled
+    return compiled.faithful_tags if request.faithful else compiled.tags
+
+
 def request_fields(request: Request) -> dict[str, Any]:
     """The fields of a completion request, but for its model and its prompt."""
     options, constraint = request.options, request.constraint
     fields = {name: getattr(options, name) for name in _AS_THEY_ARE} | {
         "min_tokens": options.extra.get("min_new_tokens"),
         "max_tokens": request.limit - len(request.prefill),
-        "response_format": constraint.compiled.tags.of(
+        "response_format": tags_of(request).of(
             constraint.choice, constraint.names, request.prefill
         ),
         "stop_token_ids": sorted(request.ends),

@@ -86,7 +86,10 @@ def generate(
         offsets = [width - len(request.prefill) for request in distinct]
         processors.append(_Penalties(torch.tensor(offsets, device=device), options))
     # Last, so that no other processor can lift a ban.
-    processors.append(MaskProcessor([request.constraint for request in distinct]))
+    # The engine finds the wishes afterwards. But beams would go around a ban, and so hide one.
+    stops_at_wishes = first.faithful and "num_beams" in options.extra
+    constraints = [request.constraint for request in distinct]
+    processors.append(MaskProcessor(constraints, faithful=stops_at_wishes))
     padding = torch.tensor([[width - len(start)] for start in starts])
     padded = [[keywords["pad_token_id"]] * (width - len(start)) + start for start in starts]
     keywords |= {
@@ -145,6 +148,8 @@ def _turn(request: Request, generated: torch.Tensor) -> list[int]:
     constraint, ids, state = request.constraint, [], request.constraint.start
     for token in (*request.prefill, *generated.tolist()):
         if token not in constraint.allowed(state):
+            is_overruled = request.faithful and "num_beams" in request.options.extra
+            ids += [token] if is_overruled and token == constraint.compiled.end else []
             break
         ids.append(token)
         if token in request.ends and len(ids) > len(request.prefill):

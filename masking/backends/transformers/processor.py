@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
+from masking.backends.transformers.faithful import keep_faithful
 from masking.constraint import OVER, Constraint, Ids, Span, State
 from masking.engine.apply import apply_masks
+from masking.engine.overruling import Fluency
 from masking.errors import MaskingError
 
 _ID = np.dtype(np.int64).itemsize
@@ -26,6 +28,10 @@ class _Row(NamedTuple):
     tail: bytes
     """Its ids from the header on. A step compares these, and never reads the prompt."""
     trail: _Trail
+    fluency: Fluency = Fluency()
+
+    def turn(self) -> list[int]:
+        return np.frombuffer(self.tail, np.int64)[self.span.turn - self.span.header :].tolist()
 
 
 class MaskProcessor(LogitsProcessor):
@@ -35,10 +41,12 @@ class MaskProcessor(LogitsProcessor):
     call are kept only as a shortcut, so beams, drafts, padding and reuse need no special cases.
     """
 
-    def __init__(self, constraints: Sequence[Constraint], *, per_prompt: bool = False) -> None:
+    def __init__(
+        self, constraints: Sequence[Constraint], *, per_prompt: bool = False, faithful: bool = False
+    ) -> None:
         if not constraints:
             raise MaskingError("The list of choices is empty. Pass one choice for each prompt.")
-        self._constraints = constraints
+        self._constraints, self._faithful = constraints, faithful
         self._per_prompt = per_prompt or len(constraints) > 1
         compiled = constraints[0].compiled
         self._width, self._anchors = compiled.width, compiled.header.anchors
@@ -66,7 +74,11 @@ class MaskProcessor(LogitsProcessor):
             rows = self._locate(_on_host(input_ids))
         self._rows, self._shape = rows, (count, length)
         allowed = [row.constraint.allowed(row.trail[0]) for row in rows]
-        return apply_masks(scores, allowed)  # type: ignore[return-value]
+        masked = apply_masks(scores, allowed)
+        for index, row in enumerate(rows if self._faithful else ()):
+            given = row.constraint, row.trail[0], row.turn, row.fluency
+            rows[index] = row._replace(fluency=keep_faithful(*given, scores[index], masked[index]))
+        return masked  # type: ignore[return-value]
 
     def _extend(self, input_ids: torch.Tensor) -> list[_Row] | None:
         """The new rows, if each is one of the last with one more token."""
@@ -80,13 +92,13 @@ class MaskProcessor(LogitsProcessor):
                 if beam is None:
                     return None
                 last = beam
-            constraint, span, _, trail = last
+            constraint, span, _, trail, fluency = last
             if trail[0] is OVER and not self._anchors.isdisjoint(
                 np.frombuffer(tail, np.int64)[1:].tolist()
             ):
                 return None  # A new header may have come.
             state = constraint.step(trail[0], ids.item(index, -1))
-            rows.append(_Row(constraint, span, tail, (state, trail)))
+            rows.append(_Row(constraint, span, tail, (state, trail), fluency))
         return rows
 
     def _parent(self, tail: bytes, like: _Row) -> _Row | None:

@@ -16,16 +16,18 @@ from masking.constraint.tags.parameters import ParameterTags
 from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
 from masking.constraint.tags.values import ValueTags, is_json, is_misread
 from masking.formats.call_format import ID, ID_LENGTH, NAME, NUMBER, CallFormat, Notation, Opening
+from masking.repair.values import is_const
 from masking.schema import regular
-from masking.schema.export import Json, plain_schema
+from masking.schema.export import Json, plain_schema, without_limits
 from masking.schema.patterns import pattern
 from masking.schema.regular import ANYTHING, Regular
+from masking.schema.shapes import Object
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
-_SLOTS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}"}
-_SLOT = re.compile(f"({ID}|{NUMBER})")
+_SLOTS = {ID: f"[A-Za-z0-9]{{{ID_LENGTH}}}", NUMBER: "[0-9]{1,6}", NAME: "[A-Za-z0-9_.-]+"}
+_SLOT = re.compile(f"({ID}|{NUMBER}|{NAME})")
 _ORDERS: dict[str, Callable[[str], str]] = {"sorted": str, "sorted, ignoring case": str.lower}
 
 
@@ -34,13 +36,21 @@ class Tags:
 
     Args:
         names_only: let any arguments through.
+        faithful: enforce only the syntax and the caller's orders, so that the model can write its
+            wish, for the parser to repair or reject.
     """
 
     def __init__(
-        self, catalog: Catalog, vocabulary: Vocabulary, form: CallFormat, *, names_only: bool
+        self,
+        catalog: Catalog,
+        vocabulary: Vocabulary,
+        form: CallFormat,
+        *,
+        names_only: bool,
+        faithful: bool = False,
     ) -> None:
         self._catalog, self._vocabulary, self._format = catalog, vocabulary, form
-        self._names_only = names_only
+        self._names_only, self.faithful = names_only, faithful
         self._schema = lru_cache(len(catalog.tools) + 512)(self._schema_json)
         self._bare, self._text_starts = bare_starts(form), lru_cache(2)(self._write_text_starts)
         own = Opening(form.before_calls + form.before_name, form.after_name, form.opener)
@@ -66,6 +76,8 @@ class Tags:
         return schema
 
     def _schema_json(self, name: str, narrow: str) -> str:
+        if self.faithful and (orders := self._orders(name, json.loads(narrow))):
+            return json.dumps(_ANY_OBJECT | {"properties": orders, "required": list(orders)})
         if self._names_only:
             return json.dumps(_ANY_OBJECT)
         form, root = self._format, self._catalog.prepared(name, json.loads(narrow)).normal.root
@@ -74,6 +86,22 @@ class Tags:
         if "$defs" in schema and is_misread(schema):
             schema = plain_schema(root, sort_key=sort_key, inline=True)
         return json.dumps(schema)
+
+    def answer_schema(self, choice: Choice) -> Json:
+        """The schema that a tag gives for the answer."""
+        answer = Answer(choice, extra_keys=self._catalog.extra_keys)
+        schema = answer.plain_schema(inline=is_misread(answer.plain_schema()))
+        return without_limits(schema) if self.faithful else schema
+
+    def _orders(self, name: str, narrow: Json) -> Json:
+        """The required arguments that `narrow` fixes. A repair fills in any other."""
+        shapes = self._catalog.prepared(name, narrow).normal.root.shapes if narrow else []
+        return {
+            key: {"enum": [schema["const"]]}
+            for key, schema in narrow.items()
+            if is_const(schema) and not isinstance(schema["const"], dict | list)
+            if all(isinstance(shape, Object) and key in shape.required for shape in shapes)
+        }
 
     def _think(self, choice: Choice, prefilled: bool) -> Element:
         form, think = self._format, choice.think
@@ -112,8 +140,7 @@ class Tags:
         return sequence(text, optional(calls))
 
     def _answer(self, choice: Choice) -> Element:
-        answer = Answer(choice, extra_keys=self._catalog.extra_keys)
-        schema = answer.plain_schema(inline=is_misread(answer.plain_schema()))
+        schema = self.answer_schema(choice)
         return ValueTags(Notation(), schema.get("$defs", {})).value(schema)
 
     def _text(self, choice: Choice) -> Element:
@@ -142,6 +169,8 @@ class Tags:
         form = self._format
         # With several openings, each call's start moves before it, so that the calls stand once.
         shared = form.before_name if form.other_openings or self._bare else ""
+        if self.faithful and choice.mode == "auto":
+            names = [NAME, *(n for n in self._catalog.names if not re.fullmatch(_SLOTS[NAME], n))]
         ways = []
         for after_name in dict.fromkeys(opening.after_name for opening in self._openings):
             befores = [o.before for o in self._openings if o.after_name == after_name]
@@ -165,7 +194,9 @@ class Tags:
         separator = self._spelled(f"{closer}{between or ''}{before_name}", last=not before_name)
         separator = separator.removeprefix(closer)
         one = one_of(calls)
-        if calls[0]["type"] == "tag":  # These need stand only once, however many may be made.
+        if all(
+            call["type"] == "tag" for call in calls
+        ):  # These need stand only once, however many may be made.
             one = {
                 "type": "tags_with_separator",
                 "tags": calls,

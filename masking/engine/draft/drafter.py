@@ -42,7 +42,7 @@ class Drafter:
     """The drafts of one turn. Each pass calls `start`, then `draft` and `add` for each token."""
 
     def __init__(self, prompt: Sequence[int], constraint: Constraint) -> None:
-        self._constraint = constraint
+        self.constraint = constraint
         self._vocabulary = constraint.compiled.vocabulary
         self._hints = Hints(prompt, constraint)
         self._read = 0
@@ -70,8 +70,8 @@ class Drafter:
 
     def _extended(self, draft: _Draft, token: int) -> _Draft:
         before, text, call, earlier, last = draft
-        state, piece = self._constraint.step(before, token), self._vocabulary.decode([token])
-        position = self._constraint.position(before)
+        state, piece = self.constraint.step(before, token), self._vocabulary.decode([token])
+        position = self.constraint.position(before)
         if position and position.tool:
             call += position.transcriber.read(position.syntax, piece)[1]
             if state.tool < 0:  # The call is over, or else its name wasn't.
@@ -94,7 +94,7 @@ class Drafter:
 
     def _in_name(self, state: State) -> tuple[int, float] | None:
         """The next token of the likeliest name, unless that name is complete."""
-        constraint, (last, _) = self._constraint, self._drafted.last
+        constraint, (last, _) = self.constraint, self._drafted.last
         if not state.in_name:
             return None
         position = constraint.position(state)
@@ -106,7 +106,7 @@ class Drafter:
         return None
 
     def _ahead(self, state: State) -> Iterable[Continuation]:
-        constraint, form = self._constraint, self._constraint.compiled.format
+        constraint, form = self.constraint, self.constraint.compiled.format
         turn = self._drafted.text.decode(errors="ignore")
         if position := constraint.position(state):
             return self._in_arguments(position, turn)
@@ -133,7 +133,7 @@ class Drafter:
             ahead = [] if call and not cursor.levels else _first(drafter.ahead())
             if respelled := self._respelled(ahead or [("", 1)], call, turn, tool.name):
                 return respelled
-        form = self._constraint.compiled.format
+        form = self.constraint.compiled.format
         notation = form.parameters.scalars if tool and form.parameters else form.notation
         return _lookup(turn, self._hints.recent if notation.escapes == "none" else self._escaped)
 
@@ -141,7 +141,7 @@ class Drafter:
         self, pieces: list[Continuation], call: str, turn: str, name: str
     ) -> list[Continuation]:
         """Translate continuations of the JSON `call` into continuations of the text `turn`."""
-        form = self._constraint.compiled.format
+        form = self.constraint.compiled.format
         texts = [
             name + respell(text, form).replace(NAME, name).replace(NUMBER, "0").replace(ID, "")
             for text in accumulate((piece for piece, _ in pieces), initial=call)
@@ -156,16 +156,16 @@ class Drafter:
 
     @cached_property
     def _no_thought(self) -> bytes:
-        return self._vocabulary.decode(self._constraint.think_prefill)
+        return self._vocabulary.decode(self.constraint.think_prefill)
 
     @cached_property
     def _names(self) -> list[Continuation]:
         """The allowed names, by how much of their tool's wording the request shares."""
-        catalog, asked = self._constraint.compiled.catalog, self._hints.stems
-        if len(self._constraint.names) > _MOST_NAMES:
+        catalog, asked = self.constraint.compiled.catalog, self._hints.stems
+        if len(self.constraint.names) > _MOST_NAMES:
             return []
         scores = {}
-        for name in self._constraint.names:
+        for name in self.constraint.names:
             summary = catalog.tools[catalog.index[name]].description[:200]
             scores[name] = 2 * len(asked & stems(name)) + len(asked & stems(summary))
         ranked = sorted(scores, key=scores.__getitem__, reverse=True)
