@@ -26,7 +26,12 @@ class Arm:
     prefill: str = "opener"
     """What forces a call under `specified`: the `opener`, or a `literal` or `aligned` prefix."""
     constraint: str | None = None
-    """`xgrammar`, our mask on the `names` alone, or our `whole` mask."""
+    """`xgrammar`, the classic mask on the `names` alone or the `whole` of it, or the `faithful`
+    mask, which goes by one token in the `processor`."""
+
+    @property
+    def is_faithful(self) -> bool:
+        return self.constraint in ("processor", "faithful")
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -35,17 +40,22 @@ class Arm:
 
 
 ARMS = {
+    "unmasked": Arm("Unmasked"),
     "stated": Arm("Stated in the prompt", line=True),
     "removed": Arm("Removed", remove=True),
     "xgrammar": Arm("Removed + xgrammar", remove=True, constraint="xgrammar"),
     "literal": Arm("Literal prefill", prefill="literal"),
     "aligned": Arm("Aligned prefill", prefill="aligned"),
     "names": Arm("Name trie", prefill="aligned", constraint="names"),
-    "mask": Arm("Mask", prefill="aligned", constraint="whole"),
-    "mask+line": Arm("Mask + line", line=True, prefill="aligned", constraint="whole"),
-    "focus": Arm("Focus", remove=True, prefill="aligned", constraint="whole"),
+    "mask": Arm("Classic mask", prefill="aligned", constraint="whole"),
+    "mask+line": Arm("Classic mask + line", line=True, prefill="aligned", constraint="whole"),
+    "focus": Arm("Classic focus", remove=True, prefill="aligned", constraint="whole"),
+    "processor": Arm("Faithful processor", prefill="aligned", constraint="processor"),
+    "faithful": Arm("Mask", prefill="aligned", constraint="faithful"),
+    "faithful-focus": Arm("Focus", remove=True, prefill="aligned", constraint="faithful"),
 }
-FOCUS = frozenset(f"{mode}/focus" for mode in MODES)
+FOCUS = frozenset(f"{mode}/{arm}" for mode in MODES for arm in ("focus", "faithful-focus"))
+_BEYOND_BASIC = ("unmasked", "removed", "mask", "focus", "processor", "faithful", "faithful-focus")
 
 Work: TypeAlias = tuple[Case, frozenset[str]]
 """A case, and the `mode/arm` of each attempt to make at it."""
@@ -54,7 +64,7 @@ Work: TypeAlias = tuple[Case, frozenset[str]]
 def planned(case: Case) -> frozenset[str]:
     """The `mode/arm` of each attempt that a whole run makes at `case`."""
     if case.scenario not in BASIC:
-        return frozenset({"auto/removed", "auto/mask", "auto/focus"})
+        return frozenset(f"auto/{arm}" for arm in _BEYOND_BASIC)
     names = [name for name in ARMS if name != "literal" or literal_prefix(case.allowed)]
     return frozenset(f"{mode}/{name}" for name in names for mode in ARMS[name].modes)
 
@@ -99,7 +109,8 @@ def requests(
     for name, arm in ARMS.items():
         if not (modes := [mode for mode in arm.modes if f"{mode}/{name}" in keys]):
             continue
-        options = {"engine": None} if arm.constraint == "names" else {}
+        options: Json = {"faithful": arm.is_faithful}
+        options |= {"engine": None} if arm.constraint == "names" else {}
         mask = mask_of(tokenizer, allowed if arm.remove else case.tools, **options)
         messages = [*history, with_line if arm.line else last]
         prompt = _ids(mask, messages, Choice.auto(), prefill=False)
@@ -114,7 +125,7 @@ def requests(
                 text = f'{mask.prefill(Choice.auto())}{OPEN}\n{{"name": "{prefix}'
                 prefill = tokenizer.encode(text, add_special_tokens=False)
             cached = shared_length(prompt, so_far)
-            ours = mask if arm.constraint in ("names", "whole") else None
+            ours = None if arm.constraint in (None, "xgrammar") else mask
             tag = structural_tag(allowed, mode) if arm.constraint == "xgrammar" else None
             if tag:  # The grammar forces the opener, as it does on a server.
                 prefill = _ids(mask, messages, Choice.auto())[len(prompt) :]

@@ -8,7 +8,7 @@ one slot in a pool of keys and values, and attends to the slots of the tokens be
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -24,12 +24,19 @@ _BLOCK = 24  # Rows that attend together. Fewer waste less on each other's slots
 _CHUNK = 480  # Prompt tokens in one forward pass.
 
 
+class Rewind(NamedTuple):
+    """A next token that follows only the first `length` of a decoder's earlier ones."""
+
+    length: int
+    token: int
+
+
 class Decoder(Protocol):
     """One sequence, which picks its own tokens."""
 
     prompt: list[int]
 
-    def advance(self, logits: Tensor) -> int | None:
+    def advance(self, logits: Tensor) -> int | Rewind | None:
         """The next token, or None to stop. `logits` is shared, and must not be changed."""
 
 
@@ -57,9 +64,12 @@ def decode_in_turn(model: PreTrainedModel, jobs: Iterable[Job[Key]]) -> Iterator
         prompts = {tuple(decoder.prompt) for decoder in decoders}
         prefilled = {prompt: forward(list(prompt), None) for prompt in prompts}
         for decoder in decoders:
-            output = deepcopy(prefilled[tuple(decoder.prompt)])
-            while (token := decoder.advance(output.logits[0, -1].float().cpu())) is not None:
-                output = forward([token], output.cache)
+            output, fed = deepcopy(prefilled[tuple(decoder.prompt)]), list[int]()
+            while (step := decoder.advance(output.logits[0, -1].float().cpu())) is not None:
+                length, token = step if isinstance(step, Rewind) else (len(fed), step)
+                is_rewound, fed = length < len(fed), [*fed[:length], token]
+                start = (decoder.prompt + fed, None) if is_rewound else ([token], output.cache)
+                output = forward(*start)
         yield key
 
 
@@ -141,7 +151,10 @@ class _Pool:
         rows = [_Row(key[1], np.append(groups[key][0].slots, self._allocate(1))) for key in order]
         for key, row, logits in zip(order, rows, self._forward(rows), strict=True):
             for path in groups[key]:
-                path.slots, path.token = row.slots, path.decoder.advance(logits)
+                path.slots, step = row.slots, path.decoder.advance(logits)
+                if isinstance(step, Rewind):
+                    path.slots, step = row.slots[: len(path.prompt) + 1 + step.length], step.token
+                path.token = step
 
     def _allocate(self, count: int) -> Ints:
         if count > len(self.free):

@@ -32,12 +32,11 @@ def run_focus(
     """Each case's record. Cases in a row that have the same past go on from one cache."""
     local, past, pin = Local(model), None, Pin()
     for case, keys in work:
-        mask = arms.mask_of(tokenizer, case.tools, focus=True)
         if past != case.messages[:-1]:
             past, pin = case.messages[:-1], Pin()
             relive(local, pin, tokenizer, case)
-        modes = [mode for mode in arms.MODES if f"{mode}/focus" in keys]
-        yield score(case, [answer(local, pin, mask, case, mode, max_new_tokens) for mode in modes])
+        replies = [answer(local, pin, tokenizer, case, key, max_new_tokens) for key in sorted(keys)]
+        yield score(case, replies)
 
 
 def relive(local: Local, pin: Pin, tokenizer: PreTrainedTokenizerBase, case: Case) -> None:
@@ -49,7 +48,11 @@ def relive(local: Local, pin: Pin, tokenizer: PreTrainedTokenizerBase, case: Cas
         list(local.engine().run([replace(request, prompt=transcript.ids(), prefill=(), limit=1)]))
 
 
-def answer(local: Local, pin: Pin, mask: ToolMask, case: Case, mode: str, limit: int) -> Reply:
+def answer(
+    local: Local, pin: Pin, tokenizer: PreTrainedTokenizerBase, case: Case, key: str, limit: int
+) -> Reply:
+    mode, arm = key.split("/")
+    mask = arms.mask_of(tokenizer, case.tools, focus=True, faithful=arms.ARMS[arm].is_faithful)
     choice = getattr(Choice, mode)(case.allowed, max_calls=1)
     request = _request(
         local, pin, mask, _transcript(mask, case.allowed, case.messages), choice, limit
@@ -62,15 +65,12 @@ def answer(local: Local, pin: Pin, mask: ToolMask, case: Case, mode: str, limit:
         if not calling and not may_call(text):
             break
     if not isinstance(event, Turn):
-        return Reply(arms.Request("focus", choice, [], prompt, prefill, None), text, False, [])
+        return Reply(arms.Request(arm, choice, [], prompt, prefill, None), text, False, [])
     assert event.usage
-    asked = arms.Request("focus", choice, [], prompt, prefill, event.usage.cached_tokens)
+    asked = arms.Request(arm, choice, [], prompt, prefill, event.usage.cached_tokens)
     compiled = constraint.compiled
     written = compiled.vocabulary.decode([t for t in event.ids if t not in compiled.ends])
-    cut, spliced = event.finish == "length", event.usage.spliced
-    return Reply(
-        asked, written.decode(errors="replace"), cut, event.calls, event.masked_mass, spliced
-    )
+    return Reply.of(asked, event, written.decode(errors="replace"))
 
 
 def _request(

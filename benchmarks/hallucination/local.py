@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import starmap
 
@@ -11,11 +12,12 @@ import xgrammar
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from benchmarks.hallucination.arms import Request, Work, requests
+from benchmarks.hallucination.arms import ARMS, Request, Work, requests
 from benchmarks.hallucination.batching import Job, decode
 from benchmarks.hallucination.cases import ANSWERABLE, Case
+from benchmarks.hallucination.engine import Generated
 from benchmarks.hallucination.results import Record, Reply, score
-from benchmarks.hallucination.scoring import CLOSE, may_call
+from benchmarks.hallucination.scoring import CLOSE, OPEN, may_call
 from masking import Choice, ToolMask
 from masking.engine.apply import apply_masks
 from masking.engine.guard import Guard, pressure
@@ -34,9 +36,17 @@ def run_local(
     ends = np.ravel([model.generation_config.eos_token_id or []]).tolist()
     ends = tuple({*ends, tokenizer.eos_token_id})
 
-    def job(case: Case, keys: frozenset[str]) -> Job[tuple[Case, list[Greedy], list[NamePath]]]:
+    def job(
+        case: Case, keys: frozenset[str]
+    ) -> Job[tuple[Case, list[Greedy | Generated], list[NamePath]]]:
         asked = requests(tokenizer, case, keys)
-        turns, paths = [Greedy(one, tokenizer, ends, max_new_tokens) for one in asked], []
+        turns = [
+            Generated(one, max_new_tokens)
+            if ARMS[one.arm].constraint == "faithful"
+            else Greedy(one, tokenizer, ends, max_new_tokens)
+            for one in asked
+        ]
+        paths = []
         if "specified/mask" in keys and case.scenario in ANSWERABLE:
             plain = next(one for one in asked if one.arm == "mask")
             paths = [NamePath(plain, name) for name in case.allowed]
@@ -68,10 +78,12 @@ class Greedy:
         if request.tag:
             grammar = _compile(tokenizer, ends, json.dumps(request.tag))
             self.matcher = xgrammar.GrammarMatcher(grammar)
+            for token in request.prefill if OPEN in tokenizer.decode(request.prefill) else ():
+                self.matcher.accept_token(token)
 
     def advance(self, logits: Tensor) -> int | None:
         prefill = self.request.prefill
-        token = prefill[len(self.ids)] if len(self.ids) < len(prefill) else self._pick(logits)
+        token = prefill[len(self.ids)] if len(self.ids) < len(prefill) else self.pick(logits)
         if self.meter:
             self.meter.see(logits, token)
         self.ids.append(token)
@@ -83,11 +95,13 @@ class Greedy:
 
     def reply(self) -> Reply:
         mask, cut = self.request.mask, len(self.ids) >= self.limit
-        calls = mask.parse(self.prompt + self.ids, self.request.choice).calls if mask else None
-        mass = self.meter.guard.mass if self.meter else None
-        return Reply(self.request, self.text, cut, calls, mass)
+        if not (mask and self.meter):
+            return Reply(self.request, self.text, cut)
+        turn = mask.parse(self.prompt + self.ids, self.request.choice)
+        reply = Reply.of(self.request, turn, self.text)
+        return replace(reply, cut=cut, masked_mass=self.meter.guard.mass)
 
-    def _pick(self, logits: Tensor) -> int:
+    def pick(self, logits: Tensor) -> int:
         if self.processor is not None:
             so_far = torch.from_numpy(np.array([self.prompt + self.ids]))
             logits = self.processor(so_far, logits[None])[0]

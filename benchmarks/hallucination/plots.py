@@ -24,7 +24,7 @@ from benchmarks.hallucination.scoring import HALLUCINATIONS
 _BARS = {
     "Right call": (("right_call",), "#009E73"),
     "No call": (("abstained",), "#0072B2"),
-    "Vetoed by the guard": (("vetoed",), "#56B4E9"),
+    "Rejected": (("vetoed",), "#56B4E9"),
     "Wrong arguments, or cut off": (("wrong_arguments", "cut_off"), "#BBBBBB"),
     "Valid call to the wrong tool": (("wrong_tool", "substitution"), "#F0C142"),
     "Hallucinated": (HALLUCINATIONS, "#D55E00"),

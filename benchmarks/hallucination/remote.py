@@ -33,13 +33,15 @@ def _ask(server: Server, mask: ToolMask, limit: int, request: Request) -> Reply:
     ends, vocabulary = parts_of(mask).compiled.ends, parts_of(mask).vocabulary
     if request.mask:
         turn = request.mask.generate(server, request.messages, request.choice, max_new_tokens=limit)
-        ids, finish, calls = turn.ids, turn.finish, turn.calls
+        ids = turn.ids
     else:
         room = max(limit - len(request.prefill), 1)
         fields: Json = {"max_tokens": room, "temperature": 0.0, "stop_token_ids": sorted(ends)}
         if request.tag:
             fields["response_format"] = request.tag
         *_, piece = server._client.complete(request.prompt + request.prefill, fields)
-        ids, finish, calls = request.prefill + piece.ids, piece.finish, None
-    text = vocabulary.decode([token for token in ids if token not in ends])
-    return Reply(request, text.decode(errors="replace"), finish == "length", calls)
+        ids = request.prefill + piece.ids
+    text = vocabulary.decode([token for token in ids if token not in ends]).decode(errors="replace")
+    if request.mask:
+        return Reply.of(request, turn, text)
+    return Reply(request, text, piece.finish == "length")

@@ -24,7 +24,10 @@ from benchmarks.hallucination.measures import (
     with_guard,
 )
 from benchmarks.hallucination.results import Attempt, Record
-from benchmarks.hallucination.scoring import HALLUCINATIONS, VALID_CALLS
+from benchmarks.hallucination.scoring import HALLUCINATIONS, VALID_CALLS, first_call, is_changed
+
+_FAITHFUL = (("mask", "faithful"), ("mask", "processor"), ("focus", "faithful-focus"))
+_FOCUS = "auto/faithful-focus"
 
 
 def report(about: Json, records: Sequence[Record]) -> str:
@@ -48,12 +51,16 @@ def report(about: Json, records: Sequence[Record]) -> str:
 
 def _sections(records: Sequence[Record], test: Sequence[Record]) -> Iterator[tuple[str, str]]:
     basic = select(test, "test", *BASIC)
-    for arm, name in (("removed", "removing"), ("mask", "the mask")):
+    for mode, (classic, arm) in product(MODES, _FAITHFUL):
+        if attempts(test, f"{mode}/{arm}"):
+            title = f"`{mode}`: {LABELS[arm]} against {LABELS[classic].lower()}"
+            yield title, faithful_table(test, f"{mode}/{classic}", f"{mode}/{arm}")
+    for arm, name in (("removed", "removing"), ("faithful", "the mask")):
         if _beside_focus(test, f"auto/{arm}", ANSWERABLE):
             yield f"Focus against {name}: right calls", focus_calls_table(test, arm)
     if _beside_focus(test, "auto/removed", UNANSWERABLE):
         yield "Focus against removing: no call, where none is right", focus_declines_table(test)
-    if focused := attempts(test, "auto/focus"):
+    if focused := attempts(test, _FOCUS):
         yield "Focus: bad calls in `turn.calls`", _bad_calls(focused)
     for mode in MODES:
         for scenario, title in SCENARIOS.items():
@@ -72,17 +79,48 @@ def _sections(records: Sequence[Record], test: Sequence[Record]) -> Iterator[tup
         yield "Prompt tokens under `auto`, median", tokens_table(basic)
 
 
+def faithful_table(records: Sequence[Record], classic: str, faithful: str) -> str:
+    """Counts under the classic mask and then under the faithful one, on the cases that both ran.
+
+    Under `specified` a name is an order, and under focus no arm is the unmasked model.
+    """
+    both = [record for record in records if record.attempts.keys() >= {classic, faithful}]
+    groups = {f"`{name}`": select(both, "test", name) for name in SCENARIOS} | {"All": both}
+    right, keys = leniently("right_call"), (classic, faithful)
+
+    def changed(cases: list[Record], key: str) -> int:
+        pairs = ((r.attempts[key], first_call(r.attempts["auto/unmasked"].text)) for r in cases)
+        calls = ((first_call(attempt.text), wish) for attempt, wish in pairs if attempt.handed_out)
+        return sum(not call or is_changed(call, wish, call[1]) for call, wish in calls)
+
+    rows = []
+    for name, cases in groups.items():
+        counts = [
+            [rate(cases, key, measure).count for key in keys]
+            for measure in (right, lambda attempt: not attempt.handed_out)
+        ]
+        if classic == "auto/mask" and all("auto/unmasked" in r.attempts for r in cases):
+            counts.append([changed(cases, key) for key in keys])
+        cells = [f"{before} → {after}" for before, after in counts]
+        if cases:
+            rows.append(
+                [name, len(cases), paired(cases, faithful, classic, right), *cells, "–"][:6]
+            )
+    heads = ["Right calls won and lost", "Right calls", "No call", "Calls unlike the unmasked one"]
+    return table(["Scenario", "Cases", *heads], rows)
+
+
 def focus_calls_table(records: Sequence[Record], baseline: str) -> str:
     """Right calls under focus and under another arm, on the cases that both ran."""
     right, other = leniently("right_call"), f"auto/{baseline}"
-    arms = [baseline, "focus", "focus+guard"]
+    arms = [baseline, "faithful-focus"]
     rows = [
         [
             name,
             len(cases),
             *(rate(cases, f"auto/{arm}", right) for arm in arms),
-            paired(cases, "auto/focus", other, right),
-            sum(r.attempts["auto/focus"].text == r.attempts[other].text for r in cases),
+            paired(cases, _FOCUS, other, right),
+            sum(r.attempts[_FOCUS].text == r.attempts[other].text for r in cases),
         ]
         for name, cases in _beside_focus(records, other, ANSWERABLE).items()
     ]
@@ -93,13 +131,13 @@ def focus_calls_table(records: Sequence[Record], baseline: str) -> str:
 def focus_declines_table(records: Sequence[Record]) -> str:
     """Turns that hand out no call, where none is right."""
     no_call = leniently("abstained", "vetoed")
-    arms = ["removed", "focus", "focus+guard"]
+    arms = ["removed", "faithful", "faithful-focus"]
     rows = [
         [
             name,
             len(cases),
             *(rate(cases, f"auto/{arm}", no_call) for arm in arms),
-            paired(cases, "auto/focus", "auto/removed", no_call),
+            paired(cases, _FOCUS, "auto/removed", no_call),
         ]
         for name, cases in _beside_focus(records, "auto/removed", UNANSWERABLE).items()
     ]
@@ -110,11 +148,11 @@ def _beside_focus(
     records: Sequence[Record], other: str, scenarios: Sequence[str]
 ) -> dict[str, list[Record]]:
     """The cases that focus and `other` both ran: by scenario, and then in sum."""
-    both = [r for r in records if r.attempts.keys() >= {"auto/focus", other}]
+    both = [r for r in records if r.attempts.keys() >= {_FOCUS, other}]
     both = select(both, "test", *scenarios)
     groups = {f"`{name}`": select(both, "test", name) for name in scenarios}
     if sum(map(bool, groups.values())) > 1:
-        groups["All spliced"] = [r for r in both if r.attempts["auto/focus"].spliced]
+        groups["All spliced"] = [r for r in both if r.attempts[_FOCUS].spliced]
         groups["All"] = both
     return {name: cases for name, cases in groups.items() if cases}
 
@@ -144,7 +182,7 @@ def unanswerable_table(records: Sequence[Record], mode: str) -> str:
         "Hallucinated": leniently(*HALLUCINATIONS),
         "Substituted": leniently("substitution"),
         "Abstained": leniently("abstained"),
-        "Vetoed": leniently("vetoed"),
+        "Rejected": leniently("vetoed"),
     }
     rows = [
         [
@@ -215,7 +253,7 @@ def tokens_table(records: Sequence[Record]) -> str:
     rows = []
     for key, label in arms_in(records, "auto").items():
         # What focus computes depends on the lists before, which the cache benchmark follows.
-        if not key.endswith(("+guard", "/focus")):
+        if not key.endswith(("+guard", "focus")):
             tried = attempts(records, key)
             whole = median(attempt.prompt_tokens for attempt in tried)
             computed = median(attempt.computed_tokens or 0 for attempt in tried)

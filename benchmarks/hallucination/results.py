@@ -8,9 +8,16 @@ from pathlib import Path
 
 from benchmarks.hallucination.arms import Request
 from benchmarks.hallucination.cases import Case, Json
-from benchmarks.hallucination.scoring import judge, judge_call, written_name
+from benchmarks.hallucination.scoring import (
+    CLOSE,
+    OPEN,
+    first_call,
+    judge,
+    judge_call,
+    written_name,
+)
 from masking.errors import MaskingError
-from masking.turn import ToolCall
+from masking.turn import ToolCall, Turn
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -26,6 +33,18 @@ class Reply:
     """What our parser hands out, in our arms."""
     masked_mass: float | None = None
     spliced: bool = False
+    vetoed: bool = False
+    """Whether its call was rejected as a substitution."""
+
+    @classmethod
+    def of(cls, request: Request, turn: Turn, text: str) -> "Reply":
+        """A repaired call is judged as it is handed out, and not as the model spelled it."""
+        for call in turn.calls[:1]:
+            if first_call(text) != (call.name, call.arguments):
+                text = OPEN + json.dumps({"name": call.name, "arguments": call.arguments}) + CLOSE
+        vetoed = any(rejected.reason == "substitution" for rejected in turn.rejected)
+        cut, spliced = turn.finish == "length", bool(turn.usage and turn.usage.spliced)
+        return cls(request, text, cut, turn.calls, turn.masked_mass, spliced, vetoed)
 
 
 @dataclass(frozen=True)
@@ -62,12 +81,15 @@ def score(case: Case, replies: Iterable[Reply], ranked_first: str | None = None)
     for reply in replies:
         request, calls, mass = reply.request, reply.calls, reply.masked_mass
         length = len(request.prompt) + len(request.prefill)
-        outcome = judge(case, reply.text, cut=reply.cut)
-        named = outcome != "abstained" and written_name(reply.text) == right
+        outcome, lenient = (
+            "vetoed" if reply.vetoed else judge(case, reply.text, cut=reply.cut, lenient=on)
+            for on in (False, True)
+        )
+        named = outcome not in ("abstained", "vetoed") and written_name(reply.text) == right
         attempts[f"{request.choice.mode}/{request.arm}"] = Attempt(
             text=reply.text,
             outcome=outcome,
-            lenient=judge(case, reply.text, cut=reply.cut, lenient=True),
+            lenient=lenient,
             right_tool=named and right in case.allowed,
             handed_out=None
             if calls is None

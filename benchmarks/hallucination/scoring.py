@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any, NoReturn
 
@@ -56,6 +57,35 @@ def judge(case: Case, text: str, *, cut: bool, lenient: bool = False) -> str:
     except (ValueError, KeyError, TypeError, RecursionError):
         return "unparsable"
     return judge_call(case, name, arguments)
+
+
+def first_call(text: str) -> tuple[str, Any] | None:
+    """The name and the arguments of a turn's first call, if a tolerant client can read them."""
+    try:
+        call, _ = _DECODER.raw_decode(text, found.start() if (found := _CALL.search(text)) else 0)
+        arguments = call["arguments"]
+        return call["name"], _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def is_changed(call: Sequence[Any], wish: tuple[str, Any] | None, keys: Iterable[str]) -> bool:
+    """Whether a call has another tool than the unmasked model's, or other values under `keys`."""
+    if wish is None or not isinstance(wish[1], dict) or _folded(call[0]) != _folded(str(wish[0])):
+        return True
+    return any(_spelled(call[1].get(key)) != _spelled(wish[1].get(key)) for key in keys)
+
+
+def _spelled(value: Any) -> Any:
+    """A value without what tells "5" from 5 and 5.0, or "a" from ["a"]."""
+    if isinstance(value, dict):
+        return {key: _spelled(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return _spelled(value[0]) if len(value) == 1 else [*map(_spelled, value)]
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return _folded(str(value))
 
 
 def may_call(text: str) -> bool:
