@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from benchmarks.serve.running import running
 from masking import Choice, Conversation, Local, ToolMask
-from masking.endpoint.masks import NO_TOOLS
 from masking.endpoint.server import HttpServer
 from masking.endpoint.service import Service
+from masking.tools.catalog import NO_TOOLS
 
 _CITIES = ("Oslo", "Rome", "Lima", "Cairo", "Hanoi", "Quito", "Dakar", "Perth")
 _SMALL_STORE = 2**23  # So that it is full long before the requests end.

@@ -18,11 +18,11 @@ def run(args: argparse.Namespace) -> None:
     # uvicorn takes the signal over while it serves, and passes it on once it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        from masking.endpoint.masks import NO_TOOLS
         from masking.endpoint.server import HttpServer, base_url, listen
         from masking.endpoint.service import Service
         from masking.endpoint.settings import settings
         from masking.engine.local import LocalBackend
+        from masking.tools.catalog import NO_TOOLS
     except ModuleNotFoundError as error:
         remedy = "In a checkout of tool-masking, run pip install '.[serve]'."
         raise MaskingError(f"serve needs {error.name}. {remedy}") from None

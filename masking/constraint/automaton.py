@@ -16,7 +16,6 @@ from typing import NamedTuple
 from masking.choice import Choice
 from masking.constraint.answer import BEGUN, Answer
 from masking.constraint.arguments import ArgumentGraph, ArgumentNode
-from masking.constraint.bare import NO_TOOLS
 from masking.constraint.calls import AllowedTools, call_parser
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import GrammarEngine
@@ -92,7 +91,7 @@ class CompiledCatalog:
             engine, vocabulary, segments.delimiters, key_order, catalog.extra_keys, form
         )
         self.bind = lru_cache(_MAX_CHOICES)(partial(Constraint, self))
-        calls = None if catalog.tools == tuple(NO_TOOLS) else False
+        calls = None if catalog.is_empty else False
         self.scanner_without_calls = Scanner(segments, calls=calls)
         self.envelope = lru_cache(None)(partial(Envelope, segments, ends=self.ends))
         self.union = lru_cache(4 * _MAX_CHOICES)(TokenSet.union)

@@ -9,10 +9,7 @@ import re
 from typing import NamedTuple
 
 from masking.formats.call_format import CallFormat
-from masking.tools.catalog import Tool
 
-NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
-"""A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed."""
 NAME_KEYS, ARGUMENT_KEYS = ("name", "function"), ("parameters", "arguments")
 """The keys that models write, whichever their template has."""
 _NAME = r"[\w.:/-]+"

@@ -279,7 +279,8 @@ def call_parser(form: CallFormat) -> Callable[[AllowedTools, str], CallParser]:
         members, end = json.JSONDecoder().raw_decode(sample)
         (name,), (arguments,) = ([k for k in members if members[k] == v] for v in marks)
     except (ValueError, TypeError):
-        return partial(_NamedCallParser, form, form.parameters and Overruns(form, form.parameters))
+        overruns = Overruns(form, form.parameters) if form.parameters else None
+        return partial(_NamedCallParser, form, overruns)
     keys = CallKeys(name, arguments, frozenset(members) - {name, arguments})
     spellings = [keys]
     if bare_starts(form):

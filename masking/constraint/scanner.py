@@ -117,7 +117,7 @@ class Scanner:
         after_text = marker(form.after_text or "")
         if not (self.after_answer and after_text.startswith(self.after_answer)):
             in_text[after_text] = answer
-        regions = {
+        regions: dict[Region, dict[bytes, Region]] = {
             Region.START: starts | thoughts,
             Region.ANSWER: starts,
             Region.THINK: dict.fromkeys(openers, Region.THINK) | {self.think_close: answer},

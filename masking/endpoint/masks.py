@@ -14,11 +14,9 @@ from masking.endpoint.limits import budget_for
 from masking.engine.core import MaskParts
 from masking.mask import ToolMask, like, parts_of
 from masking.schema.budget import clear_with_schemas
-from masking.tools.catalog import Tool, prepare
+from masking.tools.catalog import prepare
 from masking.tools.definitions import MAX_NAME
 
-# A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed.
-NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
 MAX_MASKS = 32
 _MAX_CHARACTERS = 2**23  # Of all their catalogs together, as JSON. A step of work counts as one.
 

@@ -62,6 +62,10 @@ class Tool:
         return schema
 
 
+NO_TOOLS = [Tool("none", "none", "", '{"type": "object"}')]
+"""A catalog can't be empty. This one's tool is never listed in a prompt, and never allowed."""
+
+
 @dataclass(frozen=True)
 class Gap:
     """A keyword that the mask can't enforce. Calls are validated against it afterwards."""
@@ -154,6 +158,11 @@ class Catalog:
         # Sorted, the names under a prefix are one slice, so a glob needs no scan of them all.
         self._sorted = sorted(self.names)
         self._order = np.array([self.index[name] for name in self._sorted])
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it holds only `NO_TOOLS`."""
+        return self.tools == tuple(NO_TOOLS)
 
     def select(self, choice: Choice) -> NDArray[np.bool_]:
         """Whether the choice allows each tool, in catalog order."""

@@ -15,10 +15,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from benchmarks.serve.running import running
 from masking import Local, ToolMask
 from masking.endpoint.chat import ChatCompletions
-from masking.endpoint.masks import NO_TOOLS
 from masking.endpoint.server import HttpServer
 from masking.endpoint.service import Service
 from masking.mask import parts_of
+from masking.tools.catalog import NO_TOOLS
 from tests.decoding.models import TOKENIZER, build
 from tests.support import ASK, TOOLS, call
 

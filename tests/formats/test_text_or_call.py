@@ -3,7 +3,7 @@
 import pytest
 
 from masking import Choice, TextDelta, ToolMask
-from masking.constraint.bare import NO_TOOLS
+from masking.tools.catalog import NO_TOOLS
 from tests.drive import Call, streamed, write_calls
 from tests.formats.support import OWN, tokenizer_for
 from tests.formats.test_tags import judge

@@ -10,7 +10,7 @@ from typing import Any
 
 from masking.choice import Choice
 from masking.constraint.answer import Answer
-from masking.constraint.bare import NO_TOOLS, bare_starts
+from masking.constraint.bare import bare_starts
 from masking.constraint.tags import parts
 from masking.constraint.tags.parameters import ParameterTags
 from masking.constraint.tags.parts import Element, const, one_of, optional, repeat, sequence
@@ -147,7 +147,7 @@ class Tags:
         """Any text that doesn't turn into a call."""
         text = parts.text_without([*self._banned, self._format.think_open])
         marked = self._format.before_answer or all(opening.opener for opening in self._openings)
-        if marked or self._catalog.tools == tuple(NO_TOOLS):
+        if marked or self._catalog.is_empty:
             return text
         undecided, decided = self._text_starts(choice.mode != "none")
         return one_of([dict(undecided), sequence(dict(decided), text)])
