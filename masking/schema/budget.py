@@ -62,7 +62,10 @@ def cached(entries: int) -> Callable[[_Function], _Function]:
     caches are cleared after a fixed amount of it.
     """
 
-    return lambda function: cast(_Function, clear_with_schemas(lru_cache(entries)(function)))
+    def decorate(function: _Function) -> _Function:
+        return cast(_Function, clear_with_schemas(lru_cache(entries)(function)))
+
+    return decorate
 
 
 def clear_with_schemas(cache: Any) -> Any:

@@ -4,7 +4,7 @@ import pytest
 
 from masking import Conversation, Local, ToolMask
 from tests.decoding.models import TOKENIZER, build
-from tests.endpoint.support import answered, called, serving, wait_for
+from tests.endpoint.support import answered, called, plain_mask, serving, wait_for
 from tests.support import ASK, call, tool
 
 # No mask can enforce a back-reference, so such a call is written and then rejected.
@@ -93,3 +93,27 @@ def test_the_model_reads_just_what_it_would_in_a_run(api, says):
         {"pick": str}
     )
     assert outcome.text == SORRY and api.prompt == served
+
+
+PAY = [tool("pay", {"amount": {"type": "integer", "maximum": 1000}})]
+TOO_MUCH = call("pay", {"amount": 5000})
+
+
+@both_ways
+def test_a_call_that_the_mask_would_change_is_told_as_the_model_wanted_it(api, ask):
+    api.says, api.then_says = TOO_MUCH, "The most is 1,000."
+    completion = getattr(api, ask)(tools=PAY)
+    assert not called(completion) and completion.choices[0].message.content == api.then_says
+    assert TOO_MUCH in api.prompt and "maximum of 1000" in api.prompt
+    required = getattr(api, ask)(tools=PAY, tool_choice="required")
+    assert not called(required) and "maximum of 1000" in required.choices[0].message.content
+
+
+@pytest.mark.parametrize("default", [True, False])
+def test_a_request_overrides_the_servers_faithfulness(default):
+    def steers(**ours):
+        return bool(called(api.chat(tools=PAY, masking={"max_calls": 1, **ours}, max_tokens=80)))
+
+    with serving(plain=plain_mask(TOKENIZER, faithful=default)) as api:
+        api.says, api.then_says = TOO_MUCH, "No."
+        assert [steers(), steers(faithful=True), steers(faithful=False)] == [not default, 0, 1]
