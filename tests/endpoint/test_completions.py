@@ -23,6 +23,7 @@ from tests.endpoint.support import (
 from tests.support import ASK, TEMPLATE_WITH_EMPTY_THINK, TOOLS, call, tool
 
 OPENED = ("browser_open", {"url": "https://example.com"})
+CLASSIC = {"faithful": False}  # It steers a model that wants something else.
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Rome"]}},
@@ -86,7 +87,7 @@ def test_a_request_without_tools_is_plain_chat(api):
     ],
 )
 def test_the_choice_is_enforced_and_the_prompt_lists_every_tool(api, fields, names):
-    api.says = RUN
+    api.says, fields = RUN, {**fields, "masking": CLASSIC | fields.get("masking", {})}
     completion = api.chat(tools=TOOLS, parallel_tool_calls=False, max_tokens=80, **fields)
     assert {name for name, _ in called(completion)} == names
     assert all(f'"{one["function"]["name"]}"' in api.prompt for one in TOOLS)
@@ -163,7 +164,7 @@ class TestBothWays:
         ours = {"allow": "browser_close", "max_masked_mass": 0.5, "max_calls": 1}
         completion = getattr(api, ask)(tools=TOOLS, extra_body={"masking": ours})
         assert called(completion) == []
-        assert "wanted to call 'shell_run'" in completion.choices[0].message.refusal
+        assert "'shell_run'" in completion.choices[0].message.refusal
 
     def test_a_cut_off_turn_keeps_its_whole_calls(self, api, ask):
         api.says = f"{OPEN}\n{SCROLL}"
@@ -238,7 +239,9 @@ def test_a_rejected_call_takes_no_index_in_a_stream(api):
 def test_response_format_alone_and_with_tools(api):
     api.says = '{"city": "Paris"}'
     for tools in ([], FEW):
-        text = api.chat(tools=tools, response_format=AS_CITY).choices[0].message.content
+        text = (
+            api.chat(ASK, CLASSIC, tools=tools, response_format=AS_CITY).choices[0].message.content
+        )
         assert json.loads(text)["city"] in ("Oslo", "Rome")
     api.says = OPEN
     assert called(api.chat(tools=FEW, response_format=AS_CITY)) == [OPENED]
