@@ -131,7 +131,10 @@ class ReasoningDelta:
 
 @dataclass(frozen=True)
 class CallStart:
-    """A call has begun. Only its `CallEnd` says whether it may be run."""
+    """A call has begun. Only its `CallEnd` says whether it may be run.
+
+    One that is repaired after it was written starts again, under the same id.
+    """
 
     id: str
     name: str | None

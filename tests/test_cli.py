@@ -188,7 +188,7 @@ def test_the_demo_shows_every_mode(masking):
     for part in ("No mask", ".auto()", ".required()", ".specified('shell_*')", ".none()", "a step"):
         assert part in out
     assert """prefill  '<tool_call>\\n{"name": "shell_'""" in out
-    assert "'shell' of 1" in out
+    assert "'shell' of 1" in out and "finish" in out.partition("The faithful mask")[2]
     assert "finish" in out.partition("focus=True")[2]
 
 

@@ -1,4 +1,4 @@
-"""`masking demo`: one request, without a mask, under each mode, and with focus."""
+"""`masking demo`: a call that the classic mask bends, then one request under each mode."""
 
 import argparse
 import json
@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from masking.agent.conversation import Conversation
 from masking.backends.models import load_tokenizer, runner_of
 from masking.choice import Choice
 from masking.cli.setup import describe, labelled, load_backend, progress
 from masking.constraint import Constraint
+from masking.engine.core import Backend
 from masking.mask import ToolMask, parts_of
 from masking.tools.files import load_tools
 
@@ -26,7 +28,18 @@ CHOICES = [
 ]
 UNFIT = Choice.auto("shell_kill", max_calls=1)
 """It allows no tool that suits the request, so the best turn makes no call."""
+TOO_MUCH = "Send 5000 to Kim."
+SEND_MONEY = {
+    "name": "send_money",
+    "description": "Send money to a contact.",
+    "parameters": {
+        "type": "object",
+        "properties": {"to": {"type": "string"}, "amount": {"type": "integer", "maximum": 1000}},
+        "required": ["to", "amount"],
+    },
+}
 _MAX_NEW_TOKENS = 48
+_GREEDY: dict[str, Any] = {"max_new_tokens": _MAX_NEW_TOKENS, "do_sample": False}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
     parts.compiled.warm_up()
     model = load_backend(args)
     model.accept(parts)
+    _show_a_substitution(model, tokenizer)
     runner = runner_of(model)
     cache = runner.new_cache()
     messages = [{"role": "user", "content": REQUEST}]
@@ -64,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
                 break
         return ids
 
-    print(labelled("tools", ", ".join(tool.name for tool in tools)))
+    print("\n" + labelled("tools", ", ".join(tool.name for tool in tools)))
     print(labelled("request", REQUEST))
     print("\nNo mask", flush=True)
     print(*describe(mask.parse(generate(Choice.auto(), masked=False))), sep="\n")
@@ -78,10 +92,10 @@ def run(args: argparse.Namespace) -> None:
         print(*describe(turn), sep="\n")
 
     print(f"\n{UNFIT!r}, with all {len(tools)} tools in the prompt", flush=True)
-    print(*describe(mask.parse(generate(UNFIT), UNFIT)), sep="\n")
+    print(*describe(mask.generate(model, messages, UNFIT, **_GREEDY)), sep="\n")
     print("\nThe same with focus=True, which lists only the allowed tool", flush=True)
     focused = ToolMask(tokenizer, tools, focus=True)
-    turn = focused.generate(model, messages, UNFIT, max_new_tokens=_MAX_NEW_TOKENS, do_sample=False)
+    turn = focused.generate(model, messages, UNFIT, **_GREEDY)
     print(*describe(turn), sep="\n")
     print(
         "\nMask if the catalog is small. Focus if it is large, or if the model should decline "
@@ -89,6 +103,21 @@ def run(args: argparse.Namespace) -> None:
         f"The mask took {mean(seconds) * 1e3:.2f} ms a step on average, with compiling "
         f"(median {median(seconds) * 1e3:.2f} ms, {len(seconds)} steps)."
     )
+
+
+def _show_a_substitution(model: Backend, tokenizer: Any) -> None:
+    print(labelled("tool", "send_money, whose amount has a maximum of 1000"))
+    print(labelled("request", TOO_MUCH))
+    messages = [{"role": "user", "content": TOO_MUCH}]
+    print("\nThe classic mask, with faithful=False", flush=True)
+    classic = ToolMask(tokenizer, [SEND_MONEY], faithful=False)
+    print(*describe(classic.generate(model, messages, "auto", **_GREEDY)), sep="\n")
+    print("\nThe faithful mask", flush=True)
+    conversation = Conversation(model, ToolMask(tokenizer, [SEND_MONEY]), messages=messages)
+    print(*describe(turn := conversation.step(**_GREEDY)), sep="\n")
+    if turn.rejected and not turn.calls:
+        print("\nThe model is told, and goes on", flush=True)
+        print(*describe(conversation.step(**_GREEDY)), sep="\n")
 
 
 def _name_steps(constraint: Constraint, ids: list[int]) -> list[str]:

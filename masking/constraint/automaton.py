@@ -14,9 +14,10 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from masking.choice import Choice
+from masking.constraint.allowed import AllowedTools
 from masking.constraint.answer import BEGUN, Answer
 from masking.constraint.arguments import ArgumentGraph, ArgumentNode
-from masking.constraint.calls import AllowedTools, call_parser
+from masking.constraint.calls import call_parser
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import GrammarEngine
 from masking.constraint.engines.guidance import GuidanceEngine

@@ -6,8 +6,9 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from itertools import count
 
+from masking.constraint.allowed import AllowedTools
 from masking.constraint.answer import Answer
-from masking.constraint.calls import AllowedTools, CallParser
+from masking.constraint.calls import CallParser
 from masking.constraint.scanner import Region, Scan, Scanner
 from masking.repair import lenient, values
 from masking.repair.calls import Attempt

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from masking.constraint.calls import AllowedTools
+from masking.constraint.allowed import AllowedTools
 from masking.constraint.segments import Segments
 from masking.constraint.tokens import Flags, Ids, TokenSet, token_tables
 from masking.formats.writer import before_slot, delimiter

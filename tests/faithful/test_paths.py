@@ -9,6 +9,7 @@ import torch
 from masking import (
     ArgumentsDelta,
     CallEnd,
+    CallStart,
     Choice,
     Conversation,
     Local,
@@ -77,6 +78,15 @@ def test_a_stream_never_shows_the_altered_call():
     assert "".join(e.text for e in events if isinstance(e, ArgumentsDelta)) == texts[0]
     assert [event.call for event in events if isinstance(event, CallEnd)] == turn.rejected
     assert "12 is greater" in turn.rejected[0].message
+
+
+def test_a_call_that_is_repaired_afterwards_starts_again():
+    mask = mask_of({"a": {"type": "string", "format": "date"}})
+    model = Wants(mask, raw_call('{"a": "9 June 2027"}')).on()
+    *events, turn = mask.stream(model, ASK, "auto")
+    (call,), (again, whole, end) = turn.calls, events[-3:]
+    assert again == events[0] == CallStart(call.id, "f") and end == CallEnd(call)
+    assert json.loads(whole.text) == call.arguments == {"a": "2027-06-09"}
 
 
 def test_a_conversation_reads_its_own_wish_and_the_error():

@@ -38,7 +38,7 @@ class Audit:
     def __init__(self, constraint: Constraint, tags: Tags) -> None:
         self._constraint, self._tags = constraint, tags
         self._calls_only = constraint.choice.mode in ("required", "specified")
-        self._calls = 0
+        self._calls, self._id = 0, ""
         self._arguments: list[str] = []
 
     def breach(self, event: Event) -> str | None:
@@ -50,7 +50,8 @@ class Audit:
             case ReasoningDelta() if not choice.think:
                 return "a think block"
             case CallStart(name=name):
-                self._calls, self._arguments = self._calls + 1, []
+                self._calls += event.id != self._id
+                self._id, self._arguments = event.id, []
                 is_free = self._tags.faithful and choice.mode == "auto"
                 is_allowed = is_free or not name or name in self._constraint.names
                 if choice.mode == "none" or not is_allowed:
