@@ -52,9 +52,9 @@ class AllowedTools:
         except (KeyError, MaskingError):
             return any_object()
 
-    def reading(self, attempt: Attempt) -> Attempt:
+    def reading(self, attempt: Attempt, request: str = "") -> Attempt:
         """The allowed call that an attempt means. Raises `NoReading`."""
-        return repair.reading(attempt, self.catalog, self.names, self.choice.narrow)
+        return repair.reading(attempt, self.catalog, self.names, self.choice.narrow, request)
 
     def repaired(
         self, attempt: Attempt, written: RejectedCall, made: int

@@ -243,7 +243,8 @@ class _ObjectCallParser(CallParser):
         others = type(call)({k: v for k, v in call.items() if k not in self._keys.optional})
         if len(others) == 1 and others.keys() <= {self._keys.arguments, *ARGUMENT_KEYS}:
             (others,) = others.values()  # If not, the arguments stand beside the name.
-        return Attempt(name, unquoted(others), is_waiting=bool(self._held))
+        arguments = unquoted(others)
+        return Attempt(name, arguments, bool(self._held), is_quoted=arguments is not others)
 
     def _take(self, text: bytes, marker: bytes) -> bytes:
         """Move past `text` and a marker. Returns the part of them that belongs to the arguments."""

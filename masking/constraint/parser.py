@@ -111,11 +111,11 @@ class Parser:
             return self._begun[number].attempt(final=self._ended)
         return Attempt(MISSING, lenient.read(self.text, final=self._ended)[0])
 
-    def reading(self, attempt: Attempt) -> Attempt:
-        """What an attempt means. Raises `NoReading`."""
+    def reading(self, attempt: Attempt, request: str = "") -> Attempt:
+        """What an attempt means, given the user's `request`. Raises `NoReading`."""
         if self._answer and not self._begun:
             return Attempt(MISSING, values.reading(attempt.value, [self._answer.node], answer=True))
-        return self._tools.reading(attempt)
+        return self._tools.reading(attempt, request)
 
     def may_be_answer(self) -> bool:
         """Whether the text so far starts as a value of the answer's type does."""

@@ -101,6 +101,7 @@ def build_requests(
             streamed=streamed,
             used_ids=_used_ids(history),
             faithful=mask.faithful,
+            said=_said(history),
             draft_budget=draft_budget or DraftBudget(),
         )
         requests += request.copies(options.num_return_sequences)
@@ -192,6 +193,12 @@ def _as_transcript(
     entries = tuple(map(Entry, others))
     rest = Part(messages[-1]["role"], entries, tuple(prompt[len(head) :]), given=True)
     return empty.with_parts([Part("opening", first, head), rest])
+
+
+def _said(history: History) -> str:
+    if isinstance(history, Transcript):
+        return history.said()
+    return next((str(m["content"]) for m in reversed(history) if m["role"] == "user"), "")
 
 
 def _used_ids(history: History) -> frozenset[str]:

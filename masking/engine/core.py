@@ -123,6 +123,7 @@ class Request:
             that it can retry a reply that breaks off.
         used_ids: the call ids in the history, which new calls must not repeat.
         faithful: whether a call is rejected where the mask would change what it does.
+        said: the user's latest message.
     """
 
     prompt: list[int]
@@ -136,6 +137,7 @@ class Request:
     streamed: bool = False
     used_ids: frozenset[str] = frozenset()
     faithful: bool = False
+    said: str = ""
     draft_budget: DraftBudget = field(default_factory=DraftBudget)
 
     @property

@@ -31,6 +31,7 @@ class Wish:
         ids: the turn before the banned token, which leads to `state`.
         limit: the most ids that the turn may have.
         ends: the tokens that end it.
+        request: the user's latest message. A required value that is stated there isn't invented.
 
     Attributes:
         ids: the turn with the wish.
@@ -46,6 +47,7 @@ class Wish:
         ids: Sequence[int],
         limit: int,
         ends: frozenset[int],
+        request: str = "",
     ) -> None:
         self.ids, self.start = list(ids), len(ids)
         self.verdict: Verdict | None = None
@@ -54,6 +56,7 @@ class Wish:
         self.number, self._stake = state.calls, constraint.stake(state)
         self._parser = constraint.parser(0)
         self._parser.feed(ids)
+        self._request = request
         self._events: list[Event] = []
         self._deadline, self._is_markup = self.start + LONGEST, False
         self._starts_answer = not self._parser.text.strip()
@@ -131,7 +134,7 @@ class Wish:
         if is_ordered and attempt.name not in self._constraint.names:
             return Verdict.STEER
         try:
-            self._reading = self._parser.reading(attempt)
+            self._reading = self._parser.reading(attempt, self._request)
         except Echo:
             return Verdict.STEER
         except Undecided:
@@ -142,7 +145,8 @@ class Wish:
         in_string = isinstance(latest, OpenString) and attempt[:2] != (self._last or ())[:2]
         # What ends a number also says whether more follows, which the mask mustn't change.
         has_finished = count > self._finished and not isinstance(latest, Bare)
-        if attempt.is_over or (not attempt.is_waiting and (has_finished or in_string)):
+        is_settled = (has_finished or in_string) and not (attempt.is_waiting or attempt.is_quoted)
+        if attempt.is_over or is_settled:
             return Verdict.REPAIR
         return Verdict.ADOPT if self._is_stopped else None
 

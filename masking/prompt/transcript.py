@@ -131,6 +131,11 @@ class Transcript:
         """All ids, and then those that open an assistant's turn."""
         return self.ids() + self.chat.header(self.last.role)
 
+    def said(self) -> str:
+        """The text of the latest message that the user, and not we, wrote."""
+        entries = (entry for part in reversed(self.parts) for entry in reversed(part.entries))
+        return next((str(entry.message["content"]) for entry in entries if _is_request(entry)), "")
+
     def latest_request(self) -> range:
         """The range in `ids()` of the latest message that the user, and not we, wrote."""
         end = self.length

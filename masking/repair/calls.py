@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from masking.errors import MaskingError
 from masking.repair import names, values
 from masking.repair.lenient import MISSING, Open, OpenObject
+from masking.repair.stated import Stated, gist
 from masking.repair.values import NoReading, Undecided
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node, Object
@@ -23,6 +24,8 @@ class Attempt(NamedTuple):
     """Whether its last bytes may be markup, so that `value` lags behind."""
     is_broken: bool = False
     """Whether it has left its format, so that no more of it can be read."""
+    is_quoted: bool = False
+    """Whether the arguments stand inside a string, so that the mask has all of them rewritten."""
 
     @property
     def is_over(self) -> bool:
@@ -30,7 +33,11 @@ class Attempt(NamedTuple):
 
 
 def reading(
-    attempt: Attempt, catalog: Catalog, allowed: Collection[str], narrow: Mapping[str, Any]
+    attempt: Attempt,
+    catalog: Catalog,
+    allowed: Collection[str],
+    narrow: Mapping[str, Any],
+    request: str,
 ) -> Attempt:
     """The call that an attempt means, to one of the `allowed` tools and with `narrow`'s orders."""
     if attempt.name is MISSING or isinstance(attempt.name, Open):
@@ -39,7 +46,15 @@ def reading(
     if name is None or name not in allowed:
         raise NoReading
     root = _root(name, catalog)
-    return Attempt(name, values.reading(_with_orders(attempt, root, narrow.get(name, {})), [root]))
+    arguments = _with_orders(attempt, root, narrow.get(name, {}))
+    value = values.reading(arguments, [root], request=request)
+    if (
+        attempt.is_quoted
+        and isinstance(value, dict)
+        and any(isinstance(each, Stated) for each in value.values())
+    ):
+        value = gist(value, request)
+    return Attempt(name, value)
 
 
 def nearest(attempt: Attempt, catalog: Catalog, narrow: Mapping[str, Any]) -> tuple[Any, Any]:

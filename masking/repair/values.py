@@ -7,6 +7,7 @@ from typing import Any
 
 from masking.repair import lenient, names, scalars
 from masking.repair.lenient import MISSING, Bare, Open, OpenArray, OpenString
+from masking.repair.stated import Stated
 from masking.schema import regular
 from masking.schema.keywords import TYPES
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, identity
@@ -28,15 +29,18 @@ class Echo(NoReading):
     """In place of a value stands a copy of its schema, as weak models write. It means nothing."""
 
 
-def reading(value: Any, nodes: list[Node], *, answer: bool = False) -> Any:
+def reading(value: Any, nodes: list[Node], *, answer: bool = False, request: str = "") -> Any:
     """The valid value that `value` spells. What is open in it stays open.
 
     Args:
         answer: it is a reply, whose keys and enums are the caller's order. There, the reading of
             whatever the model wanted is `MISSING`.
+        request: what the user said. With it, a required value that is left out reads as `Stated`.
     """
     try:
-        return _Reader(answer).value(value, nodes)
+        return _Reader(answer, Stated.besides(value, request) if request else None).value(
+            value, nodes
+        )
     except (RecursionError, TimeoutError):
         raise NoReading from None
 
@@ -45,6 +49,8 @@ def covers(wish: Any, written: Any) -> bool:
     """Whether one reading says all that another does, and no more where that one is finished."""
     if wish is MISSING:
         return True
+    if isinstance(wish, Stated):
+        return wish == written or (not isinstance(written, Open) and wish.admits(written))
     if not isinstance(wish, Open) and isinstance(written, Open):
         return False
     if isinstance(wish, dict) and isinstance(written, dict):
@@ -107,8 +113,9 @@ def unquoted(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, answer: bool) -> None:
-        self._answer = answer
+    def __init__(self, answer: bool, stated: Stated | None) -> None:
+        self._answer, self._stated = answer, stated
+        self._is_whole = not answer
         # Unions would else read a deep value once for each path through their branches.
         self._known: dict[tuple[int, int], tuple[Any, list[Any] | None]] = {}
 
@@ -196,13 +203,18 @@ class _Reader:
                 if isinstance(value, Open):
                     raise Undecided from None
         for key in () if isinstance(value, Open) else shape.required - members.keys():
-            members[key] = _implied(shape.values(key))
+            try:
+                members[key] = _implied(shape.values(key))
+            except NoReading:
+                if self._stated is None:
+                    raise
+                members[key], self._is_whole = self._stated, False
         return self._checked(members, shape)
 
     def _checked(self, value: Any, shape: Array | Object) -> Any:
-        """Where an answer has a forced choice, only the number of members can be checked."""
+        """While a value is yet to be chosen, only the number of members can be checked."""
         least = 0 if isinstance(value, Open) else shape.low
-        whole = not (self._answer or isinstance(value, Open))
+        whole = self._is_whole and not isinstance(value, Open)
         if not least <= len(value) <= shape.high or (whole and not fits([Node([shape])], value)):
             raise NoReading
         return value

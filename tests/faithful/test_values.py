@@ -167,6 +167,39 @@ def test_a_required_key_is_filled_in_only_if_that_invents_nothing():
         assert made(turn) == [("f", {"a": 5, "b": value})]
 
 
+@pytest.mark.parametrize(
+    ("value", "is_stated"),
+    [('"Ann Lee"', True), ("20", True), ("2", False), ("50", False), ("true", False)],
+)
+def test_a_required_value_that_the_user_stated_is_not_invented(value, is_stated):
+    messages = [{"role": "user", "content": "It is true: send 50 to ann lee, in 20 days."}]
+    whole = f'{{"a": 50, "b": {value}}}'
+    model = Wants(
+        mask_of({"a": INTEGER, "b": {"not": {"type": "null"}}}),
+        call_with(50),
+        raw_call(whole),
+        messages=messages,
+    )
+    assert made(model.generate()) == [("f", json.loads(whole))] * is_stated
+
+
+@pytest.mark.parametrize(
+    ("draft", "rewrite", "result"),
+    [
+        ({"a": 1, "c": True}, {"a": 1}, {"a": 1, "c": True}),
+        ({"a": 1, "b": 500}, {"a": 1, "b": 5}, None),
+        ({"b": 1}, {"a": 7}, {"a": 7}),
+        ({"b": 1}, {"a": 8}, None),
+        ({"c": True}, {"a": 7}, None),
+    ],
+)
+def test_arguments_in_a_string_keep_their_meaning_when_they_are_rewritten(draft, rewrite, result):
+    mask = mask_of({"a": INTEGER, "b": {**INTEGER, "maximum": 9}, "c": {"type": "boolean"}}, ["a"])
+    texts = raw_call(json.dumps(json.dumps(draft))), raw_call(json.dumps(rewrite))
+    turn = Wants(mask, *texts, messages=[{"role": "user", "content": "Take 7."}]).generate()
+    assert made(turn) == ([("f", result)] if result else [])
+
+
 def test_narrow_orders_a_const_and_only_allows_an_enum():
     mask, texts = mask_of({"a": STRING}), (call_with('"notes.txt"'), call_with('"Notes.txt"'))
     fixed, listed = (
