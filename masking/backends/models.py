@@ -62,7 +62,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     if is_gguf(name):
         return read_tokenizer(name)
     from transformers import AutoTokenizer
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         tokenizer = as_tokenizer(AutoTokenizer.from_pretrained(name))

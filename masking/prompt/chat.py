@@ -181,13 +181,15 @@ class Chat:
         """
         escaped, splitter = self._escape(messages), self._setup.splitter
         render, role = self._renderer(template_kwargs, think), escaped[-1]["role"]
-        spoke_last = next((m["role"] for m in escaped[::-1] if m["role"] != "system"), "user")
-        if role == "system" and spoke_last != "user":  # Moved to the start, it would open no turn.
-            escaped = [*splitter.in_place(escaped)]
         if role == "assistant":
             text = splitter.through_last(render, escaped) + splitter.header(role)
         else:
-            text = splitter.through_header(render(escaped), role)
+            try:
+                text = splitter.through_header(render(escaped), role)
+            except MaskingError:  # A last system message that is moved to the start opens no turn.
+                if role != "system":
+                    raise
+                text = splitter.through_header(render(splitter.in_place(escaped)), role)
         if note:
             told, variables = self._escape([says("user", note)]), self._variables(template_kwargs)
             text = text.removesuffix(splitter.header(role))

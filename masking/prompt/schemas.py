@@ -131,7 +131,7 @@ class SchemaShower:
             name: name if name in self._known_words else str(next(serials))
             for name, _ in _properties(value)
         }
-        marked = {}
+        marked: Json = {}
         for keyword, inner in value.items():
             if keyword == "properties" and names:
                 marked[keyword] = {names[n]: self._marked(s, serials) for n, s in inner.items()}
@@ -160,7 +160,11 @@ def _says_nothing(keyword: str, schema: Json, name: str) -> bool:
     if keyword == "title" and isinstance(value, str):
         is_class = value.isidentifier() and bool(schema.keys() & {"properties", "enum"})
         return is_class or value.lower() == name.replace("_", " ").lower().strip()
-    unset = (("additionalProperties", False), ("required", []), ("description", ""))
+    unset: tuple[object, ...] = (
+        ("additionalProperties", False),
+        ("required", []),
+        ("description", ""),
+    )
     return keyword in _BOOKKEEPING or (keyword, value) in unset
 
 
