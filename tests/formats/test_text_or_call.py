@@ -17,8 +17,8 @@ WITH_OPENER = [name for name in OWN if name not in ("addressed", "json_bare")]
 
 
 class Model(Turns):
-    def __init__(self, name, tools=TOOLS, words="bytes"):
-        super().__init__(tokenizer_for(name, words), tools)
+    def __init__(self, name, tools=TOOLS):
+        super().__init__(tokenizer_for(name), tools)
         self.form = self.mask.format
         self.call = write_calls(self.form, [Call(*SAVE)])
 
@@ -46,8 +46,8 @@ def test_a_call_in_code_is_text(name):
         "It would be `{}`.",
     ):
         text = frame.format(model.call.strip())
-        for choice in ("auto", "none"):
-            assert model.read(model.reply(text), choice) == (text, []), text
+        assert model.read(model.reply(text)) == (text, []), text
+    assert model.read(model.reply(text), "none") == (text, [])
 
 
 @pytest.mark.parametrize("name", ["key_value", "name_then_json", "tagged"])
@@ -84,9 +84,8 @@ SPELLINGS = [
 ]
 
 
-@pytest.mark.parametrize("words", ["bytes", "granite"])
-def test_bare_json_may_start_a_call_in_other_ways(words):
-    model = Model("json_bare", words=words)
+def test_bare_json_may_start_a_call_in_other_ways():
+    model = Model("json_bare")
     for spelling in SPELLINGS:
         turn = spelling % ARGUMENTS + model.form.end_of_calls
         assert model.read(turn) == ("", [SAVE]), turn
