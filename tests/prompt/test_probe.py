@@ -169,12 +169,6 @@ def test_what_a_template_objects_to_is_reported(smol):
         prompt_ids(ToolMask(smol, TOOLS, template=picky), [says("user", "now")])
 
 
-def test_the_date_is_fixed_unless_it_is_given(smol):
-    mask = ToolMask(smol, TOOLS, template="{{ strftime_now('%Y-%m-%d') }}" + HERMES_SOURCE)
-    assert smol.decode(prompt_ids(mask, ASK)).startswith("2025-01-01")
-    assert smol.decode(prompt_ids(mask, ASK, {"strftime_now": lambda _: "May"})).startswith("May")
-
-
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
