@@ -67,7 +67,8 @@ class FaithfulWriter(TurnWriter):
         least = self._fluency.threshold(slot.stake)
         wanted = [token for token, p in likely.items() if p >= least and token not in slot.allowed]
         self._fluency = self._fluency.after(next(iter(likely), None), slot.allowed)
-        if self._repairs and (least > 1 or not (likely or slot.certain)):
+        is_lost = least > 1 or not (likely or slot.certain)
+        if self._repairs and is_lost and slot.stake is not Stake.ANSWER:
             return self._take_up()  # The repair has made the model lose its thread.
         if not wanted or slot.stake is Stake.SYNTAX or position < len(self._request.prefill):
             return None

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from masking.errors import MaskingError
 from masking.repair import names, values
 from masking.repair.lenient import MISSING, Open, OpenObject
-from masking.repair.stated import Stated, gist
-from masking.repair.values import NoReading, Undecided
+from masking.repair.stated import Stated
+from masking.repair.values import ABSENT, NoReading, Undecided
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node, Object
 from masking.tools.catalog import Catalog
@@ -47,14 +47,35 @@ def reading(
         raise NoReading
     root = _root(name, catalog)
     arguments = _with_orders(attempt, root, narrow.get(name, {}))
-    value = values.reading(arguments, [root], request=request)
-    if (
-        attempt.is_quoted
-        and isinstance(value, dict)
-        and any(isinstance(each, Stated) for each in value.values())
-    ):
-        value = gist(value, request)
-    return Attempt(name, value)
+    is_draft = attempt.is_quoted and request and isinstance(arguments, dict)
+    try:
+        return Attempt(name, values.reading(arguments, [root], request="" if is_draft else request))
+    except NoReading:
+        if not is_draft:
+            raise
+        if isinstance(arguments, Open):
+            raise Undecided from None
+        return Attempt(name, _gist(arguments, root, request))
+
+
+def _gist(draft: dict[str, Any], root: Node, request: str) -> OpenObject:
+    """What the mask's rewrite owes to invalid arguments that stood inside a string.
+
+    The model chooses each value afresh there, and is heard again wherever it is overruled. But it
+    must keep the draft's flags, bend none of its invalid values, and invent no required one.
+    """
+    shapes = [shape for shape in root.shapes if isinstance(shape, Object)]
+    required = frozenset.intersection(*(shape.required for shape in shapes)) if shapes else ()
+    gist = OpenObject({key: Stated(request) for key in required if key not in draft})
+    for key, written in draft.items():
+        try:
+            if isinstance(value := values.reading(written, root.at(key)), bool):
+                gist[key] = value
+        except NoReading:
+            if isinstance(values.nearest(written, []), bool):
+                raise
+            gist[key] = ABSENT
+    return gist
 
 
 def nearest(attempt: Attempt, catalog: Catalog, narrow: Mapping[str, Any]) -> tuple[Any, Any]:

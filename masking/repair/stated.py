@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from masking.repair.lenient import OpenObject
-
 
 @dataclass(frozen=True)
 class Stated:
@@ -24,14 +22,6 @@ class Stated:
     def admits(self, value: Any) -> bool:
         words = list(_words(value))
         return bool(words) and all(word and _whole(word).search(self.text) for word in words)
-
-
-def gist(wish: dict[str, Any], request: str) -> OpenObject:
-    """What a rewrite must keep of an incomplete draft: its flags, and what the user stated."""
-    stated = Stated(request)
-    return OpenObject(
-        {k: v for k, v in wish.items() if isinstance(v, Stated | bool) or stated.admits(v)}
-    )
 
 
 def _words(value: Any) -> Iterator[str]:

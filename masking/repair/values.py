@@ -15,6 +15,8 @@ from masking.schema.validation import fits
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _PLAIN_TEXT = frozenset(" _-./:@")
+ABSENT = object()
+"""In an open object, in place of the value of a key that must be left out."""
 
 
 class NoReading(Exception):
@@ -47,6 +49,8 @@ def reading(value: Any, nodes: list[Node], *, answer: bool = False, request: str
 
 def covers(wish: Any, written: Any) -> bool:
     """Whether one reading says all that another does, and no more where that one is finished."""
+    if wish is ABSENT or written is ABSENT:
+        return wish is written
     if wish is MISSING:
         return True
     if isinstance(wish, Stated):
@@ -55,7 +59,7 @@ def covers(wish: Any, written: Any) -> bool:
         return False
     if isinstance(wish, dict) and isinstance(written, dict):
         same_keys = isinstance(wish, Open) or wish.keys() == written.keys()
-        return same_keys and all(k in written and covers(wish[k], written[k]) for k in wish)
+        return same_keys and all(covers(wish[key], written.get(key, ABSENT)) for key in wish)
     if isinstance(wish, list) and isinstance(written, list):
         enough = len(wish) <= len(written) if isinstance(wish, Open) else len(wish) == len(written)
         return enough and all(map(covers, wish, written))
