@@ -2,28 +2,24 @@
 
 import inspect
 import json
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from enum import Enum
 from functools import partial
 from typing import Any, TypeAlias
-from urllib.parse import quote, quote_plus
 
-from pydantic import SecretStr, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from masking.errors import MaskingError, did_you_mean
 from masking.tools.catalog import Tool
 from masking.tools.deferred import tool_search
 from masking.tools.definitions import object_fields
+from masking.tools.redaction import Redaction
 from masking.tools.signatures import UNREADABLE, Signature, bindings, name_of, shown
 
 _Callable: TypeAlias = Callable[..., Any]
 Tools: TypeAlias = Mapping[str, _Callable] | Iterable[_Callable | Tool] | _Callable
-
-_SHORTEST_SECRET = 8  # A shorter text, such as "news", would turn up in errors by chance.
-_SECRET_NAME = re.compile("key|token|secret|passw|auth(?!or)|credential|header|cookie|dsn", re.I)
 
 
 class Toolbox:
@@ -85,21 +81,7 @@ class Runner:
             inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer)
             for layer in (self._tool, type(self._tool).__call__)
         )
-        secrets = [
-            (spelling, name)
-            for name, value in bindings(tool)
-            for text in _texts(value)
-            if len(text) >= _SHORTEST_SECRET
-            for spelling in {text, quote(text), quote_plus(text), repr(text)[1:-1]}
-        ]
-        self._secrets = sorted(secrets, key=lambda pair: (-len(pair[0]), pair))
-
-    def redact(self, text: str, is_error: bool) -> str:
-        """An error without any bound text, or a result without those that are named as secrets."""
-        for secret, name in self._secrets:
-            if secret in text and (is_error or _SECRET_NAME.search(name)):
-                text = text.replace(secret, f"<{name or 'hidden'}>")
-        return text
+        self.redact = Redaction(tool)
 
     def __call__(self, arguments: dict[str, Any]) -> object:
         if fixed := self._bound & arguments.keys():
@@ -143,18 +125,6 @@ def _is_runnable(tool: Any) -> bool:
 
 def _is_same_method(one: object, other: object) -> bool:
     return inspect.ismethod(one) and inspect.ismethod(other) and one.__func__ is other.__func__
-
-
-def _texts(value: object, depth: int = 3) -> Iterator[str]:
-    """The strings in a bound value, such as a dict of headers, and the token of "Bearer token"."""
-    value = value.get_secret_value() if isinstance(value, SecretStr) else value
-    value = value.decode(errors="replace") if isinstance(value, bytes) else value
-    if isinstance(value, str) and len(value) < 10_000:
-        text = value.encode(errors="backslashreplace").decode()
-        yield from (text, text.removeprefix("Bearer ").removeprefix("Basic "))
-    elif depth and isinstance(value, dict | list | tuple) and len(value) < 100:  # Else it is data.
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner, depth - 1)
 
 
 async def _collect(items: AsyncIterator[object]) -> list[object]:

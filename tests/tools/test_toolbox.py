@@ -292,6 +292,44 @@ def test_a_result_loses_a_bound_key_and_keeps_other_bound_text():
     assert conversation.messages[-1]["content"] == "https://shop.example?k=<api_key>"
 
 
+class Settings(BaseModel):
+    site: str = "https://shop.example"
+    api_key: str = "sk-live-1234"
+
+
+@dataclasses.dataclass
+class Login:
+    password: str = "open sesame"
+
+
+@pytest.mark.parametrize(
+    ("bound", "result", "read"),
+    [
+        ({"sort_key": "created_at"}, {"created_at": 1}, '{"created_at": 1}'),
+        ({"keyword": "machine learning"}, "On machine learning", "On machine learning"),
+        ({"tokenizer": "bert-base"}, "bert-base: 3", "bert-base: 3"),
+        ({"issues": [{"key": "SHOP-12345"}]}, "SHOP-12345", "SHOP-12345"),
+        ({"headers": {"Accept": "text/html", "X": KEY}}, f"text/html {KEY}", "text/html <headers>"),
+        ({"config": {"api_key": KEY}}, f"?k={KEY}", "?k=<config>"),
+        (
+            {"config": Settings()},
+            "https://shop.example?sk-live-1234",
+            "https://shop.example?<config>",
+        ),
+        ({"login": Login()}, "I said open sesame", "I said <login>"),
+        ({"token": 'say "when"'}, ['say "when"'], '["<token>"]'),
+        ({"password": "test"}, "A test", "A test"),
+        ({"password": "test"}, OSError("latest: me:test"), "Error: OSError: latest: me:<password>"),
+    ],
+)
+def test_only_what_is_named_as_a_secret_is_taken_out_of_a_result(bound, result, read):
+    mask = ToolMask(TOKENIZER, [{"name": "find"}])
+    messages = [*support.ASK, parse(mask, "find", "{}").to_message()]
+    conversation = Conversation(MODEL, mask, messages=messages)
+    conversation.run({"find": partial(lambda **_: result, **bound)}, max_steps=0)
+    assert conversation.messages[-1]["content"] == read
+
+
 def test_partials_of_one_function_go_by_their_own_names():
     mine, theirs = partial(orders, "mine"), partial(orders, "theirs")
     mine.__name__, theirs.__name__ = "my_orders", "their_orders"
