@@ -29,7 +29,7 @@ from masking.choice import ChoiceLike
 from masking.constraint import Constraint
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError, check_count, did_you_mean
-from masking.prompt.messages import read_messages
+from masking.prompt.messages import Message, read_messages
 from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
 from masking.turn import RejectedCall, ToolCall, Turn
 
@@ -70,7 +70,6 @@ class Context:
         self.marks = {SYSTEM: Mark(1)}
         self.steps: tuple[Tokens, ...] = ()
         self.compactions: tuple[Compaction, ...] = ()
-        self.claims = Claims()
         self.written_under: Constraint | None = None
         self.recent: tuple[int, ...] = ()
         self._lent: tuple[tuple[int, ToolCall], ...] = ()
@@ -94,10 +93,23 @@ class Context:
         )
         if history := exchanges(past, {t.name: t.original_name for t in mask.catalog.tools}):
             self.transcript = self.transcript.append_history(history, policy.follow(history))
+        calls = enumerate(self.transcript.open_calls)
+        self.claims = Claims(taken=[at for at, (_, result) in calls if result])
 
     @property
     def state(self) -> str:
         return self.transcript.last.state
+
+    def messages(self) -> list[Message]:
+        """The transcript's, and the results that wait for the rest of their turn.
+
+        A conversation that starts from these would otherwise run those calls again.
+        """
+        calls = enumerate(self.transcript.open_calls)
+        waiting = [
+            result.message for at, (_, result) in calls if result and at in self.claims.taken
+        ]
+        return [*self.transcript.messages(), *waiting]
 
     def add_user(self, text: str) -> None:
         self.refuse_while_owed("add_user")

@@ -109,8 +109,8 @@ class Conversation(Fixed):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the context as chat messages."""
-        return deepcopy(self._context.transcript.messages())
+        """A copy of the context as chat messages, with the result of each call that has run."""
+        return deepcopy(self._context.messages())
 
     @property
     def pending(self) -> list[ToolCall]:

@@ -78,6 +78,22 @@ def test_an_interrupted_call_is_not_run_again_but_the_next_one_runs(run, paid, i
     assert paid == [5, 7] and "may have run" in results(conversation)[0]
 
 
+def test_a_half_answered_turn_resumes_from_its_messages_too(run, tools, paid):
+    def approve(made):
+        if paid:
+            raise KeyboardInterrupt
+        return True
+
+    conversation = owing()
+    with pytest.raises(KeyboardInterrupt):
+        run(conversation, tools, approve=approve)
+    for _ in range(2):
+        stored = json.dumps(conversation.messages)
+        conversation = Conversation(model(), MASK, messages=json.loads(stored))
+    run(conversation, tools, max_steps=0)
+    assert paid == [5, 7] and results(conversation) == ["Sent.", "Sent."]
+
+
 def test_cancelling_a_run_does_not_leave_an_async_tools_call_pending(paid):
     async def main():
         async def pay(amount):
