@@ -3,6 +3,8 @@
 import json
 import shlex
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -96,3 +98,26 @@ def test_a_bad_server_is_one_line_that_shows_no_key(chat, tmp_path, config, says
     (tmp_path / "mcp.json").write_text(config)
     code, _, err = chat(["Hi."], [], server=("--mcp-config", "mcp.json"))
     assert code == 1 and says in err.splitlines()[-1] and "s3cret" not in err
+
+
+@pytest.mark.parametrize("kind", ["http", "sse"])
+def test_a_servers_key_reaches_no_proxy_and_no_error(chat, tmp_path, monkeypatch, kind):
+    class Refuses(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["x-key"]))
+            self.send_error(401)
+
+        do_POST, log_message = do_GET, lambda *_: None
+
+    asked = []
+    with HTTPServer(("127.0.0.1", 0), Refuses) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        root = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("http_proxy", root)  # A proxy is asked for the whole URL.
+        monkeypatch.setenv("no_proxy", "")
+        entry = {"type": kind, "url": f"{root}/s3cret/mcp", "headers": {"x-key": "k"}}
+        (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": entry}}))
+        code, _, err = chat(["Hi."], [], server=("--mcp-config", "mcp.json"))
+        server.shutdown()
+    assert set(asked) == {("/s3cret/mcp", "k")}
+    assert code == 1 and "Can't use the MCP server" in err and "s3cret" not in err

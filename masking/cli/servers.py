@@ -22,6 +22,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from masking.backends.remote.transport import avoids_proxy
 from masking.cli.setup import printable, progress
 from masking.errors import MaskingError
 from masking.tools.catalog import Tool
@@ -126,7 +127,8 @@ def connected(servers: list[tuple[str, Entry]]) -> Iterator[list[Tool]]:
             except Exception as error:
                 while isinstance(error, ExceptionGroup):
                     error = error.exceptions[0]
-                cause = printable(str(error) or type(error).__name__).rstrip(".")
+                said = str(error).partition(" for url ")[0]  # The URL may hold a key.
+                cause = printable(said or type(error).__name__).rstrip(".")
                 raise MaskingError(f"Can't use the MCP server {entry.label}: {cause}.") from None
             # Our own errors mustn't pass through the SDK's task groups, which would wrap them.
             stack.callback(connection.__exit__, None, None, None)
@@ -141,16 +143,24 @@ async def _connect(prefix: str, entry: Entry) -> AsyncIterator[list[Tool]]:
             fields = entry.model_dump(include={"command", "args", "env", "cwd"})
             server = StdioServerParameters(**fields)
         elif entry.type == "sse":
-            server = sse_client(entry.url, headers=entry.headers)
+            server = sse_client(entry.url, httpx_client_factory=lambda *_, **__: _http(entry))
         else:
-            http = httpx2.AsyncClient(headers=entry.headers, timeout=httpx2.Timeout(30, read=None))
-            await stack.enter_async_context(http)
+            http = await stack.enter_async_context(_http(entry))
             server = streamable_http_client(
                 entry.url, http_client=http, keep_open_on_network_error=True
             )
         async with asyncio.timeout(_START_SECONDS):
             tools = await mcp_tools(await stack.enter_async_context(Client(server)), prefix)
         yield tools
+
+
+def _http(entry: Entry) -> httpx2.AsyncClient:
+    direct = avoids_proxy(entry.url, has_secret=True)  # Some servers take their key in the path.
+    return httpx2.AsyncClient(
+        headers=entry.headers,
+        timeout=httpx2.Timeout(30, read=None),
+        transport=httpx2.AsyncHTTPTransport() if direct else None,
+    )
 
 
 def _blocking(portal: BlockingPortal, function: Any) -> Callable[..., object]:

@@ -87,10 +87,7 @@ class Transport:
         self._timeout, self._retries = timeout, retries
         # The server batches requests and has its own queue. One here would only add waiting.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=64)
-        # The environment's proxy would read all of a plain request, and can't reach this machine.
-        url = urlsplit(self.url)
-        is_here = is_loopback(url.hostname or "") or url.hostname in ("0.0.0.0", "::")
-        direct = is_here or (url.scheme == "http" and bool(key or login))
+        direct = avoids_proxy(self.url, has_secret=bool(key or login))
         self._client = httpx.Client(
             transport=httpx.HTTPTransport(limits=limits) if direct else None,
             auth=login,
@@ -205,6 +202,13 @@ class Transport:
         refusal = Refusal(f"The server at {self.url} refused the request with {cause}. {hint}")
         refusal.status = status
         return MaskingError(*refusal.args) if status == 401 else refusal
+
+
+def avoids_proxy(url: str, *, has_secret: bool) -> bool:
+    """The environment's proxy would read all of a plain request, and can't reach this machine."""
+    parts = urlsplit(url)
+    is_here = is_loopback(parts.hostname or "") or parts.hostname in ("0.0.0.0", "::")
+    return is_here or (parts.scheme == "http" and has_secret)
 
 
 def is_loopback(host: str) -> bool:
