@@ -182,7 +182,23 @@ def read_body(body: bytes, model: type[_Model]) -> _Model:
         cause = first["msg"].removeprefix("Value error, ")
         raise invalid(path[1:] or "body", f"{cause}.") from None
     refuse_unsupported(asked.model_extra, FOREIGN)
+    _refuse_misspelt(asked)
     return asked
+
+
+def _refuse_misspelt(asked: Fields) -> None:
+    """`toolChoice` or `maxTokens` asks for as much as the field that it stands for."""
+    lacking = type(asked).model_fields.keys() - asked.model_fields_set - {"prompt_cache_key"}
+    known = {_folded(name): name for name in (*FOREIGN, *lacking)}
+    for name, value in (asked.model_extra or {}).items():
+        if (meant := known.get(_folded(name))) in lacking:
+            raise invalid(name[:60], f"Send it as {meant}.", "unknown_parameter")
+        if meant and meant not in asked.model_fields_set:
+            refuse_unsupported({meant: value}, FOREIGN)
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def _refuse_constant(name: str) -> NoReturn:

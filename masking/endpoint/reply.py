@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from masking.engine.core import Request
-from masking.turn import Logprob, TextDelta, Turn
+from masking.turn import Logprob, RejectedCall, TextDelta, Turn
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
 GAP = "\n\n"
@@ -21,8 +21,8 @@ class Reply(Turn):
 
     Attributes:
         refusal: why a turn that ended by itself has no call or answer, though the model wrote
-            one. `text` ends with it, since that is all that some clients show. Such a turn must
-            not be reported as an ordinary stop.
+            one. Such a turn must not be reported as an ordinary stop. `text` ends with the reasons
+            even beside a good call, since that is all that some clients show or send back.
         written: the tokens of the completion. `thought` is how many of them were reasoning.
         told: after a second try, the tokens that told the model of its first. None without one.
         text_logprobs: under `logprobs`, the tokens that spell the model's text, in OpenAI's shape.
@@ -61,17 +61,12 @@ def token_counts(request: Request, replies: dict[int, Reply]) -> TokenCounts:
 
 
 def as_reply(request: Request, turn: Turn) -> Reply:
-    tokens, refusal = _Tokens(request, turn), None
-    if turn.rejected and not turn.calls and turn.finish != "length":
-        refusal = "\n".join(
-            f"The model's {'answer' if call.is_answer else 'call'} was rejected "
-            f"({call.reason}): {call.message}"
-            for call in turn.rejected
-        )
+    tokens = _Tokens(request, turn)
+    reasons = "" if turn.finish == "length" else "\n".join(map(_reason, turn.rejected))
     text_logprobs, other_logprobs = tokens.logprobs()
     return Reply(
-        **vars(replace(turn, text=_joined(turn.text, refusal))),
-        refusal=refusal,
+        **vars(replace(turn, text=_joined(turn.text, reasons))),
+        refusal=reasons if reasons and not turn.calls else None,
         written=max(len(turn.ids) - tokens.opened, 0),
         thought=tokens.thought(),
         text_logprobs=text_logprobs,
@@ -100,6 +95,11 @@ def after_both(first: tuple[Request, Turn], request: Request, second: Reply) -> 
         text_logprobs=earlier.text_logprobs + later,
         other_logprobs=earlier.other_logprobs + second.other_logprobs,
     )
+
+
+def _reason(call: RejectedCall) -> str:
+    what = "answer" if call.is_answer else f"call to {call.name!r:.80}" if call.name else "call"
+    return f"The model's {what} was rejected ({call.reason}): {call.message}"
 
 
 def _read(request: Request) -> int:

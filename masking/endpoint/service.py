@@ -190,7 +190,7 @@ class Service:
             kept, own = job.mask.chat.end_turn(turn.ids, bool(calls), ends), turn.calls
             self._histories.remember(job.digest, reply.to_message(), kept, [c.id for c in own])
         unsent = reply.text.removeprefix(job.sent[request.copy, TextDelta])
-        return [TextDelta(unsent), reply] if reply.refusal else [reply]
+        return [TextDelta(unsent), reply] if unsent and turn.rejected else [reply]
 
     def _history(
         self, mask: MaskParts, messages: list[Message], constraint: Constraint, query: Query

@@ -152,11 +152,13 @@ class TestBothWays:
         assert "rejected (invalid_arguments): " in choice.message.content
         assert choice.message.refusal == choice.message.content
 
-    def test_a_rejected_call_beside_a_good_one_is_left_out(self, api, ask, log):
+    def test_a_rejected_call_beside_a_good_one_is_told_in_the_text(self, api, ask, log):
         api.says = f"{BAD}\n{GOOD}"
         completion = getattr(api, ask)(tools=[PICKY])
         assert called(completion) == [("pick", {"word": "aa"})]
-        assert completion.choices[0].message.refusal is None
+        [choice] = completion.choices
+        assert (choice.message.refusal, choice.finish_reason) == (None, "tool_calls")
+        assert choice.message.content.startswith("The model's call to 'pick' was rejected")
         wait_for(lambda: any(" rejected=invalid_arguments " in line for line in log()))
 
     def test_the_guard_refuses_a_substitution(self, api, ask):
@@ -232,7 +234,7 @@ def test_logprobs_show_where_the_mask_overruled_the_model(api):
 
 def test_a_rejected_call_takes_no_index_in_a_stream(api):
     api.says = f"{BAD}\n{GOOD}\n{GOOD}"
-    sent = [delta["tool_calls"] for delta in deltas(api.chunks(tools=[PICKY]))[1:-1]]
+    sent = [delta["tool_calls"] for delta in deltas(api.chunks(tools=[PICKY]))[1:-2]]
     assert [[call["index"] for call in calls] for calls in sent] == [[0], [1]]
 
 

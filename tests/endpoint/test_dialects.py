@@ -63,6 +63,16 @@ def test_a_call_that_must_not_run_is_no_ordinary_stop(client, api):
     assert (heard.calls, heard.ending) == ([], "rejected") and "substitution" in heard.text
 
 
+def test_client_and_model_learn_of_a_call_that_was_rejected_beside_a_good_one(client, api):
+    in_turn(api, f"Both.\n{OPEN}\n{call('browser_scroll', {'direction': 'left'})}", "Sorry.")
+    heard = client.ask(FEW)
+    assert (heard.calls, heard.ending) == ([OPENED], "calls")
+    assert heard.text.startswith("Both.\n\nThe model's call to 'browser_scroll' was rejected")
+    client.answer("Loaded")
+    assert client.ask(FEW).text == "Sorry." and "was rejected" in api.prompt
+    assert api.prompt.count("<|im_start|>assistant") == 1
+
+
 def test_a_turn_that_is_cut_off_hands_out_no_call(client, api):
     api.says = OPEN
     heard = client.ask(FEW, limit=8)

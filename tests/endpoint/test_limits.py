@@ -3,14 +3,15 @@
 import itertools
 import json
 import threading
+from contextlib import closing
 
 import pytest
 
 from masking import load_tools
-from masking.endpoint import limits, masks
+from masking.endpoint import limits, masks, server
 from masking.schema import budget
 from masking.schema.patterns import pattern
-from tests.endpoint.support import FEW, OPEN, called, error_of, user, wait_for
+from tests.endpoint.support import FEW, OPEN, called, error_of, serving, user, wait_for
 from tests.support import ASK, DATA, needs_data, tool
 
 CATALOGS = DATA / "catalogs"
@@ -44,7 +45,10 @@ def test_so_have_our_own_options(api, ours, param):
     assert (error["code"], error["param"]) == ("schema_too_costly", f"masking.{param}")
 
 
-def test_reading_stops_when_the_client_hangs_up(api, log, monkeypatch):
+@pytest.fixture
+def reading(monkeypatch):
+    """Holds up the reading of a catalog: when it is reached, its release, and how it ended."""
+
     def prepare(*arguments):
         reached.set()
         assert go_on.wait(60)
@@ -56,6 +60,23 @@ def test_reading_stops_when_the_client_hangs_up(api, log, monkeypatch):
 
     reached, go_on, outcomes, real = threading.Event(), threading.Event(), [], masks.prepare
     monkeypatch.setattr(masks, "prepare", prepare)
+    return reached, go_on, outcomes
+
+
+def test_a_shutdown_answers_a_request_that_is_being_read_and_stops_that(reading, monkeypatch):
+    reached, go_on, outcomes = reading
+    monkeypatch.setattr(server, "GRACE", 0)
+    with serving() as api:
+        connection = api.send(tools=[tool(f"t{n}", {"shut": {"const": n}}) for n in range(5)])
+        assert reached.wait(60)
+    go_on.set()
+    with closing(connection):
+        assert connection.getresponse().status == 503
+    assert wait_for(lambda: outcomes) == ["ClientDisconnect"]
+
+
+def test_reading_stops_when_the_client_hangs_up(api, log, reading):
+    reached, go_on, outcomes = reading
     connection = api.send(tools=[tool(f"t{n}", {"hung_up": {"const": n}}) for n in range(5)])
     assert reached.wait(60)
     connection.close()

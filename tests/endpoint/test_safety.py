@@ -90,6 +90,9 @@ def post(api, body=BODY, **headers):
         ({"structured_outputs": {"regex": "a+"}}, "structured_outputs", "can't honour"),
         ({"continue_final_message": True}, "continue_final_message", "a new one"),
         ({"add_generation_prompt": False}, "add_generation_prompt", "a new one"),
+        ({"tools": FEW, "toolChoice": "none"}, "toolChoice", "as tool_choice"),
+        ({"Max-Tokens": 5}, "Max-Tokens", "as max_tokens"),
+        ({"logitBias": {"5": 100}}, "logit_bias", "can't honour"),
         ({"n_predict": 5}, "n_predict", "limit"),
         ({"repeat_penalty": 1.1}, "repeat_penalty", "repetition_penalty"),
         ({"deny": ["browser_*"]}, "deny", "object masking"),
@@ -120,6 +123,10 @@ def test_a_400_names_the_field_and_the_cause(api, fields, param, cause):
     error = error_of(api.post(stream=True, **fields))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert cause in error["message"] and len(error["message"]) < 2100 and not api.passes
+
+
+def test_a_field_in_another_case_passes_beside_the_real_one_or_as_a_mere_hint(api):
+    assert api.post(maxTokens=2, max_tokens=2, promptCacheKey="a", minTokens=0).is_success
 
 
 def test_another_servers_fields_pass_where_they_ask_for_nothing(api):
