@@ -289,8 +289,9 @@ class _Count(_Exchange):
     """A request for the length of its prompt."""
 
     def _read(self, body: bytes) -> None:
-        self._dialect = counting = CountTokens(body, self._app.service.name)
-        counting.tokens = self._app.service.count(counting.query, self._http.scope["tenant"])
+        service, tenant = self._app.service, self._http.scope["tenant"]
+        self._dialect = counting = CountTokens(body, service.name, Caller(tenant, self._app.store))
+        counting.tokens = service.count(counting.query, tenant)
 
     def _start(self, _: Any) -> None:
         self._outbox.put_nowait("")

@@ -21,6 +21,7 @@ SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"
 _SEPARATOR = "__"  # Some formats end a name at a dot.
 _WEB_SEARCH = "web_search"
+_MAX_GRAMMARS, _MAX_GRAMMAR_CHARACTERS = 64, 2**18  # In one request. Each is compiled at once.
 
 
 class Offered(NamedTuple):
@@ -45,6 +46,7 @@ class Toolset:
         self.search: str | None = None
         self.left_out: list[str] = []
         self._broken: dict[str, str] = {}
+        self._grammars: set[str] = set()
         for at, tool in enumerate(tools):
             self._add(tool, f"tools[{at}]")
         self._opening = len([*takewhile(lambda one: _is_opening(one[1]), items)])
@@ -125,12 +127,24 @@ class Toolset:
         is_first = not any(other.namespace is namespace for other in self.offered.values())
         if about and (is_first or definition.get("defer_loading")) and isinstance(own, str | None):
             definition["description"] = f"{about}\n{own or ''}".strip()
-        if problem := _grammar_problem(definition, path):
+        if problem := self._grammar_problem(definition, path):
             self._broken[name] = problem
             return self.left_out.append(f"{path}, whose grammar doesn't compile")
         self.offered[name] = Offered(tool, namespace, definition)
         if len(self.offered) > MAX_TOOLS:
             raise invalid("tools", f"A request may have {MAX_TOOLS:,} tools at most.")
+
+    def _grammar_problem(self, definition: Item, path: str) -> str | None:
+        with blaming(path):
+            grammar = as_tools([definition])[0].grammar if definition["type"] == "custom" else None
+        if grammar is None:
+            return None
+        self._grammars.add(grammar)
+        size = sum(map(len, self._grammars))
+        if len(self._grammars) > _MAX_GRAMMARS or size > _MAX_GRAMMAR_CHARACTERS:
+            most = f"{_MAX_GRAMMARS} grammars, of {_MAX_GRAMMAR_CHARACTERS:,} characters in all"
+            raise invalid(path, f"A request may have {most}. Send fewer.")
+        return grammar_problem(grammar)
 
     def _deferred_namespaces(self) -> list[str]:
         spaces = (space for tool, space, _ in self.offered.values() if tool.get("defer_loading"))
@@ -227,11 +241,3 @@ def _qualified(name: Any, namespace: Any) -> str:
 
 def _name_of(call: Item) -> str:
     return _qualified(call.get("name"), call.get("namespace"))
-
-
-def _grammar_problem(definition: Item, path: str) -> str | None:
-    if definition["type"] != "custom":
-        return None
-    with blaming(path):
-        (tool,) = as_tools([definition])
-    return None if tool.grammar is None else grammar_problem(tool.grammar)

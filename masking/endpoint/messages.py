@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from secrets import token_hex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -36,8 +36,10 @@ _HARMLESS = {
 }
 _UNSUPPORTED: Unsupported = {
     "container": ((), "Offer a tool of your own."),
+    "compaction": ((), "Have the client compact its history."),
     "n": ((1,), "Send a request for each."),
 }
+_THREAD_NOT_FOUND = "thread_not_found"
 _NAMES = {"response_format": "output_config.format"}
 _ERRORS = {
     401: "authentication_error",
@@ -77,6 +79,11 @@ class OutputConfig(Fields):
     format: Format | None = None
 
 
+class Thread(Fields):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 class CountRequest(Asked):
     messages: Annotated[list[Block], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Any = ""
@@ -87,6 +94,20 @@ class CountRequest(Asked):
     stop_sequences: Stops = Field([])
     max_tokens: Count = 1
     metadata: dict[str, Any] = Field({})
+    thread: Thread | None = None
+
+    def with_past(self, caller: Caller | None) -> Self:
+        """A request that continues a thread brings only its new messages."""
+        if not self.thread or self.thread.type == "create":
+            return self
+        past = caller and caller.store.get(caller.tenant, self.thread.previous_message_id)
+        if not isinstance(past, dict):
+            message = "thread: No such message is kept for this key, or no longer. Start anew."
+            raise ApiError(404, message, "thread", _THREAD_NOT_FOUND)
+        if len(messages := [*past.pop("messages"), *self.messages]) > MAX_MESSAGES:
+            raise invalid("messages", f"With the thread's, there are over {MAX_MESSAGES:,}.")
+        kept = {name: value for name, value in past.items() if name not in self.model_fields_set}
+        return self.model_copy(update={**kept, "messages": messages})
 
     def query(self) -> Query:
         refuse_unsupported(self.model_extra, _UNSUPPORTED)
@@ -128,7 +149,8 @@ class Messages(Dialect):
 
     def __init__(self, body: bytes, model: str, caller: Caller | None = None) -> None:
         super().__init__(body, model)
-        self.query = read_body(body, MessagesRequest).query()
+        self._asked, self._caller = read_body(body, MessagesRequest).with_past(caller), caller
+        self.query = self._asked.query()
         if self.query.messages[-1]["role"] == "assistant":
             cause = "A turn can't be continued. End with a user's message that asks for its start."
             raise invalid("messages", cause, "unsupported_value")
@@ -168,6 +190,10 @@ class Messages(Dialect):
                 fields = {"tool_use_id": call.id, "content": result}
                 return self._start("tool_search_tool_result", **fields) + self._stop()
         self._message |= self._ending(piece)
+        if self._asked.thread and (caller := self._caller):
+            messages = [*self._asked.messages, {"role": "assistant", "content": self._content}]
+            kept = {"system": self._asked.system, "tools": self._asked.tools, "messages": messages}
+            caller.store.put(caller.tenant, self._message["id"], kept)
         return self._end_text()
 
     def closing(self) -> str:
@@ -191,7 +217,9 @@ class Messages(Dialect):
             message = (
                 f"prompt is too long: {error.length} tokens > {(error.window or 1) - 1} maximum"
             )
-        fields = {"type": kind or "invalid_request_error", "message": message}
+        fields: dict[str, Any] = {"type": kind or "invalid_request_error", "message": message}
+        if error.code == _THREAD_NOT_FOUND:  # The SDK then sends its whole history.
+            fields["details"] = {"error_code": error.code}
         return {"type": "error", "error": fields, "request_id": None}
 
     def _usage(self) -> dict[str, Any]:
@@ -260,8 +288,8 @@ class CountTokens(Messages):
 
     path = "/v1/messages/count_tokens"
 
-    def __init__(self, body: bytes, model: str) -> None:
-        asked = read_body(body, CountRequest)
+    def __init__(self, body: bytes, model: str, caller: Caller | None = None) -> None:
+        asked = read_body(body, CountRequest).with_past(caller)
         self.query, self.tokens = asked.model_copy(update={"stream": False}).query(), 0
 
     def whole(self) -> dict[str, Any]:

@@ -228,10 +228,8 @@ class Responses(Dialect):
     def _past(self, id: str | None) -> list[Item]:
         if id is None:
             return []
-        past: list[Item] | None = (
-            self._caller.store.get(self._caller.tenant, id) if self._caller else None
-        )
-        if past is None:
+        past = self._caller and self._caller.store.get(self._caller.tenant, id)
+        if not isinstance(past, list):
             cause = "No such response is kept for this key, or no longer. Send the whole history."
             raise invalid("previous_response_id", cause, "previous_response_not_found")
         return past

@@ -1,4 +1,4 @@
-"""What the server keeps for `previous_response_id`. It is in memory, and bounded."""
+"""What the server keeps for `previous_response_id` and threads. It is in memory, and bounded."""
 
 import json
 from threading import Lock

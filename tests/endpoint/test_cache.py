@@ -23,6 +23,7 @@ from tests.endpoint.support import (
     SCROLL,
     answered,
     computed,
+    finish,
     prepare,
     service,
     serving,
@@ -303,3 +304,15 @@ def test_nothing_else_keeps_a_mask_alive(api, monkeypatch):
     made.clear()
     gc.collect()
     assert [part() for part in parts] == [None] * 3
+
+
+def test_one_prefix_over_the_default_budget_is_kept():
+    served = service(local := Local(build(num_hidden_layers=1), cache_bytes=20_000))
+    local.prefixes.keeps_oversized = True
+
+    def cached(text):
+        job = prepare(served, messages=[user(text)], max_tokens=1)
+        return finish(served, job).usage.cached_tokens
+
+    assert [cached(text) > 400 for text in ("A" * 400, "Small", "A" * 400)] == [False, False, True]
+    assert cached("B" * 400) < 400 and cached("B" * 400) > 400 and cached("A" * 400) < 400

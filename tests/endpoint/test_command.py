@@ -35,7 +35,8 @@ def test_it_serves_with_its_key_and_ends_cleanly_on_sigterm(tmp_path):
     command = [sys.executable, "-m", "masking", "serve", "--model", str(tmp_path), "--port", "0"]
     command += ["--exact", "--window", "2000", "--cache-bytes", "0", "--device", "cpu"]
     environment = os.environ | {"MASKING_SERVE_KEY": "sesame", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             warned = next(line for line in process.stderr if "Ignoring" in line)
             started = next(line for line in process.stderr if "Serving" in line)
@@ -52,7 +53,9 @@ def test_it_serves_with_its_key_and_ends_cleanly_on_sigterm(tmp_path):
             client.chat.completions.create(model="any", messages=ASK, tools=odd, max_tokens=1)
         finally:
             process.terminate()
-        lines = process.stderr.read().splitlines()
+        lines, settings = process.stderr.read().splitlines(), process.stdout.read()
+    assert f'base_url = "{url}"' in settings and "TOKENS=2000" in settings
+    assert "sesame" not in settings
     assert process.returncode == 0 and "computes the history again" in started
     assert "Ignoring use_cache, no_repeat_ngram_size in" in warned
     assert "warning: Tool 'tide'" in lines[3] and "'args_spec' is ignored" in lines.pop(3)

@@ -77,6 +77,21 @@ def test_a_call_that_claude_code_rewrites_keeps_its_cache_and_an_edit_is_shown(
     assert (made in api.prompt) == is_rewrite
 
 
+def test_a_thread_keeps_the_system_text_the_tools_and_the_history_for_its_tenant(client, api):
+    in_turn(api, OPEN, "Done.")
+    fields = {"system": "Be brief.", "tools": [Messages.tool(FEW[0])], "messages": client.history}
+    first = client.create(**fields, max_tokens=99, extra_body={"thread": {"type": "create"}})
+    before = api.passes[-1]
+    result = user([{"type": "tool_result", "tool_use_id": first.content[0].id, "content": "ok"}])
+    thread = {"thread": {"type": "continue", "previous_message_id": first.id}}
+    second = client.create(messages=[result], max_tokens=99, extra_body=thread)
+    assert second.content[0].text == "Done." and api.prompt.startswith(before)
+    body, other = client.least | thread, {"authorization": "Bearer other"}
+    reply = api.http.post(api.root + client.path, json=body, headers=other)
+    assert reply.status_code == 404
+    assert reply.json()["error"]["details"] == {"error_code": "thread_not_found"}
+
+
 def test_the_stop_sequence_is_reported(client, api):
     api.says = "One, two. Three."
     fields = {"messages": client.history, "max_tokens": 50}

@@ -169,6 +169,11 @@ def test_the_clients_own_helper_reads_a_stream(api):
         ({"tools": [OPENS, OPENS]}, "tools[1]", "already"),
         ({"tools": [{**namespace("a"), "tools": 3}]}, "tools[0].tools", "list"),
         ({"tools": [custom("a", "b", "ebnf")]}, "tools[0]", "lark"),
+        (
+            {"tools": [custom(f"a{n}", str(n), "regex") for n in range(65)]},
+            "tools[64]",
+            "64 grammars",
+        ),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "web_search"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "item_reference"),
         ({"input": [{"role": "boss", "content": "Hi"}]}, "input[0]", "boss"),
