@@ -22,7 +22,9 @@ from tests.serving.fake import FakeServer
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-FRAMEWORKS = re.compile(r"^from (pydantic_ai|langchain|smolagents|agents)\b", re.MULTILINE)
+FRAMEWORKS = re.compile(
+    r"^from (pydantic_ai|langchain|smolagents|agents|inspect_ai)\b", re.MULTILINE
+)
 VLLM, SERVE, GGUF = "http://localhost:8000", "http://127.0.0.1:8000/v1", "granite-q8.gguf"
 
 
