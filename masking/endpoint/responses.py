@@ -81,7 +81,7 @@ class Format(NamedSchema):
 
 
 class Text(Fields):
-    format: Format = Format(type="text")
+    format: Format = Format.model_validate({"type": "text"})
 
 
 class Reasoning(Fields):
@@ -176,7 +176,7 @@ class Responses(Dialect):
         self._output: list[Item] = []
         self._part: Item | None = None  # The text that is being written.
         self._numbers = count()
-        self._response = asked.echo() | {
+        self._response: dict[str, Any] = asked.echo() | {
             "id": f"resp_{token_hex(24)}",
             "object": "response",
             "created_at": int(time.time()),
