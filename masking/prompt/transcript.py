@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -296,11 +297,12 @@ class Transcript:
 def _is_request(entry: Entry) -> bool:
     """Whether the user wrote it, and not we."""
     ours = entry.swappable or entry.file or entry.message.get("is_error")
-    return entry.message["role"] == "user" and not ours and not _is_note(entry)
+    is_note = _is_note(entry, notes.DATE) or _is_note(entry, notes.ANSWER)
+    return entry.message["role"] == "user" and not (ours or is_note)
 
 
-def _is_note(entry: Entry, start: str | tuple[str, ...] = (notes.DATE, notes.ANSWER)) -> bool:
-    return bool(entry.message["role"] == "user" and entry.message["content"].startswith(start))
+def _is_note(entry: Entry, kind: re.Pattern[str]) -> bool:
+    return bool(entry.message["role"] == "user" and kind.fullmatch(entry.message["content"]))
 
 
 def _lists_nothing(transcript: Transcript) -> bool:

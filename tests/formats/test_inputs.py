@@ -160,4 +160,4 @@ def test_a_conversation_shows_a_schema_once_for_each_request():
     for notes in 1, 2:
         conversation.step(choice), conversation.step(choice)
         assert tokenizer.decode(conversation.ids).count('{"enum": ["quay"]}') == notes
-        conversation.add_user("Again.")
+        conversation.add_user("Today's date is now Friday, so again.")  # No note of ours.
