@@ -142,8 +142,8 @@ class Prose(EnvelopeNode):
         self.thinking = at.region is Region.THINK
         is_first = at.region in (Region.START, Region.ANSWER)
         self.in_bare_name = bool(is_first and at.held and self._scanner.name_end)
-        in_span = at.code.run and not at.code.quotes  # A line break would end it.
-        settled = at.region in _PROSE and not at.held and not in_span
+        has_code = at.region in (Region.TEXT, Region.CODE) and self._scanner.run_starts
+        settled = at.region in _PROSE and not at.held and (at.code.is_settled or not has_code)
         self._plain = envelope.plain if settled else b""
         ahead = envelope.marked(at.region, at.held)
         self.names = [p for p in ahead.members if isinstance(p, BeforeName)] if ahead else []
@@ -218,7 +218,7 @@ class Envelope:
         between: after any other call.
         foreign_call: after the start of a call in a spelling that has no grammar here. The turn
             ends, and the call is rejected: to ban that start would leave it standing as a reply.
-        plain: flags the tokens that can't begin a marker, and so leave text as it was.
+        plain: flags the tokens that can't begin a marker or a line, and so leave text as it was.
     """
 
     def __init__(
@@ -272,7 +272,7 @@ class Envelope:
         markers = self.scanner.markers
         flags = self.tables.usable.copy()
         starts = {marker[:1] for region in _PROSE for marker in markers[region]}
-        for start in starts.union(self.scanner.run_starts):
+        for start in starts.union(self.scanner.run_starts, [b"\n"]):
             flags &= ~self.tables.containing(start)
         flags[list(self.tags)] = False
         return flags.tobytes()

@@ -206,13 +206,14 @@ class Scanner:
             found = ahead[region]
             if not (run := code.next_run(data, start, found.start())):
                 break
-            start = run.end()
-            if start == len(data) and run[0] != b"\n":
+            code, start = code.through(data[start : run.start()]), run.end()
+            if start == len(data) and run[0].startswith((b" ", *self.run_starts)):
                 return Scanned(region, data[: run.start()], b"", b"", Scan(region, run[0], code))
             code = code.after(run[0], data[start : start + 1], self._opener_starts)
         content, marker = data[: found.start()], found[1] or b""
         if not marker:
-            return Scanned(region, content, b"", b"", Scan(region, found[0], code))
+            then = Scan(region, found[0], code.through(content[start:]))
+            return Scanned(region, content, b"", b"", then)
         then = Scan(self.markers[region][marker])
         return Scanned(region, content, marker, data[found.end() :], then)
 

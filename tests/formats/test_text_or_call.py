@@ -40,7 +40,11 @@ def test_a_call_in_code_is_text(name):
     for frame in (
         "It would be:\n```\n{}\n```",
         "```xml\n{}\n```\nSee?",
-        "So: ~~~\n{}\n~~~",
+        "So:\n  ~~~\n{}\n~~~",
+        "So: ```xml\n{}```",
+        "So: ```xml {}```",
+        "``` xml\n{}\n```",
+        "```md\n```sh\nls\n```\n{}\n```",
         "````md\n```\nx\n```\n{}\n````",
         'Say `ls`, then\n  ```py\n  fence = "```"\n{}',
         "It would be `{}`.",
@@ -62,6 +66,12 @@ def test_a_call_after_code_is_a_call(name):
         "Use ``` to fence",
         "So ```ls``` it is",
         "Title\n~~~~~\n~1 s",
+        "好的~~~",
+        "f(x);\n  ^~~~\nFixing it.",
+        "It needs ```json fences.",
+        "用```json格式",
+        "``` \nls\n```",
+        "```md\n```sh\nls\n```\n```",
     ):
         for gap in ("", "\n"):
             turn = start + text + gap + model.call.lstrip()
