@@ -16,10 +16,11 @@ import regex
 
 from masking.constraint.allowed import AllowedTools, CallKeys
 from masking.constraint.bare import ARGUMENT_KEYS, NAME_KEYS, bare_starts
+from masking.constraint.kinds import is_untyped
 from masking.constraint.overrun import Overruns
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
-from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, is_untyped, load
+from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, load
 from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
 from masking.formats.writer import before_slot, delimiter
 from masking.repair import lenient

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from masking.constraint.kinds import Kinds
 from masking.constraint.segments import Delimiters
-from masking.constraint.transcriber import Kinds
 from masking.formats.call_format import PLAIN_JSON, CallFormat
 from masking.schema.normal import any_object
 from masking.schema.regular import ANYTHING, Regular, either, word

@@ -11,17 +11,17 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from masking.constraint.kinds import Kinds, is_untyped
 from masking.constraint.scanner import compiled, finder, first_match, loosely, search, up_to_word
 from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter, key_quotes, not_in_keys, write_value
-from masking.schema.regular import ANYTHING
-from masking.schema.shapes import Array, Choices, Node, Object, String
+from masking.schema.shapes import Node, Object
 
 _UNFIT = re.compile(rb'["\\\x00-\x1f]')
 _ESCAPE = (
@@ -361,34 +361,6 @@ def _as_json_escape(escape: bytes) -> bytes:
     if escape == b"\\'":
         return b"'"
     return escape if escape[1] in b'"\\/bfnrtu' else _escaped(escape)
-
-
-class Kinds(NamedTuple):
-    """The JSON types that a schema allows for one value."""
-
-    strings: bool
-    any_string: bool
-    others: bool
-    brackets: bytes
-    """The opening brackets of the arrays and objects that it allows."""
-
-    @classmethod
-    def of(cls, nodes: Iterable[Node]) -> Kinds:
-        shapes = [shape for node in nodes for shape in node.shapes]
-        texts = [isinstance(v, str) for s in shapes if isinstance(s, Choices) for v in s.values]
-        texts += [isinstance(s, String) for s in shapes if not isinstance(s, Choices)]
-        free = any(isinstance(s, String) and s.language is ANYTHING for s in shapes)
-        kinds = {type(shape) for shape in shapes}
-        brackets = b"[" * (Array in kinds) + b"{" * (Object in kinds)
-        return cls(any(texts), free, not all(texts), brackets)
-
-
-def is_untyped(form: CallFormat) -> bool:
-    """Whether a parameter's text alone doesn't show if it is a string."""
-    given = form.parameters
-    if given is None or given.scalars.quote:
-        return False
-    return given.string.before in (given.other.before, *(each.before for _, each in given.typed))
 
 
 def load(body: bytes) -> tuple[Any, dict[int, tuple[object, str]]]:

@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from masking.constraint.engine import Grammar, GrammarEngine
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.parameters import ParameterLark
+from masking.constraint.kinds import is_untyped
 from masking.constraint.tokens import token_tables
-from masking.constraint.transcriber import is_untyped
 from masking.schema.budget import Budget, spend
 from masking.schema.regular import ANYTHING
 from masking.schema.shapes import Choices, Node, Number, Object, Relaxed, String, reachable

@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 from masking.constraint.engines import spelling
 from masking.constraint.engines.lark import Lark
 from masking.constraint.engines.members import Member, Punctuation
-from masking.constraint.transcriber import Kinds, is_untyped
+from masking.constraint.kinds import Kinds, is_untyped
 from masking.formats.call_format import Notation, Parameters, ValueLiterals
 from masking.formats.writer import key_end, not_in_keys, value_literals
 from masking.schema import regular
