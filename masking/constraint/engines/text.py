@@ -104,6 +104,8 @@ class _Reader:
         if place.stage is _Stage.BEFORE or place.escape:
             return np.zeros_like(tables.usable)
         plain = np.frombuffer(tables.plain_before(closer[:1]), np.bool_)
+        if place.syntax.phase is Phase.RAW:  # There a quote or a backslash is just text.
+            plain = tables.usable & ~tables.containing(closer[:1])
         going_on = closer[len(held) : len(held) + 1] or closer[:1]
         return plain & ~tables.containing(going_on, at_start=True)
 
