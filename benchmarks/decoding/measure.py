@@ -40,7 +40,7 @@ class Row(TypedDict):
 
 def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Clock) -> Row:
     """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
-    masks = {arm: ToolMask(tokenizer, request.tools) for arm in ARMS}
+    masks = {arm: ToolMask(tokenizer, request.tools, faithful=False) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
     local, pin = Local(model, cache_bytes=0), Pin()
     cache = local.runner.new_cache()

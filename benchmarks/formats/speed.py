@@ -25,7 +25,7 @@ class Stepper:
     """Feeds calls to one mask's logits processor, token by token."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: list[Json]) -> None:
-        self._tokenizer, self._mask = tokenizer, ToolMask(tokenizer, tools)
+        self._tokenizer, self._mask = tokenizer, ToolMask(tokenizer, tools, faithful=False)
         prompt = self._mask.prompt([{"role": "user", "content": "Go."}], Choice.auto(think=False))
         self._prompt = prompt["input_ids"][0, -100:].tolist()
         self._scores = torch.randn(1, len(tokenizer))

@@ -14,15 +14,19 @@ tools. Its prompt has 7,400 tokens, so it was run on the first catalog alone. Fo
 `auto`, and nothing of it was tuned on these cases.
 
     Arm                    Tools in the prompt   Constraint       Prefill under `specified`
+    Unmasked               all                   none             the opener
     Stated in the prompt   all, and the line     none             the opener
     Removed                the allowed ones      none             the opener
     Removed + xgrammar     the allowed ones      structural tag   none
     Literal prefill        all                   none             the text up to `finance_`
     Aligned prefill        all                   none             `mask.prompt`'s
     Name trie              all                   `engine=None`    `mask.prompt`'s
-    Mask                   all                   the mask         `mask.prompt`'s
-    Mask + line            all, and the line     the mask         `mask.prompt`'s
-    Focus                  the allowed ones      the mask         `mask.prompt`'s
+    Classic mask           all                   classic mask     `mask.prompt`'s
+    Classic mask + line    all, and the line     classic mask     `mask.prompt`'s
+    Classic focus          the allowed ones      classic mask     `mask.prompt`'s
+    Faithful processor     all                   the processor    `mask.prompt`'s
+    Mask                   all                   faithful mask    `mask.prompt`'s
+    Focus                  the allowed ones      faithful mask    `mask.prompt`'s
 
 The line (`arms.LINE`) names the allowed tools at the end of the last message. A prefill forces a
 call, so the two prefill arms are left out under `auto`. The guard changes no token, so its arms
@@ -35,10 +39,12 @@ which decodes `arguments` given as a string and forgives missing tags. A turn th
 call after 160 characters is an abstention.
 
 Decoding is greedy, for at most 128 tokens. Focus goes through a `Conversation`, which first reads
-each past turn under the list of its time. The other arms go through `mask.prompt`, `processor` and
-`parse`, and tokens that arms or cases share are computed once. Rounding depends on the batch, so a
-repeat can differ in a few cases. Without focus, the 378 cases take half an hour of one core that
-has bfloat16 instructions. Recurrent and sliding-window models run one sequence at a time.
+each past turn under the list of its time. The faithful mask goes through the engine's own
+sequence, the other arms through `mask.prompt`, `processor` and `parse`, and tokens that arms or
+cases share are computed once. Rounding depends on the batch, so a repeat can differ in a few cases.
+Without focus, the 378 cases take under an hour of one core that has bfloat16 instructions.
+Recurrent and sliding-window models run one sequence at a time. `values.py` has a scenario of its
+own, for arguments that a schema excludes.
 
 The other two models were run with:
 
@@ -50,7 +56,7 @@ Your own cases may also have an `id` and a `split`. The scenario follows from wh
 tool is allowed, whether the messages call one that isn't, whether they end in a result (`midway`),
 and whether they hold 20 turns with calls (`long`). Under focus, a past call counts as made among
 the tools that share its prefix. Keep cases with the same tools together, so that their prompt is
-computed once. With `--server`, the guard, focus and `rank` are left out.
+computed once. With `--server`, the guard, the processor, focus and `rank` are left out.
 
 In `recall`, the text is the user's question, and of several tools with one name the first stands.
 The sets hold many near-duplicates, and only the accepted tool counts.

@@ -139,7 +139,8 @@ def _measure(run: Run, options: argparse.Namespace) -> None:
 
 
 def _wanted(case: Case, options: argparse.Namespace) -> frozenset[str]:
-    keys = planned(case) - FOCUS if options.server else planned(case)
+    local_only = FOCUS | {f"{mode}/processor" for mode in MODES}
+    keys = planned(case) - local_only if options.server else planned(case)
     globs, scenario = options.only or ["*"], case.scenario
     return frozenset(k for k in keys if any(fnmatchcase(f"{scenario}/{k}", g) for g in globs))
 

@@ -58,7 +58,7 @@ def decode_in_turn(model: PreTrainedModel, jobs: Iterable[Job[Key]]) -> Iterator
 
     def forward(ids: list[int], cache: Any) -> Any:
         inputs = torch.tensor([ids], device=model.device)
-        return model(inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        return model(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1)
 
     for key, decoders in jobs:
         prompts = {tuple(decoder.prompt) for decoder in decoders}

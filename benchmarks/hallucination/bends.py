@@ -12,7 +12,7 @@ from benchmarks.hallucination.bfcl import to_json_schema
 from benchmarks.hallucination.cases import Case, Json
 from benchmarks.hallucination.scoring import example, judge_call
 
-REQUESTS = {"tune": 8, "test": 24}  # For each keyword.
+REQUESTS = {"tune": 8, "test": 24}  # For each keyword, as far as BFCL has them.
 _Keywords = tuple[Json, Json] | None
 """What to add to an argument's schema so that it excludes a value, and so that it includes it."""
 

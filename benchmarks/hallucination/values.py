@@ -83,7 +83,7 @@ def measure(model: Any, tokenizer: Any, bends: Sequence[Bend]) -> Iterator[Json]
         )
         bare = Request("unmasked", choice, case.messages, prompt, whole[len(prompt) :], None)
         rest = tokenizer, (tokenizer.eos_token_id,), _LIMIT
-        arms = [
+        arms: list[Greedy | Generated] = [
             Greedy(bare, *rest),
             Greedy(replace(bare, tag=structural_tag(case.tools, "specified")), *rest),
             Guided(case.tools[0]["parameters"], bare, *rest),

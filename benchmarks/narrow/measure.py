@@ -10,7 +10,7 @@ from masking import Choice, ToolMask
 
 def measure(model: Any, tokenizer: Any, trial: Trial, limit: float) -> Json:
     case, (name,) = trial.case, trial.case.allowed
-    mask = ToolMask(tokenizer, case.tools)
+    mask = ToolMask(tokenizer, case.tools, faithful=False)  # So that only the guard rejects.
     choice = Choice.required(narrow={name: trial.narrow}, max_calls=1)
     turn = mask.generate(model, case.messages, choice, max_masked_mass=limit, max_new_tokens=160)
     # The guard changes no token, so the same ids are the turn without it.

@@ -45,7 +45,9 @@ class Contender(ABC):
 
 class Ours(Contender):
     def load(self, tools: list[Json]) -> None:
-        self._mask, self._choice = ToolMask(self.tokenizer, tools), Choice.required()
+        # The peers only mask. `benchmarks.hallucination.overhead` times the faithful check.
+        self._mask = ToolMask(self.tokenizer, tools, faithful=False)
+        self._choice = Choice.required()
 
     def allow(self, tools: list[Json]) -> None:
         self._choice = Choice.specified(*[tool["name"] for tool in tools])

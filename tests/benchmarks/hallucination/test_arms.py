@@ -18,7 +18,7 @@ def by_key(tokens, asked):
 def test_each_arm_has_its_prompt(granite):
     arms = by_key(granite, case(history=PAST))
     prompts = {key: granite.decode(request.prompt) for key, request in arms.items()}
-    assert len(arms) == 14 and not {"auto/literal", "auto/aligned"} & arms.keys()
+    assert len(arms) == 20 and not {"auto/literal", "auto/aligned"} & arms.keys()
     for key, prompt in prompts.items():
         arm = key.partition("/")[2]
         assert ("shell_kill" in prompt) == (arm not in ("removed", "xgrammar"))

@@ -55,7 +55,7 @@ def test_arms_that_are_run_later_join_the_same_records(command, tmp_path, capsys
     assert command("--only", "*/auto/removed", "--only", "*/auto/mask") == 0
     assert command("--only", "allowed/auto/*") == 0
     attempts = {record.id: len(record.attempts) for record in Run(tmp_path / "out").records()}
-    assert attempts == {"a": 7, "b": 2, "c": 7}
+    assert attempts == {"a": 11, "b": 2, "c": 11}
     assert "Focus against removing" in capsys.readouterr().out
 
 
@@ -88,7 +88,7 @@ def test_a_server_runs_every_arm_but_the_guard(command, model, tmp_path, monkeyp
     with fake.FakeServer(tokens) as server:
         server.default = reply
         assert command("--server", server.url, "--limit", "1", "--max-new-tokens", "99") == 0
-    assert len(server.bodies) == 28
+    assert len(server.bodies) == 36
     assert all(body["temperature"] == 0 for body in server.bodies)
 
     attempts = Run(tmp_path / "out").records()[0].attempts
