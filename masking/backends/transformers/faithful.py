@@ -98,7 +98,7 @@ def _is_form(constraint: Constraint, state: State) -> bool:
     if position.tool:
         narrow = constraint.choice.narrow.get(position.tool.name, {})
         is_json = constraint.compiled.format.parameters is None
-        return any(is_const(narrow.get(key)) for key in path[:1]) or (is_json and not levels)
+        return any(is_const(narrow.get(str(key))) for key in path[:1]) or (is_json and not levels)
     node = position.root
     for step in path:
         node = Node([shape for each in node.at(step) for shape in each.shapes])

@@ -31,7 +31,8 @@ class _Row(NamedTuple):
     fluency: Fluency = Fluency()
 
     def turn(self) -> list[int]:
-        return np.frombuffer(self.tail, np.int64)[self.span.turn - self.span.header :].tolist()
+        ids: list[int] = np.frombuffer(self.tail, np.int64).tolist()
+        return ids[self.span.turn - self.span.header :]
 
 
 class MaskProcessor(LogitsProcessor):
