@@ -1,8 +1,4 @@
-"""The saved form of a conversation. docs/reference/saved-format.md describes each field.
-
-The dataclasses here are the format, together with `Entry`, `ToolCall` and `Compaction`, which are
-saved as they are. The files in tests/release catch a change to any of their fields.
-"""
+"""Writing a conversation to a file, and reading it back."""
 
 from __future__ import annotations
 
@@ -10,123 +6,34 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from hashlib import sha256
 from itertools import chain, repeat
 from pathlib import Path
 from secrets import token_hex
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from masking.agent import records
 from masking.agent.approval import as_json, objection
 from masking.agent.claims import Claims
 from masking.agent.context import SYSTEM, Context, Mark
 from masking.agent.folder import write_atomically
-from masking.agent.policy import Chooser, Policy, Transition
-from masking.agent.stats import Compaction, Tokens, Way
+from masking.agent.policy import Chooser, Policy
+from masking.agent.stats import Tokens
 from masking.agent.workspace import Workspace, as_workspace, with_plan
-from masking.choice import Choice, ChoiceLike, Mode
+from masking.choice import Choice, ChoiceLike
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError
 from masking.mask import ToolMask
-from masking.prompt.transcript import CallAndResult, Entry, Part, Role
+from masking.prompt.transcript import CallAndResult, Part
 from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
-from masking.turn import ToolCall
 
 FORMAT = "tool-masking conversation"
 VERSIONS = (1, 2, 3)
-_Hex = Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]  # It goes into a file's name.
 _KEYWORDS = ("deny", "max_calls", "narrow")
-
-
-@dataclass
-class _Choice:
-    mode: Mode
-    patterns: tuple[str, ...]
-    keywords: dict[str, Any]
-
-
-@dataclass
-class _Policy:
-    states: dict[str, _Choice | None]
-    start: str
-    final: tuple[str, ...]
-    transitions: list[Transition]
-
-
-@dataclass
-class _Workspace:
-    root: str
-    limit: int
-    preview: int
-    recite_every: int | None
-    plan: _Hex | None = None
-
-
-@dataclass
-class _Claims:
-    turn: _Hex
-    taken: list[int]
-    folder: Annotated[str, Field(pattern=r"^[^\x00]*\.started$")]
-
-
-@dataclass
-class _Slot:
-    call: ToolCall | None
-    result: Entry | None
-
-
-@dataclass
-class _Usage:
-    computed: int
-    reused: int
-    written: int
-
-
-@dataclass
-class _Part:
-    role: Role
-    entries: tuple[Entry, ...]
-    state: str
-    slots: list[_Slot]
-    usage: _Usage | None
-    given: bool
-    end: int
-    turns: int
-
-
-@dataclass
-class _Focus:
-    listed: list[str] | None
-    marks: dict[str, list[str]]
-    steps: list[Way | None]
-
-
-@dataclass
-class _Saved:
-    tokenizer: str
-    header: str
-    tools: dict[str, str]
-    key: str
-    window: int | None
-    template_kwargs: dict[str, Any]
-    variation: int | None
-    variation_templates: list[str] | None
-    workspace: _Workspace | None
-    policy: _Policy
-    marks: dict[str, int]
-    compactions: list[Compaction]
-    parts: list[_Part]
-    ids: list[int]
-    # Version 1 lacks these.
-    max_masked_mass: float | None = None
-    focus: _Focus | None = None
-    # Versions 1 and 2 lack these.
-    salted: bool = False
-    claims: _Claims | None = None
-    day: date = date(2025, 1, 1)  # What their templates were told.
 
 
 def write(
@@ -139,7 +46,7 @@ def write(
     """Save a conversation, in the latest version of the format."""
     target = Path(os.path.realpath(os.path.expanduser(_named(path))))
     mask, observations, shared_in = context.mask, context.observations, context.claims.folder
-    saved = _Saved(
+    saved = records.Saved(
         tokenizer=_tokenizer_digest(mask.vocabulary),
         header=mask.chat.format.after_user.header,
         tools=_tool_digests(mask),
@@ -235,7 +142,7 @@ class SavedFile:
         """Fill a new context that was made with `settings`."""
         saved = self._saved
         calls = [CallAndResult(slot.call, slot.result) for slot in saved.parts[-1].slots]
-        focus, mask = saved.focus or _Focus(None, {}, []), context.mask
+        focus, mask = saved.focus or records.Focus(None, {}, []), context.mask
         listed = None if focus.listed is None else frozenset(focus.listed)
         if mask.focus and listed is None:  # It was saved without focus, and lists every tool.
             listed = frozenset(mask.catalog.names)
@@ -277,15 +184,17 @@ def _plain(value: object) -> object:
     return value.isoformat() if isinstance(value, date) else vars(value)
 
 
-def _save_parts(context: Context) -> list[_Part]:
-    transcript, records, end, turns = context.transcript, [], 0, 0
+def _save_parts(context: Context) -> list[records.Part]:
+    transcript, parts, end, turns = context.transcript, [], 0, 0
     for part in transcript.parts:
         end, turns = end + len(part.ids), turns + part.turns
-        records.append(_Part(part.role, part.entries, part.state, [], None, part.given, end, turns))
+        parts.append(
+            records.Part(part.role, part.entries, part.state, [], None, part.given, end, turns)
+        )
     # A fork's steps leave out its parent's turns, so steps and turns are paired from the end.
-    written = [record for record in records if record.role == "assistant" and not record.given]
+    written = [record for record in parts if record.role == "assistant" and not record.given]
     for record, step in zip(reversed(written), reversed(context.steps), strict=False):
-        record.usage = _Usage(step.computed, step.reused, step.written)
+        record.usage = records.Usage(step.computed, step.reused, step.written)
     for at, (call, result) in enumerate(transcript.open_calls):
         if call and not result:
             # A loop of the user's own may have put a key or a connection among the arguments.
@@ -293,17 +202,17 @@ def _save_parts(context: Context) -> list[_Part]:
             is_edit = as_json(edited.arguments) not in (None, as_json(call.arguments))
             if is_edit and not objection(edited, 0, context.mask.bind(Choice.auto())):
                 call = edited
-        records[-1].slots.append(_Slot(call, result))
-    return records
+        parts[-1].slots.append(records.Slot(call, result))
+    return parts
 
 
-def _save_claims(claims: Claims, file: Path) -> _Claims:
+def _save_claims(claims: Claims, file: Path) -> records.Claims:
     """All saves of a turn name the folder beside the first, so that they share their claims."""
     claims.folder = claims.folder or Path(f"{file}.started")
-    return _Claims(claims.turn, claims.taken, str(claims.folder))
+    return records.Claims(claims.turn, claims.taken, str(claims.folder))
 
 
-def _load_claims(saved: _Saved, file: Path) -> Claims:
+def _load_claims(saved: records.Saved, file: Path) -> Claims:
     if not saved.claims:
         return Claims(_digest([saved.key, saved.ids]), (), Path(f"{file}.started"))
     folder = Path(saved.claims.folder)
@@ -318,7 +227,7 @@ def _named(path: str | os.PathLike[str]) -> str:
     return os.fspath(path)
 
 
-def _parse(name: str) -> _Saved:
+def _parse(name: str) -> records.Saved:
     def damaged(cause: object) -> MaskingError:
         return MaskingError(f"{name} is damaged: {cause}. Load an earlier copy.")
 
@@ -338,7 +247,7 @@ def _parse(name: str) -> _Saved:
     if body.pop("sha256", None) != _digest(body):
         raise damaged("its content doesn't match its checksum")
     try:
-        saved = TypeAdapter(_Saved).validate_python(body)
+        saved = TypeAdapter(records.Saved).validate_python(body)
     except ValidationError as error:
         first = error.errors()[0]
         raise damaged(f"at /{'/'.join(map(str, first['loc']))}, {first['msg'].lower()}") from None
@@ -349,15 +258,15 @@ def _parse(name: str) -> _Saved:
     return saved
 
 
-def _save_focus(context: Context) -> _Focus | None:
+def _save_focus(context: Context) -> records.Focus | None:
     listed, ways = context.transcript.listed, [step.focus for step in context.steps]
     if listed is None and not any(ways):
         return None
     marks = {name: sorted(mark.listed) for name, mark in context.marks.items() if mark.listed}
-    return _Focus(None if listed is None else sorted(listed), marks, ways)
+    return records.Focus(None if listed is None else sorted(listed), marks, ways)
 
 
-def _check_tokenizer(saved: _Saved, vocabulary: Vocabulary, name: str) -> None:
+def _check_tokenizer(saved: records.Saved, vocabulary: Vocabulary, name: str) -> None:
     if saved.tokenizer != _tokenizer_digest(vocabulary):
         raise MaskingError(
             f"{name} was saved with another tokenizer, so its ids would be read as other text. "
@@ -376,25 +285,25 @@ def _tool_changes(saved: dict[str, str], now: dict[str, str]) -> str:
     return ", ".join(changes[:10]) + (f" and {len(changes) - 10:,} more" if changes[10:] else "")
 
 
-def _save_policy(policy: Policy) -> _Policy:
-    def plain(choice: Choice | Chooser) -> _Choice | None:
+def _save_policy(policy: Policy) -> records.Policy:
+    def plain(choice: Choice | Chooser) -> records.Choice | None:
         if callable(choice) or choice.answer_model:
             return None
         keywords = {k: v for k in _KEYWORDS if (v := getattr(choice, k))}
         keywords |= {} if choice.leaves_think_open else {"think": choice.think}
         answer = {} if choice.answer is None else {"answer": choice.answer}
-        return _Choice(choice.mode, choice.patterns, keywords | answer)
+        return records.Choice(choice.mode, choice.patterns, keywords | answer)
 
     states = {name: plain(choice) for name, choice in policy.choices.items()}
-    return _Policy(states, policy.start, policy.final, policy.transitions())
+    return records.Policy(states, policy.start, policy.final, policy.transitions())
 
 
-def _load_policy(saved: _Policy) -> Policy:
+def _load_policy(saved: records.Policy) -> Policy:
     states = {name: _load_choice(c) if c else _unsaved_function for name, c in saved.states.items()}
     return Policy(states, start=saved.start, final=saved.final, transitions=saved.transitions)
 
 
-def _load_choice(saved: _Choice) -> Choice:
+def _load_choice(saved: records.Choice) -> Choice:
     # In a save of version 0.1, `specified` with no pattern means every tool.
     patterns = saved.patterns or (("*",) if saved.mode == "specified" else ())
     choice: Choice = getattr(Choice, saved.mode)(*patterns, **saved.keywords)
@@ -409,17 +318,17 @@ def _unsaved_function(conversation: Any) -> Choice:
     )
 
 
-def _save_workspace(workspace: Workspace | None, folder: Path) -> _Workspace | None:
+def _save_workspace(workspace: Workspace | None, folder: Path) -> records.Workspace | None:
     if workspace is None:
         return None
     root = workspace.root
     near = root.relative_to(folder) if root.is_relative_to(folder) else root
     settings = workspace.limit, workspace.preview, workspace.recite_every, workspace.folder.plan
-    return _Workspace(near.as_posix(), *settings)
+    return records.Workspace(near.as_posix(), *settings)
 
 
 def _load_workspace(
-    saved: _Workspace | None, given: Workspace | str | os.PathLike[str] | None, name: str
+    saved: records.Workspace | None, given: Workspace | str | os.PathLike[str] | None, name: str
 ) -> Workspace | None:
     if saved is None:
         return None if given is None else as_workspace(given)
