@@ -320,12 +320,12 @@ class Agent(RuleBasedStateMachine):
         def point():
             if next(points) != at:
                 return
-            if action == "interrupt":
-                raise KeyboardInterrupt if form == "run" else asyncio.CancelledError
             if action == "fork":
                 self.midway.append(self.fork(copy))
-            else:
+            elif action != "interrupt":
                 self.midway.append(self.load(self.save(copy, "midway.json"), action == "deny"))
+            if action in ("interrupt", "deny"):  # Or no call would be left for the stricter copy.
+                raise KeyboardInterrupt if form == "run" else asyncio.CancelledError
 
         def function(name):
             async def later(amount):
