@@ -58,7 +58,7 @@ def test_it_streams_asks_about_writes_and_resumes_under_the_same_rules(chat):
         *("model    Two", "         lines \\x1b[2J", "> More."),
     ]
     assert code == 1
-    code, out, _ = chat(turns, ["/go", "a", "/tools", "/quit"], "--save", "chat.json")
+    code, out, _ = chat(turns, ["/go", "A", "/tools", "/quit"], "--save", "chat.json")
     assert code == 0 and out.startswith("pending  add {}") and out.count("add ran") == 1
     assert "model    Done." in out and "\n         add:" in out and "asks     wait:" in out
     with open("chat.json") as saved:

@@ -167,7 +167,7 @@ class Chat:
             return "Nobody is there to approve it."
         question = f"Run {_spelled(call)}? [y]es, [n]o, [a]lways for this tool, or a reason: "
         answer = _read(question)
-        if answer in ("a", "always"):
+        if (answer or "").casefold() in ("a", "always"):
             self._asked.discard(call.name)
             return True
         return answer
