@@ -140,14 +140,14 @@ def test_after_a_substitution_the_model_is_told_what_is_available():
         Choice.specified("browser_close", "browser_scroll"), max_masked_mass=0.5
     )
     assert not turn.calls
-    assert results(conversation)[0] == (
-        "Error: This call was not run. shell_run is not available now. "
-        "Available tools: browser_scroll, browser_close."
-    )
+    (told,) = results(conversation)
+    assert told.startswith("Error: This call was not run. The model wanted to call 'shell_run'")
+    assert told.endswith("Available tools: browser_scroll, browser_close.")
 
 
 def test_narrow_restricts_one_step_and_leaves_the_prompt_alone():
-    wide, narrow = scripted(OPEN), scripted(OPEN)
+    steering = ToolMask(support.tokenizer("bytes"), TOOLS, faithful=False)
+    wide, narrow = scripted(OPEN), scripted(OPEN, mask=steering)
     before = wide.ids
     only = Choice.specified("browser_open", narrow={"browser_open": {"url": {"enum": ["a.txt"]}}})
     assert act(narrow, choice=only).calls[0].arguments["url"] == "a.txt"

@@ -320,8 +320,8 @@ def test_an_invalid_answer_is_an_error_that_the_model_reads_as_a_users_message()
     outcome = conversation.run()
     assert (outcome.turn.answer, conversation.state) == (Even(n=4), "late")
     messages = conversation.messages
-    assert [message["role"] for message in messages] == ["user", "assistant"] * 2
-    assert messages[2]["is_error"] and "it must be even" in messages[2]["content"]
+    assert [message["role"] for message in messages] == ["user", *["user", "assistant"] * 2]
+    assert messages[3]["is_error"] and "it must be even" in messages[3]["content"]
     assert scripted(messages=messages, policy=policy, ask=None).state == "late"
     assert scripted('{"n": 3}', policy=choice).run(max_rejections=2).reason == "rejections"
 
