@@ -33,7 +33,7 @@ from masking.endpoint.responses import Responses
 from masking.endpoint.search import Searches, Sequel
 from masking.endpoint.service import Job, Service
 from masking.endpoint.store import Caller, Store
-from masking.engine.core import Request
+from masking.engine.core import Progress, Request
 from masking.errors import MaskingError
 from masking.schema.budget import Budget
 from masking.turn import Event
@@ -171,7 +171,7 @@ class _Exchange:
         self._requests.append(request := metered(request))
         self._app.engine.add(request, partial(self._hear, job))
 
-    def _hear(self, job: Job, request: Request, event: Event | Exception) -> None:
+    def _hear(self, job: Job, request: Request, event: Event | Progress | Exception) -> None:
         try:
             if isinstance(event, Exception):
                 raise event

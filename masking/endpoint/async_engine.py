@@ -10,7 +10,7 @@ from typing import TypeAlias
 from masking.engine.core import Engine, Output, Progress, Request
 from masking.turn import Event, Turn
 
-Listener: TypeAlias = Callable[[Request, Event | Exception], None]
+Listener: TypeAlias = Callable[[Request, Event | Progress | Exception], None]
 
 
 class AsyncEngine:
@@ -40,7 +40,7 @@ class AsyncEngine:
                 listener = self._listeners.get(request)
                 if isinstance(event, Turn | Exception):
                     self.abort(request)
-                if listener and not isinstance(event, Progress):
+                if listener:
                     listener(request, event)
 
     async def _step(self) -> list[Output]:

@@ -33,6 +33,7 @@ from masking.endpoint.fields import (
 )
 from masking.endpoint.foreign import Unsupported, refuse_unsupported
 from masking.endpoint.reply import Reply, token_counts
+from masking.endpoint.scored import ScoredDelta
 from masking.endpoint.store import Caller
 from masking.engine.core import Request
 from masking.formats.workarounds import REASONING_KEYS
@@ -134,6 +135,7 @@ class ChatCompletions(Dialect):
             "model": model,
         }
         self._calls_sent: Counter[int] = Counter()
+        self._logprobs_sent: Counter[int] = Counter()
 
     def opening(self, request: Request) -> str:
         self._request = request
@@ -142,6 +144,10 @@ class ChatCompletions(Dialect):
     def event(self, index: int, piece: Piece) -> str:
         assert not isinstance(piece, Found)
         match piece:
+            case ScoredDelta(text, tokens):
+                self._logprobs_sent[index] += len(tokens)
+                logprobs = {"content": tokens, "refusal": None}
+                return self._delta(index, {"content": text}, logprobs=logprobs)
             case TextDelta(text):
                 return self._delta(index, {"content": text})
             case ReasoningDelta(text):
@@ -151,7 +157,7 @@ class ChatCompletions(Dialect):
                 call = {"index": self._calls_sent[index], "id": id, "type": "function"}
                 self._calls_sent[index] += 1
                 return self._delta(index, {"tool_calls": [{**call, "function": function}]})
-        last = self._delta(index, {}, **_ending(piece))
+        last = self._delta(index, {}, **_ending(piece, self._logprobs_sent[index]))
         return self._delta(index, {"refusal": piece.refusal}) + last if piece.refusal else last
 
     def closing(self) -> str:
@@ -190,9 +196,10 @@ class ChatCompletions(Dialect):
         return self._chunk(choices=[choice | last])
 
 
-def _ending(reply: Reply) -> dict[str, Any]:
+def _ending(reply: Reply, logprobs_sent: int = 0) -> dict[str, Any]:
     """Of OpenAI's reasons, `content_filter` is the one for output that the server held back."""
-    logprobs = {"content": reply.text_logprobs, "refusal": None, "other": reply.other_logprobs}
+    unsent = reply.text_logprobs[logprobs_sent:]
+    logprobs = {"content": unsent, "refusal": None, "other": reply.other_logprobs}
     return {
         "finish_reason": "content_filter" if reply.refusal else reply.finish,
         "logprobs": None if reply.logprobs is None else logprobs,

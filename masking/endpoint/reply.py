@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -134,10 +135,15 @@ class _Tokens:
         inside, outside = [], []
         for at, token in enumerate(self._turn.logprobs):
             if shown := self._data[max(self._starts[at], start) : min(self._starts[at + 1], end)]:
-                inside.append(self._entry(token, shown))
+                inside.append(logprob_entry(self._decode, token, shown))
             elif at >= self.opened and token.id not in self._request.ends:
-                outside.append(self._entry(token, self._decode([token.id])))
+                outside.append(logprob_entry(self._decode, token, self._decode([token.id])))
         return inside, outside
+
+    def first(self) -> tuple[int, int]:
+        start, _ = self._span_of_text()
+        at = bisect_right(self._starts, start) - 1
+        return at, start - self._starts[at]
 
     def _span_of_text(self) -> tuple[int, int]:
         """The parser says where it starts, since a thought or a marker may hold the same words."""
@@ -158,9 +164,18 @@ class _Tokens:
         lengths = range(len(self._data) + 1)
         return bisect_right(lengths, characters, key=lambda n: len(self._text(n))) - 1
 
-    def _entry(self, token: Logprob, shown: bytes) -> dict[str, Any]:
-        top = [_shaped(other, self._decode([other.id])) for other in token.top]
-        return {**_shaped(token, shown), "top_logprobs": top}
+
+def start_of_text(request: Request, tokens: Sequence[Logprob]) -> tuple[int, int]:
+    """Which of a turn's first tokens starts its text, and after how many of its bytes."""
+    return _Tokens(request, Turn("", "", [], [], [one.id for one in tokens], "length")).first()
+
+
+def logprob_entry(
+    decode: Callable[[list[int]], bytes], token: Logprob, shown: bytes
+) -> dict[str, Any]:
+    """A token in OpenAI's shape. `shown` is the part of it that is in the text."""
+    top = [_shaped(other, decode([other.id])) for other in token.top]
+    return {**_shaped(token, shown), "top_logprobs": top}
 
 
 def _shaped(token: Logprob, data: bytes) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from masking.endpoint.fields import (
 from masking.endpoint.foreign import Unsupported, refuse_unsupported
 from masking.endpoint.items import Item, Toolset
 from masking.endpoint.reply import Reply, token_counts
+from masking.endpoint.scored import ScoredDelta
 from masking.endpoint.store import Caller
 from masking.engine.core import Request
 from masking.tools.custom import INPUT
@@ -196,6 +197,8 @@ class Responses(Dialect):
 
     def event(self, index: int, piece: Piece) -> str:
         match piece:
+            case ScoredDelta(text, tokens):
+                return self._write("output_text", text, tokens)
             case TextDelta(text):
                 return self._write("output_text", text)
             case ReasoningDelta(text):
@@ -234,7 +237,7 @@ class Responses(Dialect):
             raise invalid("previous_response_id", cause, "previous_response_not_found")
         return past
 
-    def _write(self, kind: str, text: str) -> str:
+    def _write(self, kind: str, text: str, tokens: list[Item] | None = None) -> str:
         events, (item, field, of_part, of_text) = "", _PROSE[kind]
         logprobs: Item = {"logprobs": []} if item == "message" else {}
         if not self._part or self._part["type"] != kind:
@@ -249,7 +252,8 @@ class Responses(Dialect):
             self._output[-1][field].append(self._part)
             events += self._in_item(f"{of_part}.added", field, part=self._part)
         self._part["text"] += text
-        return events + self._in_item(f"{of_text}.delta", field, delta=text, **logprobs)
+        scored = {"logprobs": tokens} if tokens else logprobs
+        return events + self._in_item(f"{of_text}.delta", field, delta=text, **scored)
 
     def _end_text(self, status: str = "completed") -> str:
         if not (part := self._part):

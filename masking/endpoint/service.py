@@ -20,8 +20,9 @@ from masking.endpoint.limits import refuse_far_too_long, shown_in
 from masking.endpoint.masks import Masks, constrain
 from masking.endpoint.rendered import RenderedQuery, rendered_requests
 from masking.endpoint.reply import GAP, after_both, as_reply, token_counts
+from masking.endpoint.scored import Scorer
 from masking.engine.builder import History, WindowFull, build_requests, focused, window_of
-from masking.engine.core import Backend, CacheKey, MaskParts, Request
+from masking.engine.core import Backend, CacheKey, MaskParts, Progress, Request
 from masking.engine.options import room_to_think
 from masking.errors import MaskingError
 from masking.mask import ToolMask, parts_of
@@ -40,6 +41,7 @@ class Job:
         call_ids: the random id that the client gets for each call, by its turn and its own id.
         first_tries: the turns of rejected calls that the model has been told of, by their index.
         sent: the text and the reasoning that the client has of each turn.
+        scorers: one for each turn that is streamed with logprobs.
     """
 
     requests: list[Request]
@@ -47,6 +49,7 @@ class Job:
     messages: list[Message]
     digest: bytes | None
     template_kwargs: Variables = None
+    scorers: dict[int, Scorer] = field(default_factory=dict)
     call_ids: dict[tuple[int, str], str] = field(
         default_factory=lambda: defaultdict(lambda: f"call_{token_hex(12)}")
     )
@@ -133,7 +136,12 @@ class Service:
             )
         except (MaskingError, RecursionError) as error:
             raise self._refusal(error, query) from None
-        return Job(request.copies(query.copies), mask, messages, digest, query.template_kwargs)
+        requests, is_scored = (
+            request.copies(query.copies),
+            query.stream and request.options.logprobs,
+        )
+        scorers = {one.copy: Scorer(one) for one in requests if is_scored}
+        return Job(requests, mask, messages, digest, query.template_kwargs, scorers)
 
     def count(self, query: Query, tenant: str = "") -> int:
         """The tokens of a query's prompt, even if that is past the window."""
@@ -145,11 +153,19 @@ class Service:
     def catalog(self, query: Query) -> Catalog:
         return self._masks.of(query.tools).catalog
 
-    def pieces(self, job: Job, request: Request, event: Event) -> list[Piece] | Request:
+    def pieces(self, job: Job, request: Request, event: Event | Progress) -> list[Piece] | Request:
         """What the client is sent for an event, or a request to run in place of the one that ended.
 
         That is the model's second try after rejected calls. The client gets both as one turn.
         """
+        scorer = job.scorers.get(request.copy)
+        if isinstance(event, Progress):
+            is_first_try = request.copy not in job.first_tries
+            return scorer.release(event.logprobs) if scorer and is_first_try else []
+        pieces = self._pieces(job, request, event)
+        return scorer.hold(pieces) if scorer and isinstance(pieces, list) else pieces
+
+    def _pieces(self, job: Job, request: Request, event: Event) -> list[Piece] | Request:
         match event:
             case TextDelta() | ReasoningDelta():
                 return [job.going_on(request.copy, event)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -17,7 +17,7 @@ from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.deferred import available, loaded_by
-from masking.turn import Event
+from masking.turn import Event, Logprob
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,8 @@ class Progress:
 
     done: int
     total: int
+    logprobs: Sequence[Logprob] = field(default=(), compare=False, repr=False)
+    """Under that option, those of the turn so far. They hold until the next step."""
 
 
 Output: TypeAlias = tuple[Request, Event | Progress | Exception]

@@ -138,7 +138,7 @@ class FaithfulWriter(TurnWriter):
     def _adopt(self, wish: Wish) -> list[Event]:
         self._cut(wish.start)
         self.ids += wish.ids[wish.start :]
-        self._logprobs += wish.logprobs
+        self.logprobs += wish.logprobs
         self._guard.leave(self._name_mass)
         self._parser.expect_wish(wish.number)
         self.has_adopted, events = True, self._release()

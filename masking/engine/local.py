@@ -49,7 +49,8 @@ class LocalEngine(Engine):
                 self._advance([sequence])
         for request, sequence in self._running.items():
             total = len(request.prompt)
-            self._outputs.append((request, Progress(min(len(sequence.cache), total), total)))
+            progress = Progress(min(len(sequence.cache), total), total, sequence.writer.logprobs)
+            self._outputs.append((request, progress))
         outputs, self._outputs = self._outputs, []
         return outputs
 

@@ -44,6 +44,7 @@ class TurnWriter:
     Attributes:
         ids: the turn so far, prefill included.
         state: the constraint's state after them.
+        logprobs: under that option, one for each of them.
     """
 
     def __init__(self, request: Request) -> None:
@@ -55,7 +56,7 @@ class TurnWriter:
         self._parser, self._stop = request.parser(), StopFilter(request.options.stop)
         self._stop_strings = [text.encode(errors="replace") for text in self._options.stop_strings]
         self._guard = Guard(request.constraint, request.options.max_masked_mass)
-        self._logprobs: list[Logprob] = []
+        self.logprobs: list[Logprob] = []
         self._parsed = 0
 
     @property
@@ -101,7 +102,7 @@ class TurnWriter:
         self.ids.append(token)
         measured = None
         if scores and self._options.logprobs:
-            self._logprobs.append(self._logprob(token, *scores))
+            self.logprobs.append(self._logprob(token, *scores))
         if scores and slot.in_name:
             measured = pressure(*scores)
         elif scores and slot.unnarrowed is not None:
@@ -119,7 +120,7 @@ class TurnWriter:
 
     def turn(self) -> Turn:
         """The turn, once it is `done`."""
-        return replace(self._turn, logprobs=self._logprobs if self._options.logprobs else None)
+        return replace(self._turn, logprobs=self.logprobs if self._options.logprobs else None)
 
     def _holds_back(self) -> bool:
         """Whether the last ids may yet be replaced, so that the parser has to wait for them."""
@@ -131,7 +132,7 @@ class TurnWriter:
 
     def _cut(self, length: int) -> None:
         """Go on from the first `length` ids, and no longer follow another loop's."""
-        del self.ids[length:], self._logprobs[length:]
+        del self.ids[length:], self.logprobs[length:]
         self._known, self._limit = self._request.prefill, self._request.limit
         if length < self._parsed:  # That was only the start of a marker, which gives no events.
             self._parser, self._parsed = self._request.parser(), length

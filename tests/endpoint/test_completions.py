@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import chain
 
 import pytest
 
@@ -223,6 +224,26 @@ class TestBothWays:
         spelled = b"".join(bytes(token.bytes) for token in choice.logprobs.content)
         assert spelled.decode(errors="replace") == (choice.message.content or "")
         assert content is None or spelled.decode() == content
+
+
+@pytest.mark.parametrize(
+    ("says", "fields"),
+    [
+        ("Café 東京, and more.", {}),
+        ("<think>\nCafé?\n</think>\n\nCafé 東京, and more.", {"reasoning_effort": "high"}),
+        ("Café 東京, and the page", {"stop": "he pa"}),
+        (f"Café 東京, and <so>\n{OPEN}", {"tools": FEW}),
+    ],
+)
+def test_each_delta_has_the_logprobs_of_its_own_text(api, says, fields):
+    api.says, fields = says, {"logprobs": True, "n": 2, "temperature": 0, **fields}
+    whole, chunks = api.chat(**fields).choices[1], api.chunks(**fields)
+    own = [one for chunk in chunks for one in chunk["choices"] if one["index"] == 1]
+    said = [(one["delta"]["content"], one["logprobs"]) for one in own if "content" in one["delta"]]
+    spelled = [[bytes(token["bytes"]) for token in scored["content"]] for _, scored in said]
+    assert len(said) > 4 and [b"".join(one).decode() for one in spelled] == [t for t, _ in said]
+    assert [*chain(*spelled)] == [bytes(token.bytes) for token in whole.logprobs.content]
+    assert own[-1]["logprobs"]["content"] == []
 
 
 def test_logprobs_show_where_the_mask_overruled_the_model(api):

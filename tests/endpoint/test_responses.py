@@ -153,6 +153,13 @@ def test_a_thought_is_a_summary_if_one_is_asked_for_and_logprobs_spell_the_text(
     assert "".join(entry.token for entry in message.content[0].logprobs) == "Hello."
 
 
+def test_each_delta_has_its_own_logprobs(api):
+    events = api.client.responses.create(model="any", input="Hi", top_logprobs=1, stream=True)
+    said = [event for event in events if event.type == "response.output_text.delta"]
+    spelled = ["".join(entry.token for entry in event.logprobs) for event in said]
+    assert spelled == [event.delta for event in said] and "".join(spelled) == "Hello."
+
+
 def test_the_clients_own_helper_reads_a_stream(api):
     api.says = f"Sure.\n{OPEN}"
     with api.client.responses.stream(model="any", input="Go.", tools=[OPENS]) as stream:
