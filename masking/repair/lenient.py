@@ -11,6 +11,7 @@ _BLANK = re.compile(r"(?:\s|(?://|#)[^\n]*\n|/\*.*?\*/)*", re.DOTALL)
 _STRING = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*+)(\1?)""", re.DOTALL)
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _ESCAPED = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
+_FOREIGN_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|u\{)")
 _HALF_A_CHARACTER = re.compile(r"(?:\\u[0-9a-fA-F]{0,3}|\\u[dD][89abAB]..|\ufffd)\Z")
 _BARE_KEY = re.compile(r"[\w$.-]+")
 _BARE = {
@@ -18,7 +19,9 @@ _BARE = {
     "]": re.compile(r"[^,\]})\n]*"),
     "}": re.compile(r"(?:[^,\]}\n]|(?<=\d),(?=\d))*"),  # 1,000 is one value where a key must come.
 }
-_COMMENT = re.compile(r"\s(?://|#|/\*).*")
+# A comment takes the rest of its line. `Apt #5` and `7 // 2}` hold none.
+_COMMENT = re.compile(r"\s(?:(?://|#\s).*\n|/\*.*\*/\s*\Z)")
+_NUMBER_OR_LIST = re.compile(r"(?<=\d),0\d")  # [1,000] is neither [1, 0] nor surely [1000].
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 """In place of a value of which nothing is certain yet."""
@@ -91,25 +94,26 @@ class _Reader:
         if not self._final and self._text[self.at :] in ("", "," * text[-1:].isdigit()):
             self.at = len(self._text)
             return MISSING
-        if not text:
+        if not text or _NUMBER_OR_LIST.match(self._text, self.at):
             raise Unreadable
-        return Bare(_COMMENT.sub("", text).strip())
+        return Bare(_COMMENT.sub("", text + "\n" * self._text.startswith("\n", self.at)).strip())
 
     def _object(self) -> Any:
-        members = OpenObject()
+        """Until it is closed, a key that comes twice leaves all of it uncertain."""
+        members, repeats = OpenObject(), False
         while self._goes_on("}", started=bool(members)):
             key = self._key()
             value = self.value("}") if isinstance(key, str) else MISSING
             if value is MISSING and self._final:
                 raise Unreadable
-            if value is MISSING:
-                return members
-            if members.setdefault(key, value) != value and not isinstance(value, Open):
+            repeats |= key in members
+            if value is not MISSING:
+                members.setdefault(key, value)
+            if value is MISSING or isinstance(value, Open):
+                return MISSING if repeats else members
+            if members[key] != value:
                 raise Unreadable
-            members[key] = value
-            if isinstance(value, Open):
-                return members
-        return dict(members) if self._closes("}") else members
+        return dict(members) if self._closes("}") else MISSING if repeats else members
 
     def _array(self) -> Any:
         items = OpenArray()
@@ -137,6 +141,8 @@ class _Reader:
         if not closed and (self.at < len(self._text) or _HALF_A_CHARACTER.search(content)):
             self.at = len(self._text)
             return MISSING
+        if _has_two_readings(content):
+            raise Unreadable
         text = _ESCAPE.sub(_unescaped, content)
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         return text if closed else OpenString(text)
@@ -145,6 +151,8 @@ class _Reader:
         """Move to the next member, if there is one."""
         if started and self._peek() == ",":
             self.at += 1
+            if self._final and not self._peek():  # More was to come.
+                raise Unreadable
         elif started and self._peek() not in closers:
             raise Unreadable
         return self._peek() not in closers
@@ -167,6 +175,14 @@ class _Reader:
             raise Unreadable
         self.at = found.end()
         return found
+
+
+def _has_two_readings(content: str) -> bool:
+    r"""Where one backslash stands for itself, as in `C:\Users\name`, the others may too."""
+    escapes = list(_ESCAPE.finditer(content))
+    strays = [each for each in escapes if each[2] and each[2] not in _ESCAPED]
+    is_foreign = any(_FOREIGN_ESCAPE.match(content, each.start()) for each in strays)
+    return bool(strays) and (is_foreign or any(each[2] in set("\\bfnrt") for each in escapes))
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -7,8 +7,14 @@ from itertools import groupby
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _NAMESPACE = re.compile(r"\A(?:functions?|tools?|default_api)[.:/]+")
+_SIGN = re.compile(r"[^\w\s./:-]|\A-")  # `price<` and `-price` say more than `price`.
+_READING = frozenset({"get", "calculate", "calc", "compute"})
 # A name means the same with or without these. No word here says that anything is changed.
-_FILLER = frozenset({"a", "an", "the", "of", "get", "calculate", "calc", "compute", "tool"})
+_FILLER = _READING | {"an", "the", "of", "tool"}
+# A key can do without these. Any other word may hold a unit or a role, as in `weight_pounds`.
+_GENERIC = frozenset(
+    re.findall(r"\w+", "name names value values text string str number list file search input")
+)
 _DIRECTED = frozenset({"to", "from", "into", "per", "by", "2"})
 # With or without one of these, a key's value means something else.
 _QUALIFIERS = _DIRECTED | frozenset(
@@ -20,7 +26,7 @@ _QUALIFIERS = _DIRECTED | frozenset(
         "m cm mm km miles ft g kg lb lbs bytes kb mb gb celsius fahrenheit",
     )
 )
-_SHORTEST_TYPO = 7  # One letter tells `rest` from `reset`, and `prince` from `price`.
+_SHORTEST_TYPO = 10  # One letter tells `county` from `country`, and `contacts` from `contracts`.
 
 
 def meant(written: str, names: Iterable[str]) -> str | None:
@@ -30,7 +36,7 @@ def meant(written: str, names: Iterable[str]) -> str | None:
         return written
     written = _NAMESPACE.sub("", written)
     for same in (str.__eq__, _same_letters, _same_words):
-        if found := [name for name in names if same(written, name)]:
+        if found := [name for name in names if same(written, name) and _same_signs(written, name)]:
             return None if found[1:] else found[0]
     return None
 
@@ -44,19 +50,29 @@ def shortened(written: str, keys: Iterable[str]) -> str | None:
         return bool(words and others) and (words < others or others < words)
 
     found = list(filter(is_near, keys))
-    is_plain = len(found) == 1 and _QUALIFIERS.isdisjoint(words ^ set(_words(found[0])))
+    if len(found) != 1 or not _same_signs(written, found[0]):
+        return None
+    others = set(_words(found[0]))
+    is_plain = words - others <= _GENERIC and _QUALIFIERS.isdisjoint(others - words)
     return found[0] if is_plain else None
+
+
+def _same_signs(one: str, other: str) -> bool:
+    return _SIGN.findall(one) == _SIGN.findall(other)
 
 
 def _same_letters(one: str, other: str) -> bool:
     return "".join(_words(one)) == "".join(_words(other)) != ""
 
 
-def _same_words(one: str, other: str) -> bool:
+def _same_words(written: str, name: str) -> bool:
     """Order counts only where a word gives a direction, as in `usd_to_eur`."""
     these, those = (
-        [word for word, _ in groupby(_words(name)) if word not in _FILLER] for name in (one, other)
+        [word for word, _ in groupby(_words(each)) if word not in _FILLER]
+        for each in (written, name)
     )
+    if len(those) == 1 and _READING.isdisjoint(_words(name)) > _READING.isdisjoint(_words(written)):
+        return False  # One word alone may be a verb: `get_refund` looks up what `refund` does.
     if _DIRECTED.isdisjoint(these) and len(these) <= 2:
         these, those = sorted(these), sorted(those)
     return len(these) == len(those) > 0 and all(map(_is_typo, these, those))

@@ -10,7 +10,7 @@ from decimal import Decimal
 from masking.schema import regular
 from masking.schema.regular import NOTHING, Regular
 
-_NUMBER = re.compile(r"[+-]?(?:\d{1,1000}(?:_\d{3})*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:_\d{3})*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,3})?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+", re.ASCII)
 _DAYS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%Y%m%d"),
@@ -24,13 +24,14 @@ _MOMENT = re.compile(
 )
 _IDENTIFIER = re.compile(r"\d[\w-]*")
 _LONGEST = 200  # No longer text is a date or an id, and a search through its cases would be slow.
+_LONGEST_NUMBER = 1000  # Python refuses to print an integer with thousands of digits.
 
 
 def number(text: str, *, integer: bool) -> int | float | None:
     """The number that `text` spells. Only in an integer is a comma sure to separate thousands."""
     if integer and _THOUSANDS.fullmatch(text):
         text = text.replace(",", "")
-    if not _NUMBER.fullmatch(text):
+    if len(text) > _LONGEST_NUMBER or not _NUMBER.fullmatch(text):
         return None
     exact = Decimal(text)
     if exact == exact.to_integral_value() and (integer or text.lstrip("+-").isdigit()):
@@ -95,6 +96,8 @@ def _moments(text: str) -> Iterator[str]:
     hour = int(found["hour"])
     if len(days) != 1 or (found["half"] and not 1 <= hour <= 12):
         return
+    if re.search(r"(?<![T:\d])\d\d?(?::\d\d)? ?-\d\d:?\d\d\Z", text):
+        return  # 10:00-11:00 is as likely a span as a time with its zone.
     if found["half"]:
         hour = hour % 12 + 12 * (found["half"].lower() == "pm")
     zone = re.sub(r"(\d\d)(\d\d)", r"\1:\2", (found["zone"] or "").replace("UTC", "Z"))

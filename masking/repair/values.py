@@ -1,20 +1,21 @@
 """The one valid reading of a value that was read leniently, finished or not."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from masking.repair import lenient, names, scalars
-from masking.repair.lenient import MISSING, Bare, Open, OpenArray, OpenString
+from masking.repair.lenient import MISSING, Bare, Open, OpenArray, OpenObject, OpenString
 from masking.repair.stated import Stated
 from masking.schema import regular
 from masking.schema.keywords import TYPES
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, identity
 from masking.schema.validation import fits
 
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_PLAIN_TEXT = frozenset(" _-./:@")
+_WORDS = {"true": True, "false": False, **dict.fromkeys(("null", "none", "nil", "undefined"))}
+_PLAIN_TEXT = re.compile(r"[ _./:@-]*[^\W_][\w ./:@-]*")
 ABSENT = object()
 """In an open object, in place of the value of a key that must be left out."""
 
@@ -40,9 +41,8 @@ def reading(value: Any, nodes: list[Node], *, answer: bool = False, request: str
         request: what the user said. With it, a required value that is left out reads as `Stated`.
     """
     try:
-        return _Reader(answer, Stated.besides(value, request) if request else None).value(
-            value, nodes
-        )
+        stated = cache(lambda: Stated.besides(value, request) if request else None)
+        return _Reader(answer, stated).value(value, nodes)
     except (RecursionError, TimeoutError):
         raise NoReading from None
 
@@ -93,6 +93,13 @@ def is_nothing(value: Any) -> bool:
     return value in ("", None, [], {}) or (isinstance(value, Bare) and _literal(value) is None)
 
 
+def without_nothing(value: Any) -> Any:
+    """`value` without the members of its open objects that say nothing."""
+    if isinstance(value, OpenObject):
+        return OpenObject({k: without_nothing(v) for k, v in value.items() if not is_nothing(v)})
+    return OpenArray(map(without_nothing, value)) if isinstance(value, OpenArray) else value
+
+
 def nearest(value: Any, nodes: list[Node]) -> Any:
     """`value` as plain JSON, repaired where it can be, so that a validator names the real fault."""
     with suppress(NoReading):
@@ -117,7 +124,7 @@ def unquoted(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, answer: bool, stated: Stated | None) -> None:
+    def __init__(self, answer: bool, stated: Callable[[], Stated | None]) -> None:
         self._answer, self._stated = answer, stated
         self._is_whole = not answer
         # Unions would else read a deep value once for each path through their branches.
@@ -134,15 +141,12 @@ class _Reader:
             plain = _literal(value) if isinstance(value, Bare) else value
             if not isinstance(plain, Bare) and fits(nodes, plain) and not _is_whole_float(plain):
                 return plain
-        found = [self._readings(value, shape) for shape in shapes]
+        found = [self._readings(value, shape) for shape in _of_its_type(value, shapes)]
         readings = [each for some in found for each in some or ()]
         is_undecided = None in found or isinstance(value, OpenString)
         as_written = [each for each in readings if covers(_plain(value), each)]
         if as_written:
             return as_written[0]
-        if isinstance(value, dict):  # An object is no list of one object, if it can be itself.
-            readings = [each for each in readings if not isinstance(each, list)] or readings
-            found = [some for some, s in zip(found, shapes, strict=True) if isinstance(s, Object)]
         if readings and None not in found and _all_alike(readings):
             return readings[0]
         raise Undecided if is_undecided else NoReading
@@ -178,8 +182,8 @@ class _Reader:
         if isinstance(value, Open) and not isinstance(value, list):
             raise Undecided
         if not isinstance(value, list):
-            # Text with commas may be a list itself, and an empty one may be no item.
-            if isinstance(value, str) and (is_nothing(value) or "," in value):
+            # Text with separators may be a list itself, and an empty one may be no item.
+            if isinstance(value, str) and (is_nothing(value) or re.search("[,;\n]", value)):
                 raise NoReading
             value = [value]
         items = type(value)(self.value(item, [shape.item(i)]) for i, item in enumerate(value))
@@ -202,7 +206,7 @@ class _Reader:
             try:
                 members[key] = self.value(each, shape.values(key))
             except NoReading:
-                if key in shape.required or not is_nothing(each):
+                if key in shape.required or not _is_left_out(each, shape.values(key)):
                     raise
                 if isinstance(value, Open):
                     raise Undecided from None
@@ -210,9 +214,9 @@ class _Reader:
             try:
                 members[key] = _implied(shape.values(key))
             except NoReading:
-                if self._stated is None:
+                if self._stated() is None:
                     raise
-                members[key], self._is_whole = self._stated, False
+                members[key], self._is_whole = self._stated(), False
         return self._checked(members, shape)
 
     def _checked(self, value: Any, shape: Array | Object) -> Any:
@@ -222,6 +226,21 @@ class _Reader:
         if not least <= len(value) <= shape.high or (whole and not fits([Node([shape])], value)):
             raise NoReading
         return value
+
+
+def _of_its_type(value: Any, shapes: list[Shape]) -> list[Shape]:
+    """A value whose type is allowed keeps it, or `"5000"` and `[5000]` would get past a maximum."""
+    plain = _literal(value) if isinstance(value, Bare) else value
+    kinds = ((dict, Object), (list, Array), (str, String), (int | float, Number))
+    own = tuple(kind for types, kind in kinds if isinstance(plain, types))
+    is_allowed = any(isinstance(shape, own) for shape in shapes)
+    return [shape for shape in shapes if isinstance(shape, (*own, Choices)) or not is_allowed]
+
+
+def _is_left_out(value: Any, nodes: list[Node]) -> bool:
+    """Where a list or an object is asked for, an empty one is a value: no ids, and not all."""
+    kind = Array if isinstance(value, list) else Object if isinstance(value, dict) else ()
+    return is_nothing(value) and not any(isinstance(s, kind) for n in nodes for s in n.shapes)
 
 
 def _other_key(written: str, members: dict[str, Any], shape: Object) -> str | None:
@@ -245,9 +264,7 @@ def _scalars(value: Any, shape: Choices | Number | String) -> Iterator[Any]:
         return
     text, literal = value.strip(), _literal(value.strip())
     # Without its quotes, only plain text is sure to be a string, and not an expression or a null.
-    is_text = not isinstance(value, Bare) or (
-        literal is not None and all(c.isalnum() or c in _PLAIN_TEXT for c in text)
-    )
+    is_text = not isinstance(value, Bare) or (literal is not None and _PLAIN_TEXT.fullmatch(text))
     if isinstance(shape, Number):
         number = scalars.number(text, integer=shape.integer)
         yield from [number] if shape.admits(number) else []

@@ -47,6 +47,14 @@ def test_a_name_is_repaired_only_if_it_has_the_same_words(wish, name, is_repair)
     assert reasons(turn) == ["substitution"] * (not is_repair)
 
 
+@pytest.mark.parametrize(
+    ("wish", "name"), [("get_refund", "refund"), ("delete_contacts", "delete_contracts")]
+)
+def test_a_near_name_that_does_something_else_is_rejected(wish, name):
+    model = Wants(ToolMask(TOKENIZER, [tool(name)]), call(wish, {}), call(name, {}))
+    assert reasons(model.generate()) == ["substitution"]
+
+
 def test_a_misspelt_name_of_a_withheld_tool_is_rejected():
     turn = Wants(MASK, call("readFile", {}), DELETE).generate(Choice.auto("file_delete"))
     assert not turn.calls and "'file_read' is not available" in turn.rejected[0].message

@@ -55,6 +55,7 @@ BENT = [
     (POINT, '{"x": 1, "y": 2, "dry_run": true}', '{"x": 1, "y": 2}', "dry_run"),
     (PRICED, '{"price": 1, "team_name": 2}', '{"max_price": 1, "team_name": 2}', "max_price"),
     (POINT, '{"x": 1, "z": 5}', '{"x": 1, "y": 5}', "'z'"),
+    (POINT, '{"x": 1, "x": 5}', '{"x": 1, "y": 5}', "more than once"),
 ]
 # The schema, what the model wants, and the one valid reading.
 SPELLED = [
@@ -83,6 +84,8 @@ SPELLED = [
     (DATE, '"25.12.2027"', "2027-12-25"),
     (MOMENT, '"2027-06-09 10:00Z"', "2027-06-09T10:00:00Z"),
     ({**STRING, "pattern": "^[0-9]{2}:[0-9]{2}$"}, '"3 PM"', "15:00"),
+    (MOMENT, '"2027-06-09T10:00-05:00"', "2027-06-09T10:00:00-05:00"),
+    (MOMENT, '"2027-06-09 10:00:00-05:00"', "2027-06-09T10:00:00-05:00"),
     (STRINGS, '"a"', ["a"]),
     (STRINGS, '"[\\"a\\", \\"b\\"]"', ["a", "b"]),
     (STRINGS, '["a","b",]', ["a", "b"]),
@@ -90,6 +93,9 @@ SPELLED = [
     (POINT, '{\n  "x": 1 // Left.\n}', {"x": 1}),
     (PRICED, '{"max_price": 1, "team": 2}', {"max_price": 1, "team_name": 2}),
     (POINT, '{"x": null, "y": 2}', {"y": 2}),
+    (POINT, '{"x": undefined, "y": 2 /* Up. */}', {"y": 2}),
+    (POINT, '{"x": 1, "x": 1}', {"x": 1}),
+    ({"type": "array", "items": POINT}, '{"x": 1}', [{"x": 1}]),
     (POINT, '{"x": 1, "note": null}', {"x": 1}),
 ]
 
@@ -118,6 +124,59 @@ def test_another_spelling_is_repaired(schema, wish, value, after_the_ban):
     turn = Wants(mask_of({"a": schema}), call_with(wish), *fallback).generate()
     assert made(turn) == [("f", {"a": value})] and not turn.rejected
     assert type(turn.calls[0].arguments["a"]) is type(value)
+
+
+def keyed(key):
+    return {"type": "object", "properties": {key: INTEGER}, "required": [key]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "wish"),
+    [
+        ({"type": "array", "items": INTEGER}, "[1,000, 2,000]"),
+        (INTEGER, "7 // 2"),
+        (INTEGER, "7 /* x */ + 2"),
+        (STRING, "Apt #5"),
+        (STRING, "undefined"),
+        (STRING, r'"C:\Users\name"'),
+        (STRING, r'"\x1b[0m"'),
+        (STRINGS, '["a", ...]'),
+        (STRINGS, '"a; b"'),
+        (MOMENT, '"2027-06-09 10:00-11:00"'),
+        ({"properties": {"ids": {**STRINGS, "minItems": 1}}}, '{"ids": []}'),
+        ({"type": ["integer", "string"], "maximum": 1000}, "5000"),
+        ({"maxLength": 3}, '"Hello"'),
+        ({"properties": {"x": {"maximum": 9}}}, '{"x": 12}'),
+        ({"minItems": 2}, "[5]"),
+        (keyed("country"), '{"county": 1}'),
+        (keyed("weight"), '{"weight_pounds": 1}'),
+        (keyed("price"), '{"price<": 1}'),
+        (keyed("side"), '{"side_a": 1}'),
+    ],
+)
+def test_what_has_another_reading_is_not_repaired(schema, wish):
+    turn = Wants(mask_of({"a": schema}), call_with(wish)).generate()
+    assert not turn.calls and reasons(turn) == ["substitution"]
+
+
+def test_a_list_that_ends_with_its_turn_after_a_comma_is_not_closed():
+    wish = call_with('["a", "b"]').partition(' "b"')[0]
+    assert reasons(Wants(mask_of({"a": STRINGS}), wish).generate()) == ["substitution"]
+
+
+def test_a_key_that_comes_twice_does_not_become_another():
+    texts = (raw_call(f'{{"to": "Ann", "{key}": "Bob"}}') for key in ("to", "cc"))
+    turn = Wants(mask_of({"to": STRING, "cc": STRING}, ["to"]), *texts).generate()
+    assert not turn.calls and "more than once" in turn.rejected[0].message
+
+
+def test_the_guard_checks_a_const_in_a_wish_that_takes_the_place_of_its_call():
+    fixed = Choice.auto(narrow={"f": {"a": {"const": "y"}}})
+    for value, calls in (("x", 0), ("y", 1)):
+        wish = raw_call(f'{{"b": "5", "a": "{value}"}}')
+        model = Wants(mask_of({"a": STRING, "b": INTEGER}), wish)
+        assert made(model.generate(fixed)) == [("f", {"b": 5, "a": "y"})]
+        assert len(model.generate(fixed, max_masked_mass=0.5).calls) == calls
 
 
 def test_a_repair_that_the_mask_gets_wrong_is_handed_out_as_it_was_meant():
