@@ -17,6 +17,10 @@ from masking.engine.wish import Verdict, Wish
 from masking.engine.writer import Scores, Slot, TurnWriter
 from masking.turn import Event
 
+# Each repair reads its call again, and may cost a cache that can't be cropped a pass over the turn.
+_MOST_REPAIRS = 16
+_DEFIED = "The model wanted another value than the one that is fixed now."
+
 
 class FaithfulWriter(TurnWriter):
     """Without `Request.faithful` no slot has a stake, and it is a plain `TurnWriter`.
@@ -98,7 +102,7 @@ class FaithfulWriter(TurnWriter):
         if self._repairs:
             after, ids = self.constraint.step(self.state, token), [*self.ids, token]
             is_over = after is OVER or after.calls > self.state.calls
-            if is_over or self.ends_with(token, len(ids)):
+            if is_over or self.ends_with(token, len(ids)) or self._completes_a_stop_string(ids):
                 if not all(wish.is_met_by(ids) for wish in self._repairs):
                     return self._take_up()
                 self._repairs = []
@@ -116,7 +120,8 @@ class FaithfulWriter(TurnWriter):
         """Act on the wish's verdict, if it needs no more tokens."""
         wish = self.wish
         assert wish
-        if wish.verdict is Verdict.ADOPT and self._repairs:
+        is_one_too_many = wish.verdict is Verdict.REPAIR and len(self._repairs) == _MOST_REPAIRS
+        if is_one_too_many or (wish.verdict is Verdict.ADOPT and self._repairs):
             return self._take_up()
         if wish.goes_on:
             return []
@@ -137,12 +142,18 @@ class FaithfulWriter(TurnWriter):
 
     def _adopt(self, wish: Wish) -> list[Event]:
         self._cut(wish.start)
-        self.ids += wish.ids[wish.start :]
-        self.logprobs += wish.logprobs
+        for token in wish.ids[wish.start :]:
+            self.ids.append(token)
+            if is_ended := token in self._ends or self._completes_a_stop_string(self.ids):
+                break
+        self.logprobs += wish.logprobs[: len(self.ids) - wish.start]
         self._guard.leave(self._name_mass)
+        if self._options.max_masked_mass not in (None, 1) and (tool := wish.defied_tool()):
+            self._parser.veto(tool, _DEFIED)
         self._parser.expect_wish(wish.number)
+        self._fluency = Fluency()  # Its misses were in the tokens that the wish replaces.
         self.has_adopted, events = True, self._release()
-        is_ended, is_full = self.ids[-1] in self._ends, len(self.ids) >= self._limit
+        is_full = len(self.ids) >= self._limit
         if wish.rest is None or is_ended or is_full:
             self._close(events, stopped=is_ended or not is_full)
         else:

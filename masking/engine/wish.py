@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from masking.constraint import Constraint, Stake, State
-from masking.repair.calls import Attempt
+from masking.repair.calls import Attempt, nearest
 from masking.repair.lenient import Bare, OpenString, Unreadable, finished, last
-from masking.repair.values import Echo, NoReading, Undecided, covers
+from masking.repair.values import Echo, NoReading, Undecided, covers, without_nothing
 from masking.turn import Event, Logprob, ReasoningDelta, TextDelta
 
 LONGEST = 128
 """The most tokens that a wish gets to reach a verdict, and then to finish an invalid call."""
+_LONGEST_CHARACTER = 12  # In tokens. Inside a character or its escape, a string can't be read.
 
 
 class Verdict(Enum):
@@ -88,8 +89,16 @@ class Wish:
             self.verdict = self._judge()
             if self.verdict:
                 self._deadline = len(self.ids) + LONGEST
-        elif len(self.ids) == self._deadline and self._has_grown_validly():
+        elif self._deadline - len(self.ids) <= _LONGEST_CHARACTER and self._has_grown_validly():
             self._deadline += LONGEST
+
+    def defied_tool(self) -> str | None:
+        """The tool that it calls, if a `const` of `narrow` would replace one of its values."""
+        catalog, narrow = self._constraint.compiled.catalog, self._constraint.choice.narrow
+        if not (attempt := self._attempt()):
+            return None
+        name, ordered = nearest(attempt, catalog, narrow)
+        return None if ordered == nearest(attempt, catalog, {})[1] else str(name)
 
     def is_met_by(self, ids: Sequence[int]) -> bool:
         """Whether a turn that the mask has written says what this repair does."""
@@ -154,10 +163,13 @@ class Wish:
         """A call that may yet be handed out can take as long as under the mask."""
         before, attempt = self._last, self._attempt()
         self._last = attempt
+        if attempt is None or attempt == before:
+            return False
         try:
-            return bool(attempt and attempt != before and self._parser.reading(attempt))
+            self._parser.reading(attempt._replace(value=without_nothing(attempt.value)))
         except NoReading:
             return False
+        return True
 
     def _attempt(self) -> Attempt | None:
         try:

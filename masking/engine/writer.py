@@ -111,7 +111,7 @@ class TurnWriter:
         if veto := self._guard.follow(self.ids, before, self.state, measured, unmasked):
             self._parser.veto(*veto)
         events = [] if self._holds_back() else self._release()
-        stopped = self._stop.stopped or self._completes_a_stop_string(token)
+        stopped = self._stop.stopped or self._completes_a_stop_string(self.ids)
         if stopped or self.ends_with(token, len(self.ids)):
             # Where another loop ended the turn short of the limit, one of its criteria stopped it.
             stopped |= token in self._ends or len(self.ids) < self._request.limit
@@ -147,11 +147,12 @@ class TurnWriter:
         self.done, self._turn = True, turn
         events += last
 
-    def _completes_a_stop_string(self, token: int) -> bool:
-        if not self._stop_strings or len(self.ids) <= len(self._request.prefill):
+    def _completes_a_stop_string(self, ids: list[int]) -> bool:
+        """Whether the last of a turn's `ids` does."""
+        if not self._stop_strings or len(ids) <= len(self._request.prefill):
             return False
-        longest, new = max(map(len, self._stop_strings)), len(self._decode([token]))
-        tail = self._decode(self.since(max(0, len(self) - longest)))
+        longest, new = max(map(len, self._stop_strings)), len(self._decode(ids[-1:]))
+        tail = self._decode([*self._request.prompt[-longest:], *ids[-longest:]][-longest:])
         return any(
             tail.find(stop, max(0, len(tail) - new - len(stop) + 1)) >= 0
             for stop in self._stop_strings

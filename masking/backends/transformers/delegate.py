@@ -148,8 +148,9 @@ def _turn(request: Request, generated: torch.Tensor) -> list[int]:
     constraint, ids, state = request.constraint, [], request.constraint.start
     for token in (*request.prefill, *generated.tolist()):
         if token not in constraint.allowed(state):
-            is_overruled = request.faithful and "num_beams" in request.options.extra
-            ids += [token] if is_overruled and token == constraint.compiled.end else []
+            # The processor stops at a wish with the turn's end, or with the wish's own token.
+            is_wish = token == constraint.compiled.end or constraint.compiled.may_be_in_call(token)
+            ids += [token] * (is_wish and request.faithful and "num_beams" in request.options.extra)
             break
         ids.append(token)
         if token in request.ends and len(ids) > len(request.prefill):
