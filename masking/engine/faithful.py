@@ -121,6 +121,7 @@ class FaithfulWriter(TurnWriter):
         wish = self.wish
         assert wish
         is_one_too_many = wish.verdict is Verdict.REPAIR and len(self._repairs) == _MOST_REPAIRS
+        is_one_too_many &= self.constraint.stake(self.state) is not Stake.ANSWER
         if is_one_too_many or (wish.verdict is Verdict.ADOPT and self._repairs):
             return self._take_up()
         if wish.goes_on:

@@ -23,6 +23,7 @@ from tests.decoding.models import (
     scripted,
     shared,
 )
+from tests.faithful.models import Wants
 from tests.support import ASK, call
 
 HANDED_OVER = {"no_repeat_ngram_size": 999}
@@ -214,5 +215,5 @@ def test_an_error_in_the_callers_own_processor_stays_its_own():
 @pytest.mark.parametrize(("kind", "text"), [("string", '"Room 24 is free."'), ("integer", "1243")])
 def test_a_stop_string_leaves_an_answer_whole(option, kind, text):
     choice = Choice.none(answer={"type": kind})
-    turn = MASK.generate(scripted(text, ask("Go.")), ask("Go."), choice, **{option: ["24"]})
+    turn = Wants(MASK, text).generate(choice, **{option: ["24"]})
     assert (turn.text, turn.finish, turn.rejected) == (text, "stop", [])

@@ -205,8 +205,9 @@ def test_a_model_that_needs_repair_after_repair_writes_its_call_itself():
 def test_a_stop_string_ends_a_turn_inside_a_wish_or_a_repair():
     turn = Wants(mask_of(LIMITED), f"{WISH}\n{BENT}").generate(stop_strings=["</tool_call>"])
     assert not turn.calls and TOKENIZER.decode(turn.ids) == WISH
-    answer = Choice.none(answer={"type": "integer"})
-    assert Wants(MASK, "1.0e1", "13").generate(answer, stop_strings=["3"]).answer != 13
+    texts = (raw_call(f'{{"a": "{unit}"}}') for unit in ("usd", "EUR"))
+    turn = Wants(mask_of({"a": {"enum": ["USD", "EUR"]}}), *texts).generate(stop_strings=['"}'])
+    assert TOKENIZER.decode(turn.ids).endswith('"usd"}}')
 
 
 def test_beams_cut_no_answer_short():
