@@ -24,7 +24,7 @@ from masking.constraint.transcriber import Phase, SyntaxState, Transcriber, load
 from masking.formats.call_format import NAME, NUMBER, SLOT, CallFormat
 from masking.formats.writer import before_slot, delimiter
 from masking.repair import lenient
-from masking.repair.calls import Attempt
+from masking.repair.calls import Attempt, arguments_in
 from masking.repair.lenient import MISSING, Unreadable
 from masking.repair.values import unquoted
 from masking.schema.shapes import Node
@@ -241,9 +241,9 @@ class _ObjectCallParser(CallParser):
         if not isinstance(call, dict) or any(map(str.isalnum, rest)):
             raise Unreadable
         name = next((call.pop(k.name) for k in self._spellings if k.name in call), MISSING)
-        others = type(call)({k: v for k, v in call.items() if k not in self._keys.optional})
-        if len(others) == 1 and others.keys() <= {self._keys.arguments, *ARGUMENT_KEYS}:
-            (others,) = others.values()  # If not, the arguments stand beside the name.
+        members = type(call)({k: v for k, v in call.items() if k not in self._keys.optional})
+        goes_on = not self._written.rstrip().endswith(b"}")
+        others = arguments_in(members, {self._keys.arguments, *ARGUMENT_KEYS}, goes_on=goes_on)
         arguments = unquoted(others)
         return Attempt(name, arguments, bool(self._held), is_quoted=arguments is not others)
 

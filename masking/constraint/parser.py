@@ -12,7 +12,7 @@ from masking.constraint.calls import CallParser
 from masking.constraint.scanner import Region, Scan, Scanner
 from masking.repair import lenient, values
 from masking.repair.calls import Attempt
-from masking.repair.lenient import MISSING
+from masking.repair.lenient import MISSING, Bare, Unreadable
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.turn import (
     Event,
@@ -26,6 +26,9 @@ from masking.turn import (
 )
 
 _BESIDE_TAG = re.compile(r"\A(?:\s*\n| (?=\S))")  # Blank lines or one space, but never an indent.
+# A unit after a number leaves it as it is, and these don't.
+_MORE_NUMBER = re.compile(r"\s*(?:[\d*/+^-]|(?:k|dozen|hundred|thousand|[a-z]+illion)s?\b)", re.I)
+_WORD = re.compile(r"\s*\S+\s")
 
 
 class Parser:
@@ -109,7 +112,12 @@ class Parser:
         """That call as far as it goes, or else the answer. Raises `Unreadable`."""
         if self.has_call(number):
             return self._begun[number].attempt(final=self._ended)
-        return Attempt(MISSING, lenient.read(self.text, final=self._ended)[0])
+        value, rest = lenient.read(self.text, final=self._ended)
+        if isinstance(value, Bare) and not (self._ended or _WORD.match(rest)):
+            return Attempt(MISSING, MISSING)
+        if isinstance(value, Bare) and _MORE_NUMBER.match(rest):
+            raise Unreadable
+        return Attempt(MISSING, value)
 
     def reading(self, attempt: Attempt, request: str = "") -> Attempt:
         """What an attempt means, given the user's `request`. Raises `NoReading`."""

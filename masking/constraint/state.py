@@ -64,7 +64,8 @@ def stake_at(state: State, *, is_auto: bool, may_call: bool) -> Stake | None:
     if isinstance(node, ArgumentNode):
         if state.tool < 0:
             return Stake.ANSWER
-        return None if node.syntax.phase is Phase.TAIL else Stake.ARGUMENTS
+        is_closing = node.syntax.phase is Phase.TAIL and node.syntax.held
+        return None if is_closing else Stake.ARGUMENTS
     if isinstance(node, NameNode):
         return Stake.ARGUMENTS if not node.in_name else Stake.NAME if is_auto else Stake.SYNTAX
     if node is None or not may_call:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from masking.errors import MaskingError
 from masking.repair import names, values
-from masking.repair.lenient import MISSING, Open, OpenObject
+from masking.repair.lenient import MISSING, Open, OpenObject, Unreadable
 from masking.repair.stated import Stated
 from masking.repair.values import ABSENT, NoReading, Undecided
 from masking.schema.normal import any_object
 from masking.schema.shapes import Node, Object
 from masking.tools.catalog import Catalog
+
+_NO_ARGUMENTS = ("id", "type", "description", "required")  # Models copy these from definitions.
 
 
 class Attempt(NamedTuple):
@@ -30,6 +32,24 @@ class Attempt(NamedTuple):
     @property
     def is_over(self) -> bool:
         return self.is_broken or not (self.value is MISSING or isinstance(self.value, Open))
+
+
+def arguments_in(members: dict[str, Any], keys: Collection[str], *, goes_on: bool) -> Any:
+    """The arguments of a call that is one object, given its members but for the name.
+
+    A model may write them beside the name, or close their object before the last of them.
+
+    Args:
+        keys: those under which the arguments may stand.
+        goes_on: whether something follows the last closing bracket.
+    """
+    key = next((key for key in members if key in keys), None)
+    beside = {k: v for k, v in members.items() if k != key and k not in _NO_ARGUMENTS}
+    if key is None or type(members[key]) is not dict:
+        return members if key is None or beside else members[key]
+    if not beside.keys().isdisjoint(members[key]):
+        raise Unreadable
+    return (OpenObject if goes_on and isinstance(members, Open) else dict)(members[key] | beside)
 
 
 def reading(

@@ -1,4 +1,4 @@
-"""Where the mask has the model write a whole part anew."""
+"""Wishes that reach past one value: a whole draft, or what follows the end."""
 
 import json
 
@@ -29,3 +29,17 @@ def test_an_answers_enum_is_an_order_even_if_the_model_has_no_second_choice():
     schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
     turn = Wants(MASK, '{"city": "Paris"}').generate(Choice.none(answer=schema))
     assert turn.answer == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    ("late", "result"),
+    [('"c": "y"', {"a": "x", "c": "y"}), ('"id": 7', {"a": "x"}), ('"dry_run": true', None)],
+)
+def test_a_key_after_the_closing_bracket_is_not_dropped(late, result):
+    turn = Wants(MASK, raw_call(f'{{"a": "x"}}, {late}'), raw_call('{"a": "x"}')).generate()
+    assert made(turn) == ([("f", result)] if result else [])
+
+
+@pytest.mark.parametrize(("wish", "answer"), [("5 million", None), ("5 000", None), ("5 kg.", 5)])
+def test_words_after_a_number_may_be_part_of_it(wish, answer):
+    assert Wants(MASK, wish, "5").generate(Choice.none(answer={"type": "integer"})).answer == answer
