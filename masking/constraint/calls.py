@@ -336,6 +336,11 @@ class _NamedCallParser(CallParser):
         is_broken, closer = phase is Phase.BROKEN, self._form.closer.encode()
         if is_broken and held[:1] in (b",", b"}", b"]"):
             raise Unreadable
+        if is_broken and given and self._ends_in_raw_string(written):
+            # What follows is a slip in the markup, unless the string is closed once more.
+            if (given.scalars.quote or given.string.after.strip()).encode() in held:
+                raise Unreadable
+            is_broken = final or closer in held
         if is_broken:
             final = bool(closer) and held.lstrip().startswith(closer)
         text = written.decode(errors="replace") + "\n" * (phase is Phase.GAP)
@@ -396,6 +401,12 @@ class _NamedCallParser(CallParser):
             return
         self._closed, self.rest = True, held
         del self._written[len(self._written) - len(held) :]
+
+    def _ends_in_raw_string(self, written: bytes) -> bool:
+        with suppress(ValueError, RecursionError):
+            *_, value = load(written + b"}")[0].values()
+            return isinstance(value, str) and self._has_raw_string()
+        return False
 
     def _has_raw_string(self) -> bool:
         given = self._form.parameters

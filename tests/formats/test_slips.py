@@ -5,6 +5,7 @@ import pytest
 from benchmarks.formats.slips import try_slips
 from masking.constraint.overrun import Overruns
 from tests.drive import Call, write_calls
+from tests.faithful.models import Wants, made, reasons
 from tests.formats.support import READABLE, tokenizer_for
 from tests.formats.turns import Turns
 from tests.support import tool
@@ -59,6 +60,24 @@ def test_the_turn_can_end_where_the_last_value_has_missed_its_closer(name):
     assert model.blocked(turn) is None
     assert [each.reason for each in model.parse(turn).rejected] == ["cut_off"]
     assert model.blocked(turn.partition("</path>")[0] + form.end_of_calls)
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_a_value_that_goes_on_past_its_closer_is_not_cut_there(name):
+    model, form, text = model_for(name)
+    own = form.parameters.scalars.quote or form.parameters.string.after
+    cut = text(("save", {"path": "a"}))  # A real model closes the call fluently if it has to.
+    for rest in " and so on", "\n</doc>":
+        turn = Wants(model.mask, cut.replace("a" + own, "a" + own + rest + own), cut).generate()
+        assert (made(turn), reasons(turn)) == ([], ["substitution"])
+
+
+@pytest.mark.parametrize("name", ["tagged", "key_value", "MiniCPM5"])
+def test_a_slip_after_the_last_value_is_repaired(name):
+    model, form, text = model_for(name)
+    call, end = text(("save", {"path": "a"})), form.after_arguments
+    slipped = call.replace(end, end.replace("/", "/x", 1))
+    assert made(Wants(model.mask, slipped, call).generate()) == [("save", {"path": "a"})]
 
 
 def test_a_call_that_is_quoted_in_a_value_is_not_run():
