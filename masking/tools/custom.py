@@ -14,6 +14,8 @@ from masking.schema.budget import spend
 
 INPUT = "input"
 """The name of the one argument."""
+_FORMAT = "'format': {'type': 'grammar', 'syntax': 'lark' or 'regex', 'definition': ...}"
+_GRAMMAR_KEYS = ("grammar", "definition", "syntax", "lark", "regex")
 _MAX_LENGTH = 2**16
 # llguidance compiles a rule by recursion, and a chain of a few thousand overflows the stack.
 _MAX_PARTS = 1000
@@ -22,10 +24,13 @@ _LIMITS = LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
 _ANY_SPLIT = '\n%llguidance {"no_forcing": true}'
 
 
-def read_format(given: Any, where: str) -> tuple[Mapping[str, Any], str | None]:
+def read_format(tool: Mapping[str, Any], where: str) -> tuple[Mapping[str, Any], str | None]:
     """The schema of the arguments, and the grammar in Lark, for a custom tool's `format`."""
+    given = tool.get("format") or {"type": "text"}
     match given:
-        case None | {"type": "text"}:
+        case {"type": "text"}:
+            if any(fields.get(key) for fields in (tool, given) for key in _GRAMMAR_KEYS):
+                raise MaskingError(f"{where} has a grammar that would be ignored. Write {_FORMAT}.")
             about, grammar = "The tool's input, as free text.", None
         case {"type": "grammar", "syntax": "lark", "definition": str(grammar)}:
             about = f"Text that follows this Lark grammar:\n{grammar}"
@@ -33,10 +38,7 @@ def read_format(given: Any, where: str) -> tuple[Mapping[str, Any], str | None]:
             about = f"Text that matches this regular expression: {regex}"
             grammar = f"start: /{regex_to_lark(regex.encode(errors='replace').decode(), '')}/"
         case _:
-            raise MaskingError(
-                f"{where} has {given!r:.60} at /format. Write {{'type': 'text'}}, or "
-                "{'type': 'grammar', 'syntax': 'lark' or 'regex', 'definition': ...}."
-            )
+            raise MaskingError(f"{where} has {given!r:.60} at /format. Write none, or {_FORMAT}.")
     properties = {INPUT: {"type": "string", "description": about}}
     return {"type": "object", "properties": properties, "required": [INPUT]}, grammar
 
@@ -63,7 +65,7 @@ def grammar_problem(grammar: str) -> str | None:
 
 def input_problem(grammar: str, text: str) -> str | None:
     """Where a text leaves a grammar that compiles, or None if it follows it."""
-    data, matcher = text.encode(errors="replace"), start_matcher(grammar, _bytes())
+    data, matcher = text.encode(errors="surrogatepass"), start_matcher(grammar, _bytes())
     length = matcher.try_consume_tokens(list(data))
     if length < len(data):
         line, rest = data.count(b"\n", 0, length) + 1, data[length:].decode(errors="ignore")

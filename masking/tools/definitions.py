@@ -23,7 +23,7 @@ _LISTS = (
     *("result", "tools", "functions"),  # JSON-RPC, OpenAI
     *("toolConfig", "functionDeclarations", "function_declarations"),  # Bedrock, Gemini
 )
-_WRAPPERS = ("function", "toolSpec")  # OpenAI, Bedrock
+WRAPPERS = ("function", "toolSpec")  # OpenAI, Bedrock
 _USUAL = ("parameters", "input_schema", "inputSchema")  # OpenAI, Anthropic, MCP
 _LISTED = ("arguments", "inputs")  # Docker's MCP registry and smolagents, without JSON Schema
 _ARGUMENTS = (
@@ -56,7 +56,7 @@ _HARMLESS = {
 
 _MAPPING = (dict, Mapping)  # `isinstance` is several times faster for a dict if that comes first.
 _MAX_CONTAINERS = 8  # Around a tool: a list of pages, each a JSON-RPC answer around a list, say.
-_TOOL_KEYS = frozenset({*_USUAL, *_WRAPPERS})  # A mapping with one of these is a single tool.
+_TOOL_KEYS = frozenset({*_USUAL, *WRAPPERS})  # A mapping with one of these is a single tool.
 # The manifest of a package or a server has a name, and would pass for a tool without arguments.
 _IN_A_MANIFEST = {"dependencies", "packages", "remotes"}
 _NO_ARGUMENTS: dict[str, Any] = {"type": "object", "properties": {}}
@@ -166,7 +166,7 @@ def _is_map_of_tools(given: Mapping[str, Any]) -> bool:
     def is_definition(value: Any) -> bool:
         if not isinstance(value, _MAPPING):
             return callable(value) or object_fields(value) is not None
-        return any(key in value for key in (*_ARGUMENTS, *_WRAPPERS, "description"))
+        return any(key in value for key in (*_ARGUMENTS, *WRAPPERS, "description"))
 
     if not all(map(is_definition, given.values())):
         return False
@@ -185,7 +185,7 @@ def _copy(tool: Tool) -> Tool:
 
 def _read(given: Any, where: str, source: str | None) -> Tool:
     outer = given if type(given) is dict else _as_mapping(given, where)
-    fields = next((outer[key] for key in _WRAPPERS if key in outer), outer)
+    fields = next((outer[key] for key in WRAPPERS if key in outer), outer)
     if not isinstance(fields, _MAPPING) or not isinstance(name := fields.get("name"), str):
         raise MaskingError(
             f"{where} has no 'name' that is a string: {outer!r:.80}. A tool is {_SHAPES}."
@@ -201,7 +201,7 @@ def _read(given: Any, where: str, source: str | None) -> Tool:
     if other and other.get("properties") and other != schema:
         raise MaskingError(f"{where} has a schema in its wrapper and one beside it. Drop one.")
     if schema is None and fields.get("type") == "custom":
-        schema, grammar = read_format(fields.get("format"), where)
+        schema, grammar = read_format(fields, where)
     deferred = fields.get("defer_loading") or outer.get("defer_loading") or False
     if not isinstance(deferred, bool):
         raise MaskingError(f"{where} has {deferred!r:.60} at /defer_loading. Write true or false.")
@@ -410,7 +410,7 @@ def _check_for_lost_arguments(
         )
     advice = "Put a JSON Schema beside the name, as 'parameters', 'input_schema' or 'inputSchema'."
     for key, value in fields.items():
-        if key in _HARMLESS or key in _WRAPPERS or key in _STRAYS or "output" in str(key).lower():
+        if key in _HARMLESS or key in WRAPPERS or key in _STRAYS or "output" in str(key).lower():
             continue
         read = _as_schema(key, value) if says_none and key in _ARGUMENTS else None
         if isinstance(read, _MAPPING) and (read == schema or not read.get("properties")):

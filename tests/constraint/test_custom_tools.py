@@ -5,6 +5,7 @@ import re
 import pytest
 
 from masking import Choice, MaskingError, ToolMask
+from masking.tools.custom import input_problem
 from tests import support
 from tests.drive import Call, passes, random_walk, turn_ids, write_calls
 from tests.formats.support import OWN, tokenizer_for
@@ -79,3 +80,21 @@ def test_a_grammar_that_does_not_compile_fails_its_tool_alone(grammar):
     assert passes(mask, tokenizer, "auto", call("browser_close", {}))
     with pytest.raises(MaskingError, match="'broken' has a "):
         mask.check()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"grammar": 'start: "a"'},
+        {"syntax": "regex", "definition": "a"},
+        {"format": {"type": "text", "syntax": "regex", "definition": "a"}},
+    ],
+)
+def test_a_grammar_in_the_wrong_place_is_an_error(fields):
+    with pytest.raises(MaskingError, match="grammar that would be ignored"):
+        ToolMask(support.tokenizer("bytes"), [{"type": "custom", "name": "a", **fields}])
+
+
+def test_half_of_a_surrogate_pair_is_no_question_mark():
+    assert input_problem('start: "a?"', "a?") is None
+    assert "leaves its grammar" in input_problem('start: "a?"', "a\ud800")
