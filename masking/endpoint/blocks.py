@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any, TypeAlias
 
-from masking.endpoint.errors import blaming, invalid
-from masking.endpoint.parts import checked, without_media
+from masking.endpoint.errors import invalid
+from masking.endpoint.parts import Repeats, checked, content_of, without_media
 from masking.prompt.messages import Message
-from masking.tools.deferred import loading_text, search_definition
-from masking.tools.definitions import as_tools
+from masking.tools.deferred import search_definition
 
 Block: TypeAlias = dict[str, Any]
 _SEARCH = "tool_search_tool"
@@ -28,6 +28,7 @@ class Conversion:
     def __init__(self, tools: list[Block]) -> None:
         self.search: str | None = None
         self.left_out: list[str] = []
+        self._repeats = Repeats()
         self.definitions = [self._definition(one, f"tools[{at}]") for at, one in enumerate(tools)]
         self._by_name = {definition["name"]: definition for definition in self.definitions}
 
@@ -37,8 +38,7 @@ class Conversion:
             path = f"messages[{at}]"
             if (role := message.get("role")) not in ("user", "assistant", "system"):
                 raise invalid(f"{path}.role", "It must be user, assistant or system.")
-            if not isinstance(content := message.get("content"), str | list):
-                raise invalid(f"{path}.content", "It must be a text, or a list of blocks.")
+            content = content_of(message, path)
             blocks = content if isinstance(content, list) else [content]
             read += (checked(one, path) for one in self._split(role, blocks))
         return read
@@ -49,6 +49,8 @@ class Conversion:
             case {"name": str(), "input_schema": dict()} if kind == "custom":
                 return {key: value for key, value in tool.items() if key != "cache_control"}
             case {"name": str(name)} if "tool_search" in name and str(kind).startswith(_SEARCH):
+                if self.search:  # Its calls would go to the client, which can't run them.
+                    raise invalid(path, "There is a tool search already. Send only one.")
                 self.search = name  # Either kind is served by the one that takes words.
                 return search_definition(name)
             case _ if kind == "custom":
@@ -80,9 +82,8 @@ class Conversion:
             yield {"role": role, "content": blocks}
 
     def _result(self, blocks: list[Any]) -> Any:
-        found = [b for b in blocks if isinstance(b, dict) and b.get("type") == "tool_reference"]
-        if found:
-            others = [block for block in blocks if block not in found]
+        if found := [*filter(_is_reference, blocks)]:
+            others = filterfalse(_is_reference, blocks)
             blocks = [{"type": "text", "text": self._loading(found)}, *others]
         return without_media(blocks, self.left_out)
 
@@ -90,8 +91,11 @@ class Conversion:
         """A reference to a tool that the request no longer has loads nothing."""
         names = (str(one.get("tool_name")) for one in references if isinstance(one, dict))
         known = [self._by_name[name] for name in dict.fromkeys(names) if name in self._by_name]
-        with blaming("tools"):
-            return loading_text(as_tools(known))
+        return self._repeats.loading(known)
+
+
+def _is_reference(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_reference"
 
 
 def _system(given: Any) -> Iterator[Message]:

@@ -47,6 +47,8 @@ class CompletionRequest(Asked):
         prompts, scores = self._prompts(), self.echo and self.logprobs is not None
         if self.echo and self.tools:
             raise invalid("echo", "It can't be combined with tools.")
+        if self.masking.think and not self.tools:
+            raise invalid("masking.think", "Without tools, only the prompt can open a thought.")
         if not (self.max_tokens or self.echo):
             raise invalid("max_tokens", "It may be 0 only with echo.")
         if len(prompts) * self.n > MAX_SEQUENCES:

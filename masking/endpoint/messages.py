@@ -121,7 +121,7 @@ class CountRequest(Asked):
             **self._thinking(),
             answer=wanted.format.document if wanted.format else None,
             masking=self.masking,
-            options=options | {"stop": [*filter(None, self.stop_sequences)] or options["stop"]},
+            options=options | {"stop": [*filter(None, self.stop_sequences), *options["stop"]]},
             max_tokens=self.max_tokens,
             copies=1,
             stream=self.stream,

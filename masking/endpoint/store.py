@@ -1,6 +1,7 @@
 """What the server keeps for `previous_response_id` and threads. It is in memory, and bounded."""
 
 import json
+from hashlib import blake2b
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ class Store:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._kept: LRUCache[tuple[str, str], str] = LRUCache(
+        self._kept: LRUCache[bytes, str] = LRUCache(
             MAX_BYTES, lambda text: len(text) + _BYTES_PER_ENTRY
         )
 
@@ -25,13 +26,13 @@ class Store:
         if len(text := json.dumps(value)) > _MAX_ENTRY:
             return False
         with self._lock:
-            self._kept[tenant, id] = text
+            self._kept[_key(tenant, id)] = text
         return True
 
     def get(self, tenant: str, id: str) -> Any:
         """None if there is no such value, or no longer."""
         with self._lock:
-            text = self._kept.get((tenant, id), "null")
+            text = self._kept.get(_key(tenant, id), "null")
         return json.loads(text)
 
 
@@ -40,3 +41,8 @@ class Caller(NamedTuple):
 
     tenant: str
     store: Store
+
+
+def _key(tenant: str, id: str) -> bytes:
+    """Of one size, since a tenant may be named by a header of any length."""
+    return blake2b(ascii((tenant, id)).encode(), digest_size=32).digest()

@@ -18,6 +18,10 @@ def text(words, **more):
     return {"type": "text", "text": words, **more}
 
 
+def hosted_search(kind):
+    return {"type": f"tool_search_tool_{kind}_20251119", "name": f"tool_search_tool_{kind}"}
+
+
 def test_the_billing_line_and_cache_marks_change_no_prompt(client, api):
     billing = "x-anthropic-billing-header: cc_version=2.1.{}; cc_entrypoint=cli;"
     marked = text("Be brief.", cache_control={"type": "ephemeral"})
@@ -45,6 +49,17 @@ def test_a_reference_loads_a_tool_that_joins_the_list_only_then(client, api):
     second = client.ask([Messages.tool(TOOLS[3], defer_loading=True), *tools])
     assert second.calls == [("shell_run", {"command": "ls"})] and "browser_open" not in api.prompt
     assert api.prompt.startswith(before) and second.cached >= first.prompt + first.written - 2
+
+
+def test_references_can_not_stand_for_a_huge_prompt(api):
+    long = Messages.tool(TOOLS[3], defer_loading=True, description="Z" * 2**16)
+    tools = [Messages.tool(SEARCH), long]
+    found = {
+        "type": "tool_result",
+        "content": [{"type": "tool_reference", "tool_name": "shell_run"}],
+    }
+    reply = Messages(api).post(tools=tools, messages=[user([found] * 200)])
+    assert reply.status_code == 400 and "Load fewer" in reply.text
 
 
 def test_a_deferred_tool_is_masked_until_then(client, api):
@@ -98,6 +113,8 @@ def test_the_stop_sequence_is_reported(client, api):
     message = client.create(**fields, stop_sequences=["Three", "two", "zebra"])
     assert (message.content[0].text, message.stop_reason) == ("One, ", "stop_sequence")
     assert message.stop_sequence == "two"
+    both = client.create(**fields, stop_sequences=["zebra"], extra_body={"stop": "two"})
+    assert both.stop_sequence == "two"
     assert client.create(**fields, stop_sequences=["zebra"]).stop_reason == "end_turn"
 
 
@@ -141,6 +158,8 @@ def test_tokens_are_counted_without_the_model_and_past_the_window():
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "web_search_20250305"),
         ({"tools": [{"name": "a"}]}, "input_schema"),
+        ({"tools": [hosted_search("bm25"), hosted_search("regex")]}, "only one"),
+        ({"messages": [user("Hi") | {"tool_calls": [{}]}]}, "messages[0].tool_calls"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice: "),
         ({"messages": [user("Hi"), {"role": "assistant", "content": "{"}]}, "continued"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role"),

@@ -1,6 +1,7 @@
 """What only the Responses API has."""
 
 import json
+import tracemalloc
 
 import openai
 import pytest
@@ -11,11 +12,16 @@ from tests.endpoint.support import FEW, OPEN, error_of, user
 from tests.support import PATCH, PATCH_TOOL, TOOLS, call, custom
 
 OPENS, SCROLLS, _, RUNS, KILLS = map(Responses.tool, TOOLS)
+LATE = RUNS | {"defer_loading": True}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": RUNS["parameters"]}
 
 
 def namespace(name, *tools):
     return {"type": "namespace", "name": name, "description": f"All of {name}.", "tools": [*tools]}
+
+
+def allowed(*tools):
+    return {"type": "allowed_tools", "mode": "auto", "tools": [*tools]}
 
 
 def result(item, **fields):
@@ -142,6 +148,52 @@ def test_additional_tools_are_listed_at_the_start_and_appended_later(api):
     assert second.output[0].name == "shell_run" and api.prompt.startswith(before)
 
 
+def test_a_history_that_loaded_tools_can_be_compacted_without_any(api):
+    search = {"type": "tool_search_call", "call_id": "a", "arguments": {"query": "run"}}
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [LATE]}
+    reply = Responses(api).post(
+        input=[user("Go."), {"role": "assistant", "content": None}, search, found, user("Sum up.")],
+        tools=[],
+    )
+    assert reply.json().get("status") == "completed", reply.text
+
+
+def test_a_namespace_that_comes_late_leaves_the_servers_search_as_it_was(api):
+    create, tools = Responses(api).create, [{"type": "tool_search"}]
+    first, before = create(input="Hi", tools=tools), api.passes[-1]
+    more = {"type": "additional_tools", "role": "developer", "tools": [namespace("sys", LATE)]}
+    create(input=[more, user("Go.")], tools=tools, previous_response_id=first.id)
+    assert api.prompt.startswith(before) and "sys__shell_run" in api.prompt
+
+
+def test_a_whole_namespace_can_be_deferred(api):
+    tools = [{"type": "tool_search"}, namespace("sys", RUNS) | {"defer_loading": True}]
+    Responses(api).create(input=[user("Hi") | {"type": None}], tools=tools)
+    assert "All of sys." in api.prompt and "shell_run" not in api.prompt
+
+
+def test_a_small_body_can_not_stand_for_a_huge_prompt(api):
+    long = {"description": "Z" * 2**16}
+    many = [{"type": "function", "name": f"f{n}", "defer_loading": True} for n in range(200)]
+    found = {"type": "tool_search_output", "tools": [{"type": "function", "name": "shell_run"}]}
+    for fields in (
+        {"tools": [OPENS, namespace("a", *many) | long]},
+        {"tools": [RUNS | long], "input": [user("Go."), *[found] * 200]},
+    ):
+        assert "Load fewer" in error_of(Responses(api).post(**fields))["message"]
+
+
+def test_the_store_keeps_no_long_key_beside_its_limit():
+    kept = store.Store()
+    tracemalloc.start()
+    try:
+        assert all(kept.put(f"{number:060000}", "id", []) for number in range(50))
+        assert tracemalloc.get_traced_memory()[0] < 2**20
+    finally:
+        tracemalloc.stop()
+    assert kept.get(f"{7:060000}", "id") == [] and kept.get("7", "id") is None
+
+
 def test_a_thought_is_a_summary_if_one_is_asked_for_and_logprobs_spell_the_text(create, api):
     api.says = "<think>\nHmm.\n</think>\n\nHello."
     fields = {"reasoning": {"effort": "low", "summary": "auto"}, "top_logprobs": 2}
@@ -173,6 +225,18 @@ def test_the_clients_own_helper_reads_a_stream(api):
     [
         ({"tools": [{"type": "file_search"}]}, "tools[0].type", "file_search"),
         ({"tools": [FEW[0]]}, "tools[0]", "Write"),
+        ({"tools": [FEW[0] | {"name": "a"}]}, "tools[0]", "Write"),
+        ({"tools": [OPENS | {"type": "custom"}]}, "tools[0]", "is a function"),
+        ({"tools": [SEARCH | {"execution": "local"}]}, "tools[0].execution", "client"),
+        ({"tool_choice": allowed(namespace("web"))}, "tool_choice", "'web'"),
+        ({"tool_choice": allowed(*[{"type": "tool_search"}] * 1025)}, "tool_choice", "1,024"),
+        ({"input": [{"role": "user", "text": "Hi"}]}, "input[0].content", "text"),
+        ({"input": [user("Hi") | {"tool_calls": [{}]}]}, "input[0].tool_calls", "chat"),
+        (
+            {"input": [{"type": "function_call_output", "content": "a"}]},
+            "input[0].output",
+            "result",
+        ),
         ({"tools": [OPENS, OPENS]}, "tools[1]", "already"),
         ({"tools": [{**namespace("a"), "tools": 3}]}, "tools[0].tools", "list"),
         ({"tools": [custom("a", "b", "ebnf")]}, "tools[0]", "lark"),

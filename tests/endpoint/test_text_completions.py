@@ -93,3 +93,8 @@ def test_with_tools_the_turn_is_masked_and_comes_as_it_was_written(api):
 def test_a_bad_field_is_named(unscripted, fields, param):
     reply = unscripted.http.post(f"{unscripted.url}/completions", json={"prompt": "a"} | fields)
     assert error_of(reply)["param"] == param
+
+
+def test_thinking_is_refused_where_nothing_is_masked(api):
+    reply = api.http.post(f"{api.url}/completions", json={"prompt": "A", "masking": {"think": 9}})
+    assert reply.status_code == 400 and reply.json()["error"]["param"] == "masking.think"
