@@ -36,7 +36,7 @@ class Generated:
             tuple(request.prefill),
             limit,
             faithful=parts.faithful,
-            said=next(m["content"] for m in request.messages[::-1] if m["role"] == "user"),
+            said=lambda: next(m["content"] for m in request.messages[::-1] if m["role"] == "user"),
         )
         self._sequence = Sequence(asked, runner, PrefixCache(runner, 0, None), None)
         self._events: list[Event] = []

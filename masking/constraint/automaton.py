@@ -55,6 +55,16 @@ class ArgumentPosition(NamedTuple):
     syntax: SyntaxState
     transcriber: Transcriber
 
+    @property
+    def is_forced_choice(self) -> bool:
+        """Whether a key or a member of an enum is open, or has to come next."""
+        levels, path, node = self.cursor.levels, self.cursor.path, self.root
+        if len(path) < len(levels):
+            return self.cursor.quoted or not levels[-1].keys or self.cursor.text.startswith(b",")
+        for step in path:
+            node = Node([shape for each in node.at(step) for shape in each.shapes])
+        return node.scalars() is not None
+
 
 class CompiledCatalog:
     """A catalog prepared for one vocabulary and format: all that is the same under every choice.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from masking.choice import ChoiceLike
@@ -101,7 +102,7 @@ def build_requests(
             streamed=streamed,
             used_ids=_used_ids(history),
             faithful=mask.faithful,
-            said=_said(history),
+            said=partial(_said, history),
             draft_budget=draft_budget or DraftBudget(),
         )
         requests += request.copies(options.num_return_sequences)

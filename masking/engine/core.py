@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -123,7 +123,7 @@ class Request:
             that it can retry a reply that breaks off.
         used_ids: the call ids in the history, which new calls must not repeat.
         faithful: whether a call is rejected where the mask would change what it does.
-        said: the user's latest message.
+        said: gives the user's latest message.
     """
 
     prompt: list[int]
@@ -137,7 +137,7 @@ class Request:
     streamed: bool = False
     used_ids: frozenset[str] = frozenset()
     faithful: bool = False
-    said: str = ""
+    said: Callable[[], str] = str
     draft_budget: DraftBudget = field(default_factory=DraftBudget)
 
     @property

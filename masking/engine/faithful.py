@@ -80,7 +80,7 @@ class FaithfulWriter(TurnWriter):
         widened[wanted] = raw[wanted]
         if (token := choose(widened)) not in wanted:
             return token
-        limit, said = self._request.limit, self._request.said
+        limit, said = self._request.limit, self._request.said()
         self.wish = Wish(self.constraint, self.state, self.ids, limit, self._ends, said)
         self._name_mass = pressure(raw, masked).mass if slot.in_name else 0.0
         self._extend(self.wish, token, raw)

@@ -57,7 +57,8 @@ class Wish:
         self.number, self._stake = state.calls, constraint.stake(state)
         self._parser = constraint.parser(0)
         self._parser.feed(ids)
-        self._request = request
+        position = constraint.position(state) if self._stake is Stake.ANSWER else None
+        self._request, self._is_order = request, bool(position and position.is_forced_choice)
         self._events: list[Event] = []
         self._deadline, self._is_markup = self.start + LONGEST, False
         self._starts_answer = not self._parser.text.strip()
@@ -135,7 +136,7 @@ class Wish:
     def _compare(self) -> Verdict | None:
         """A wish is read until it has finished a value after its first token, or is in a string."""
         if (attempt := self._attempt()) is None:
-            return Verdict.ADOPT
+            return Verdict.STEER if self._is_order else Verdict.ADOPT
         count = finished([attempt.name, attempt.value])
         if len(self.ids) == self.start + 1:
             self._finished = count

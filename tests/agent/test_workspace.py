@@ -279,11 +279,11 @@ def test_narrow_keeps_a_path_to_the_files_that_exist(workspace):
         return Choice.specified("file_read", narrow={"file_read": {"path": paths}})
 
     workspace.file_write("notes.txt", "Hello")
-    conversation = scripted(
-        call("file_read", {"path": "nodes.txt"}), workspace=workspace, policy=existing
-    )
-    conversation.run(max_steps=1)
-    assert results(conversation) == ["Hello"]
+    for path, result in (("notes.txt", "Hello"), ("nodes.txt", "is not one of ['notes.txt']")):
+        wish = call("file_read", {"path": path})
+        conversation = scripted(wish, workspace=workspace, policy=existing)
+        conversation.run(max_steps=1)
+        assert results(conversation)[0].endswith(result)
 
 
 def test_a_result_with_a_character_that_has_no_token_can_be_compacted(workspace):

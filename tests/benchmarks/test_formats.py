@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.formats import trial
 from benchmarks.formats.__main__ import END, START, main
-from masking import Choice, ToolMask
+from masking import ToolMask
 from tests import support
 from tests.formats.support import FOLDER, OWN, tokenizer_for
 
@@ -31,8 +31,13 @@ def test_a_parser_that_loses_a_call_is_found_out(monkeypatch):
 
 
 def test_a_prefill_that_starts_another_call_is_found_out(monkeypatch):
-    prompt, other = ToolMask.prompt, {Choice.specified("write_file"): Choice.specified("list_*")}
-    monkeypatch.setattr(ToolMask, "prompt", lambda mask, m, c: prompt(mask, m, other.get(c, c)))
+    prompt = ToolMask.prompt
+
+    def for_another_tool(mask, messages, choice):
+        wrong = choice.patterns == ("write_file",) and choice.mode == "specified"
+        return prompt(mask, messages, replace(choice, patterns=("list_*",)) if wrong else choice)
+
+    monkeypatch.setattr(ToolMask, "prompt", for_another_tool)
     assert trial.try_template(tokenizer_for("tagged")).problems == [
         "the prefill of specified doesn't start the template's call"
     ]

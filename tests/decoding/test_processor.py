@@ -11,8 +11,11 @@ from transformers import DynamicCache, StoppingCriteria, pipeline
 from masking import Choice, MaskingError, ToolMask
 from tests import support
 from tests.drive import hurried_model, random_walk, turn_ids
-from tests.support import ASK, DEVICES, TOOLS, call, tiny_model
+from tests.support import ASK, DEVICES, call, tiny_model
 
+# A random model's beams can go on in a number or a string without end.
+BOUNDED = {"url": {"type": "string", "maxLength": 20}, "tab": {"enum": [1, 2]}}
+TOOLS = [support.tool("browser_open", BOUNDED, ["url"]), *support.TOOLS[1:]]
 BROWSE = Choice.specified("browser_*", max_calls=2)
 SHELL = Choice.specified("shell_*", max_calls=1)
 LONGER = [{"role": "user", "content": "Please list all the files in the home folder, and say why."}]
@@ -147,7 +150,10 @@ def test_logits_wider_than_the_tokenizer(mask, tokenizer):
 
 def test_several_ends(tokenizer):
     ends = [tokenizer.eos_token_id, tokenizer.vocab["<|endoftext|>"]]
-    mask, model = ToolMask(tokenizer, TOOLS, eos_token_id=ends), hurried_model(tokenizer)
+    mask, model = (
+        ToolMask(tokenizer, TOOLS, eos_token_id=ends, faithful=False),
+        hurried_model(tokenizer),
+    )
     out = run(mask, model, eos_token_id=ends, sequence_bias=[[ends[1:], 99.0]])
     assert out[0, -1] == ends[1]
     assert_only_calls(mask, out)

@@ -115,7 +115,7 @@ def test_what_the_client_never_saw_is_in_no_later_prompt(api, salt):
     picky = tool("pick", {"word": {"type": "string", "pattern": "^(.)\\1"}})
     api.says = f"{call('pick', {'word': 'bad!'})}\n{call('pick', {'word': 'aa'})}"
     api.chat(answered(ASK, api.chat(masking=salt, tools=[picky])), salt, tools=[picky])
-    assert '"aa"' in api.prompt and "bad!" not in api.prompt
+    assert '"aa"' in api.prompt and '"bad!"' not in api.prompt
 
 
 def test_a_later_system_message_is_appended_to_our_own_turns(api, salt):

@@ -90,7 +90,8 @@ def test_without_the_library_the_extra_is_named():
 def test_the_command_line_takes_a_file_and_keeps_its_prompt_on_disk(tmp_path, capsys):
     (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
     command = ["call", "Close it", "--tools", str(tmp_path / "tools.json"), "--json"]
-    command += ["--allow", "browser_close", "--max-calls", "1", "--model", str(file_of())]
+    command += ["--mode", "specified", "--allow", "browser_close", "--max-calls", "1"]
+    command += ["--model", str(file_of())]
     turns = []
     for _ in range(2):
         assert main([*command, "--cache-dir", str(tmp_path / "cache")]) == 0

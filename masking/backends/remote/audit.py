@@ -77,14 +77,14 @@ class Audit:
         return "no call" if self._calls_only and not self._calls else None
 
     def _in_call(self, call: RejectedCall) -> str | None:
-        may_be_misread = call.reason in ("unparsable", "substitution")
-        if may_be_misread and self._constraint.compiled.format.parameters:
+        if self._tags.faithful:
+            return None  # Its arguments are free.
+        if call.reason == "unparsable" and self._constraint.compiled.format.parameters:
             return None  # Raw text can run into its closer, and so be read in two ways.
         if not (call.name and self._arguments):
             return "a call that is not a name and its arguments"
         try:
-            choice = self._constraint.choice
-            schema = {} if self._tags.faithful else self._tags.schema(choice, call.name)
+            schema = self._tags.schema(self._constraint.choice, call.name)
             valid = _matches("".join(self._arguments), schema)
         except ValueError:
             return "a call that is not JSON"

@@ -16,7 +16,6 @@ from masking.engine.apply import apply_masks
 from masking.engine.overruling import Fluency
 from masking.engine.wish import LONGEST, Verdict, Wish
 from masking.repair.values import is_const
-from masking.schema.shapes import Node
 
 DEFINITE = 0.5
 """The probability from which the likeliest token is a wish. There is nothing else to go by."""
@@ -99,11 +98,7 @@ def _is_form(constraint: Constraint, state: State) -> bool:
         narrow = constraint.choice.narrow.get(position.tool.name, {})
         is_json = constraint.compiled.format.parameters is None
         return any(is_const(narrow.get(str(key))) for key in path[:1]) or (is_json and not levels)
-    node = position.root
-    for step in path:
-        node = Node([shape for each in node.at(step) for shape in each.shapes])
-    in_key = len(path) < len(levels)
-    return position.cursor.quoted if in_key else node.scalars() is not None
+    return position.is_forced_choice and (position.cursor.quoted or len(path) == len(levels))
 
 
 def _meaning(constraint: Constraint, state: State, token: int) -> str:
