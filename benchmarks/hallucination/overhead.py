@@ -29,16 +29,13 @@ def main() -> None:
     totals, ratios = {True: 0.0, False: 0.0}, []
     for case in [bend.case for bend in bends if not bend.excluded][: options.limit]:
         masks = {on: mask_of(tokenizer, case.tools, faithful=on) for on in totals}
-        # A seed fixes how far the engine drafts, which would else follow the last passes' times.
-        faithful, classic = (
-            m.generate(model, case.messages, "auto", seed=0) for m in masks.values()
-        )
+        faithful, classic = (m.generate(model, case.messages, "auto") for m in masks.values())
         if faithful != classic:
             continue
         seconds = dict.fromkeys(totals, 0.0)
         for on in (True, False, False, True):
             start = process_time()
-            masks[on].generate(model, case.messages, "auto", seed=0)
+            masks[on].generate(model, case.messages, "auto")
             seconds[on] += process_time() - start
         totals = {on: totals[on] + seconds[on] for on in totals}
         ratios.append(seconds[True] / seconds[False])

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from benchmarks.hallucination.__main__ import main
+from benchmarks.hallucination.arms import ARMS
 from benchmarks.hallucination.results import Run
 from tests.benchmarks.hallucination.support import RUN, line
 from tests.drive import hurried_model
@@ -93,7 +94,7 @@ def test_a_server_runs_every_arm_but_the_guard(command, model, tmp_path, monkeyp
 
     attempts = Run(tmp_path / "out").records()[0].attempts
     for key, attempt in attempts.items():
-        constrained = key.partition("/")[2] in ("xgrammar", "names", "mask", "mask+line")
+        constrained = ARMS[key.partition("/")[2]].constraint
         assert attempt.outcome == ("right_call" if constrained else "unknown_tool"), key
     assert attempts["auto/mask"].handed_out == ["right_call"]
     assert "+ guard" not in (tmp_path / "out" / "report.md").read_text("utf-8")

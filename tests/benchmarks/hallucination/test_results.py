@@ -1,10 +1,13 @@
 """The committed results say what the docs say, and can be rebuilt without a model."""
 
+import gzip
+import json
 import re
 from pathlib import Path
 
 import pytest
 
+from benchmarks.hallucination import values
 from benchmarks.hallucination.own_cases import read_cases
 from benchmarks.hallucination.report import report
 from benchmarks.hallucination.results import RESULTS, Run
@@ -29,6 +32,13 @@ def test_the_report_follows_from_the_records(model):
 
 
 @pytest.mark.parametrize("model", MODELS)
+def test_the_table_of_values_follows_from_its_records(model):
+    lines = gzip.decompress((RESULTS / model / "values.jsonl.gz").read_bytes()).splitlines()
+    made = values.report(Run(RESULTS / model).about["model"], [*map(json.loads, lines)])
+    assert made == (RESULTS / model / "values.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("model", MODELS)
 def test_our_arms_handed_out_only_valid_calls(model):
     attempts = [a for record in Run(RESULTS / model).records() for a in record.attempts.values()]
     handed_out = {outcome for attempt in attempts for outcome in attempt.handed_out or ()}
@@ -42,9 +52,7 @@ def test_every_figure_in_the_docs_is_from_a_report():
     assert len(rows) > 15
     for row in rows:
         start = row[: row.index(" |") + 2]
-        # The table of declines is by scenario, and takes the mask's figures from those by arm.
-        starts = (start, "| Mask") if start in ("| `withheld` |", "| `repeat` |") else start
-        known = figures("".join(other for other in reported if other.startswith(starts)))
+        known = figures("".join(other for other in reported if other.startswith(start)))
         assert set(figures(row)) <= set(known), row
 
 
