@@ -29,9 +29,11 @@ def main() -> None:
     totals, ratios = {True: 0.0, False: 0.0}, []
     for case in [bend.case for bend in bends if not bend.excluded][: options.limit]:
         masks = {on: mask_of(tokenizer, case.tools, faithful=on) for on in totals}
-        faithful, classic = (m.generate(model, case.messages, "auto") for m in masks.values())
-        if faithful != classic:
+        turn = masks[False].generate(model, case.messages, "auto")
+        prompt = masks[False].prompt(case.messages, "auto")["input_ids"][0].tolist()
+        if any(each.overruled for each in masks[False].trace(model, prompt + turn.ids, "auto")):
             continue
+        masks[True].generate(model, case.messages, "auto")  # It compiles the tool.
         seconds = dict.fromkeys(totals, 0.0)
         for on in (True, False, False, True):
             start = process_time()
