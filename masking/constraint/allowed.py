@@ -15,7 +15,6 @@ from masking.repair import calls as repair
 from masking.repair.calls import Attempt
 from masking.repair.values import NoReading
 from masking.schema.document import nests_deeper
-from masking.schema.normal import any_object
 from masking.schema.shapes import Node
 from masking.tools.catalog import Catalog
 from masking.turn import Reason, RejectedCall, ToolCall
@@ -46,11 +45,8 @@ class AllowedTools:
         return [self.catalog.names[i] for i in self.flags.nonzero()[0]]
 
     def root(self, name: str) -> Node:
-        """The normal form of a tool's schema as narrowed. Any object, if that can't be had."""
-        try:
-            return self.catalog.prepared(name, self.choice.narrow.get(name, {})).normal.root
-        except (KeyError, MaskingError):
-            return any_object()
+        """The normal form of a tool's schema under this choice."""
+        return self.catalog.root(name, self.choice.narrow.get(name, {}))
 
     def reading(self, attempt: Attempt, request: str = "") -> Attempt:
         """The allowed call that an attempt means. Raises `NoReading`."""

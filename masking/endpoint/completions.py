@@ -15,13 +15,12 @@ from masking.endpoint.errors import ApiError, invalid
 from masking.endpoint.fields import MAX_CHOICES, Alternatives, Asked, StreamOptions
 from masking.endpoint.foreign import Unsupported, refuse_unsupported
 from masking.endpoint.rendered import RenderedQuery
-from masking.endpoint.reply import Reply
+from masking.endpoint.reply import IMPOSSIBLE, Reply
 from masking.endpoint.store import Caller
 from masking.engine.core import Request
 from masking.turn import Logprob, TextDelta
 
 MAX_SEQUENCES = 64
-_IMPOSSIBLE = -9999.0  # JSON has no infinity.
 _UNSUPPORTED: Unsupported = {"messages": ((), "Send them to /v1/chat/completions.")}
 
 
@@ -204,4 +203,4 @@ def _choice(index: int, text: str) -> dict[str, Any]:
 
 
 def _finite(token: Logprob) -> float:
-    return max(_IMPOSSIBLE, token.masked)
+    return max(IMPOSSIBLE, token.masked)

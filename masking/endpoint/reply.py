@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from masking.engine.core import Request
 from masking.turn import Logprob, RejectedCall, TextDelta, Turn
 
-_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
+IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
 GAP = "\n\n"
 """Between the text of a first try and what follows it."""
 
@@ -182,6 +182,6 @@ def _shaped(token: Logprob, data: bytes) -> dict[str, Any]:
     return {
         "token": data.decode(errors="backslashreplace"),
         "bytes": list(data),
-        "logprob": max(_IMPOSSIBLE, token.masked),
-        "raw_logprob": max(_IMPOSSIBLE, token.raw),
+        "logprob": max(IMPOSSIBLE, token.masked),
+        "raw_logprob": max(IMPOSSIBLE, token.raw),
     }

@@ -3,12 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from masking.errors import MaskingError
 from masking.repair import names, values
 from masking.repair.lenient import MISSING, Open, OpenObject, Unreadable
 from masking.repair.stated import Stated
 from masking.repair.values import ABSENT, NoReading, Undecided
-from masking.schema.normal import any_object
 from masking.schema.shapes import Node, Object
 from masking.tools.catalog import Catalog
 
@@ -65,7 +63,8 @@ def reading(
     name = _tool(attempt.name, catalog)
     if name is None or name not in allowed:
         raise NoReading
-    root = _root(name, catalog)
+    # Its own schema: `narrow` lists things that exist, whose spelling is their meaning.
+    root = catalog.root(name, {})
     arguments = _with_orders(attempt, root, narrow.get(name, {}))
     is_draft = attempt.is_quoted and request and isinstance(arguments, dict)
     try:
@@ -103,7 +102,7 @@ def nearest(attempt: Attempt, catalog: Catalog, narrow: Mapping[str, Any]) -> tu
     if attempt.name is MISSING:
         return None, {}
     name = _tool(attempt.name, catalog) or attempt.name
-    root = _root(name, catalog)
+    root = catalog.root(str(name), {})
     arguments = _with_orders(attempt, root, narrow.get(str(name), {}))
     return name, {} if arguments is MISSING else values.nearest(arguments, [root])
 
@@ -112,16 +111,10 @@ def _tool(written: Any, catalog: Catalog) -> str | None:
     """A model may leave out the prefix that `load_tools` gave a name."""
     if not isinstance(written, str):
         return None
+    if name := names.meant(written, catalog.names):
+        return name
     unprefixed = [tool.name for tool in catalog.tools if tool.original_name == written]
-    return names.meant(written, catalog.names) or (unprefixed[0] if len(unprefixed) == 1 else None)
-
-
-def _root(name: Any, catalog: Catalog) -> Node:
-    """The tool's own schema. `narrow` lists things that exist, whose spelling is their meaning."""
-    try:
-        return catalog.prepared(name, {}).normal.root
-    except (KeyError, TypeError, MaskingError):
-        return any_object()
+    return unprefixed[0] if len(unprefixed) == 1 else None
 
 
 def _with_orders(attempt: Attempt, root: Node, narrow: Mapping[str, Any]) -> Any:

@@ -12,7 +12,6 @@ from masking.repair.stated import Stated
 from masking.schema import regular
 from masking.schema.keywords import TYPES
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, identity
-from masking.schema.validation import fits
 
 _WORDS = {"true": True, "false": False, **dict.fromkeys(("null", "none", "nil", "undefined"))}
 _PLAIN_TEXT = re.compile(r"[ _./:@-]*[^\W_][\w ./:@-]*")
@@ -139,7 +138,7 @@ class _Reader:
             _refuse_echo(value, may_be_object=any(isinstance(s, Object) for s in shapes))
         if not isinstance(value, Open | dict | list):
             plain = _literal(value) if isinstance(value, Bare) else value
-            if not isinstance(plain, Bare) and fits(nodes, plain) and not _is_whole_float(plain):
+            if not isinstance(plain, Bare) and _fits(nodes, plain) and not _is_whole_float(plain):
                 return plain
         found = [self._readings(value, shape) for shape in _of_its_type(value, shapes)]
         readings = [each for some in found for each in some or ()]
@@ -223,9 +222,15 @@ class _Reader:
         """While a value is yet to be chosen, only the number of members can be checked."""
         least = 0 if isinstance(value, Open) else shape.low
         whole = self._is_whole and not isinstance(value, Open)
-        if not least <= len(value) <= shape.high or (whole and not fits([Node([shape])], value)):
+        if not least <= len(value) <= shape.high or (whole and not _fits([Node([shape])], value)):
             raise NoReading
         return value
+
+
+def _fits(nodes: list[Node], value: Any) -> bool:
+    from masking.schema.validation import fits  # jsonschema is slow to import.
+
+    return fits(nodes, value)
 
 
 def _of_its_type(value: Any, shapes: list[Shape]) -> list[Shape]:
@@ -291,7 +296,7 @@ def _may_start(text: str, shape: Shape) -> bool:
 def _implied(nodes: list[Node]) -> Any:
     """What a required key holds if it is left out: its only value, or else null."""
     only = Node([shape for node in nodes for shape in node.shapes]).scalars() or []
-    if len(only) != 1 and not fits(nodes, None):
+    if len(only) != 1 and not _fits(nodes, None):
         raise NoReading
     return only[0] if len(only) == 1 else None
 

@@ -19,8 +19,8 @@ from masking.choice import Choice
 from masking.errors import MaskingError, check_flag, did_you_mean
 from masking.schema.budget import cached, spend
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
-from masking.schema.normal import Normal, normalise
-from masking.schema.shapes import Object, Relaxed
+from masking.schema.normal import Normal, any_object, normalise
+from masking.schema.shapes import Node, Object, Relaxed
 from masking.tools.custom import INPUT, grammar_problem, input_problem
 from masking.tools.repair import repair
 
@@ -179,6 +179,13 @@ class Catalog:
     def prepared(self, name: str, narrow: Mapping[str, Any]) -> Prepared:
         """A tool's schema, merged with `narrow`, which is `{argument: schema}`."""
         return prepare(self.tools[self.index[name]], narrow, self.extra_keys)
+
+    def root(self, name: str, narrow: Mapping[str, Any]) -> Node:
+        """The normal form of a tool's schema as narrowed. Any object, if that can't be had."""
+        try:
+            return self.prepared(name, narrow).normal.root
+        except (KeyError, MaskingError):
+            return any_object()
 
     def problem(
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
