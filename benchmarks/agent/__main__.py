@@ -10,7 +10,7 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -23,7 +23,7 @@ from benchmarks.agent.measure import ARMS, BACKENDS, SERVER, WARM_UP, Bench, Run
 from benchmarks.agent.report import tables
 from benchmarks.agent.restart import TOOLS, restart
 from benchmarks.agent.server import FLAGS
-from benchmarks.agent.workload import WORKLOADS, Task, draw
+from benchmarks.agent.workload import WORKLOADS, draw
 from benchmarks.hallucination.bfcl import fetch, read_entries
 from benchmarks.hallucination.cases import Json
 from masking.errors import MaskingError
@@ -46,7 +46,7 @@ class Study:
         for workload in self.args.workloads:
             if workload not in self.results["tuning"]:
                 whole = draw(self.entries, workload, self.args.steps, _TUNING_SEED)
-                task = Task(whole.catalog, whole.steps[: self.args.tuning_steps])
+                task = replace(whole, steps=whole.steps[: self.args.tuning_steps])
                 runs = self.bench.measure([(SERVER, flags) for flags in FLAGS], task)
                 self.results["tuning"][workload] = dict(zip(FLAGS, runs, strict=True))
                 yield f"{workload}, {SERVER}'s flags"

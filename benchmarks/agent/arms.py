@@ -9,7 +9,7 @@ import xgrammar
 from transformers import DynamicCache
 from xgrammar.contrib.hf import LogitsProcessor
 
-from benchmarks.agent.workload import SYSTEM, Step, Task, as_function
+from benchmarks.agent.workload import Step, Task, as_function
 from benchmarks.hallucination.arms import structural_tag
 from benchmarks.hallucination.cases import Json
 from benchmarks.hallucination.scoring import CLOSE, OPEN
@@ -35,7 +35,7 @@ def choice_of(step: Step) -> Choice:
 
 def ours(model: Any, tokenizer: Any, task: Task, focus: bool) -> Iterator[Reply]:
     mask = ToolMask(tokenizer, task.catalog, focus=focus)
-    conversation = Conversation(model, mask, system=SYSTEM)
+    conversation = Conversation(model, mask, system=task.system)
     for step in task.steps:
         conversation.add_user(step.request)
         turn = conversation.step(choice_of(step), max_new_tokens=LIMIT, do_sample=False)
@@ -49,7 +49,7 @@ def ours(model: Any, tokenizer: Any, task: Task, focus: bool) -> Iterator[Reply]
 
 def chat(ask: Ask, task: Task) -> Iterator[Reply]:
     """The loop that a peer's user writes. A request that got no call is left unanswered."""
-    messages: list[Json] = [{"role": "system", "content": SYSTEM}]
+    messages: list[Json] = [{"role": "system", "content": task.system}]
     for number, step in enumerate(task.steps):
         messages.append({"role": "user", "content": step.request})
         reply = ask(messages, step)

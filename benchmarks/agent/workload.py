@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 from random import Random
 
+from benchmarks.agent.briefing import briefing
 from benchmarks.hallucination.bfcl import Question, jobs_of
 from benchmarks.hallucination.cases import Case, Json
 from benchmarks.hallucination.scoring import judge_call
 from benchmarks.hallucination.topics import TOPICS
 from masking.errors import MaskingError
 
-WORKLOADS = ("subsets", "fixed")
+WORKLOADS = ("coding", "subsets", "fixed")
 SUBSET = 4
 _SHORTEST = 60  # Tools to draw from. With longer ones, a peer's run on a CPU takes too long.
 SYSTEM = "You are an assistant. Answer each request with one tool call."
@@ -39,10 +40,11 @@ class Step:
 class Task:
     catalog: list[Json]
     steps: list[Step]
+    system: str = SYSTEM
 
 
 def draw(entries: list[tuple[Json, Json]], workload: str, count: int, seed: int) -> Task:
-    """One request for each tool of the catalog. Both workloads have the same for a seed."""
+    """One request for each tool of the catalog. All workloads have the same for a seed."""
     rng = Random(seed)
     distinct = [job for topic in TOPICS for job in jobs_of(entries, topic) if job]
     by_name = {question.name: question for question in (min(job, key=_size) for job in distinct)}
@@ -56,7 +58,7 @@ def draw(entries: list[tuple[Json, Json]], workload: str, count: int, seed: int)
         subset = [question.tool, *rng.sample(others, min(SUBSET - 1, len(others)))]
         allowed = [tool for tool in catalog if workload == "fixed" or tool in subset]
         steps.append(Step(question.text, allowed, question.answer, _result(rng)))
-    return Task(catalog, steps)
+    return Task(catalog, steps, briefing(SYSTEM) if workload == "coding" else SYSTEM)
 
 
 def _size(question: Question) -> int:
