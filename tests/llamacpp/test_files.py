@@ -9,9 +9,9 @@ import pytest
 
 from masking import LlamaCpp, MaskingError, ToolMask
 from masking.cli import main
-from tests.decoding.models import TOKENIZER
+from tests.decoding.models import MASK, TOKENIZER
 from tests.llamacpp.files import file_of, weights, write
-from tests.llamacpp.models import shared
+from tests.llamacpp.models import ROUNDING, shared
 from tests.support import ASK, TEMPLATE_WITH_EMPTY_THINK, TOOLS, tokenizer
 
 
@@ -125,3 +125,13 @@ def test_a_files_sampling_settings_are_the_defaults(tmp_path):
     plain = LlamaCpp(file_of())
     assert ids(model, seed=1) == ids(plain, seed=1, temperature=1.5, top_k=5) != ids(plain)
     assert ids(model, do_sample=False) == ids(plain)
+
+
+def test_a_quantized_file_gives_the_models_own_logprobs(tmp_path):
+    """On some CPUs, its keys and values are of another type."""
+    model = LlamaCpp(write(tmp_path / "q8.gguf", **{"general.file_type": 7}), window=2048)
+    ours, theirs = (
+        MASK.generate(one, ASK, "none", max_new_tokens=1, logprobs=True).logprobs[0]
+        for one in (model, shared())
+    )
+    assert ours.raw == pytest.approx(theirs.raw, abs=8 * ROUNDING)

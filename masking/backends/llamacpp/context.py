@@ -27,6 +27,7 @@ _Serialised: TypeAlias = npt.NDArray[np.uint8]
 
 _BATCH = 512  # Tokens in one call of llama.cpp. An interrupt is noticed between two calls.
 _BATCH_ON_A_CPU = 128  # Attention then takes memory for this many tokens times the context.
+_BFLOAT16 = 30  # GGML_TYPE_BF16
 _NO_FREE_CELLS = 1  # A result of llama_decode.
 # A recurrent state or a sliding window takes memory for each sequence id, used or not.
 _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
@@ -88,6 +89,8 @@ class LlamaContext:
         if not file.on_gpu:
             # On a CPU, flash attention has no fast kernel for the narrow passes that decode a turn.
             settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            if file.suits_bfloat16:
+                settings.type_k = settings.type_v = _BFLOAT16
         self._context = created(
             lambda: api.llama_init_from_model(file.model, settings),
             f"Can't run {file.path!r} with a window of {cells:,} tokens",

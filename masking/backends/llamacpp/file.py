@@ -122,6 +122,15 @@ class ModelFile:
         self.api.llama_model_meta_val_str(self.model, key.encode(), text, len(text))
         return text.value.decode(errors="replace")
 
+    @property
+    def suits_bfloat16(self) -> bool:
+        """Whether keys and values of that type make attention faster on this CPU, at no loss.
+
+        Unless the weights are float32 or float16, activations are rounded as coarsely already.
+        """
+        is_coarse = self.metadata("general.file_type") not in (None, "0", "1")
+        return is_coarse and b"AVX512_BF16 = 1" in self.api.llama_print_system_info()
+
     def sampling(self) -> dict[str, Any]:
         """The generation options that the file has. As in llama.cpp, they turn sampling on."""
         options: dict[str, Any] = {
