@@ -16,9 +16,9 @@ from masking.backends.models import Model, as_backend, load_tokenizer, runner_of
 from masking.backends.remote.hosted import tool_choice
 from masking.choice import Choice, ChoiceLike, as_choice
 from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
-from masking.engine.builder import build_requests, lay_out
+from masking.engine.builder import build_requests, each_request, lay_out
 from masking.engine.core import MaskParts, Progress
-from masking.errors import Fixed, MaskingError, check_flag
+from masking.errors import Fixed, MaskingError, check_count, check_flag
 from masking.formats.call_format import CallFormat
 from masking.prompt.chat import Chat
 from masking.prompt.messages import Message, read_messages
@@ -154,19 +154,23 @@ class ToolMask(Fixed):
         choice: OneOrMoreChoices,
         *,
         template_kwargs: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
         **options: Any,
     ) -> Any:
         """A `Turn`, or a flat list of them for a batch or for `num_return_sequences`.
 
         It takes `prompt`'s keywords and `max_masked_mass`. The rest mean what they mean to
         transformers. Tokens that the mask forces need no forward pass of their own.
+
+        Args:
+            batch_size: the most sequences that run at once. Fewer do if memory is short, so the
+                default is safe for any number of prompts.
         """
+        if batch_size is not None:
+            check_count("batch_size", batch_size, 1)
         backend, asked = as_backend(model, cache_bytes=0), _turns(messages, choice)
-        requests = build_requests(
-            backend, self._parts, asked, options, template_kwargs=template_kwargs
-        )
-        last_events = dict(backend.engine().run(requests))
-        turns = [last_events[request] for request in requests]
+        made = each_request(backend, self._parts, asked, options, template_kwargs=template_kwargs)
+        turns = backend.engine(max_running=batch_size).turns(made)
         return turns if _is_batch(messages) or len(turns) > 1 else turns[0]
 
     def stream(

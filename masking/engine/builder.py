@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from masking.choice import ChoiceLike
 from masking.constraint import Constraint
@@ -19,6 +20,7 @@ from masking.prompt.transcript import Entry, Part, Transcript, call_ids
 
 History: TypeAlias = list[Message] | Transcript
 """Messages for the chat template to render, or a transcript, which has its ids and its tools."""
+_BLOCK = 512  # In bytes.
 
 
 class WindowFull(MaskingError):
@@ -29,7 +31,12 @@ class WindowFull(MaskingError):
         self.length = length
 
 
-def build_requests(
+def build_requests(*arguments: Any, **settings: Any) -> list[Request]:
+    """All of `each_request`, in the order of the turns."""
+    return [request for _, request in sorted(each_request(*arguments, **settings))]
+
+
+def each_request(
     backend: Backend,
     mask: MaskParts,
     turns: Iterable[tuple[History, ChoiceLike]],
@@ -43,8 +50,11 @@ def build_requests(
     draft_budget: DraftBudget | None = None,
     streamed: bool = False,
     single: bool = False,
-) -> list[Request]:
-    """A request for each turn. Copies for `num_return_sequences` follow each other: A A B B.
+) -> Iterator[tuple[int, Request]]:
+    """A request for each turn, with its index. Copies for `num_return_sequences` count A A B B.
+
+    All turns are checked before the first request is made, and each is made when it is asked for.
+    They come sorted by their prompts, so that those with a common start follow each other.
 
     Args:
         keywords: generation options, which override the model's own.
@@ -62,9 +72,11 @@ def build_requests(
             "For num_return_sequences, use mask.generate."
         )
     backend.check(options)
-    rows = [
-        (history, *lay_out(mask, history, choice, template_kwargs)) for history, choice in turns
-    ]
+    rows: list[_Row] = []
+    blocks: dict[bytes, bytes] = {}
+    for index, (history, choice) in enumerate(turns):
+        prompt, constraint = lay_out(mask, history, choice, template_kwargs)
+        rows.append(_Row(_packed(prompt, blocks), index, len(prompt), history, constraint))
     backend.accept(mask)
     window = window_of(backend, window)
     # The rows of a batch would push all else out of the prefix cache.
@@ -77,12 +89,16 @@ def build_requests(
         return whole if options.prefill else ()
 
     # As in transformers, `max_length` counts from the longest prompt of a batch.
-    longest = max(len(prompt) + len(prefill_of(constraint)) for _, prompt, constraint in rows)
-    requests: list[Request] = []
-    for history, prompt, constraint in rows:
+    longest = max(row.length + len(prefill_of(row.constraint)) for row in rows)
+    for row in rows:
+        if window and (length := row.length + len(row.constraint.think_prefill)) >= window:
+            raise _window_full(mask, row.constraint, length, window)
+    # `model.generate` shares no start between its rows, and samples them in the caller's order.
+    rows = rows[::-1] if options.extra else sorted(rows, reverse=True)
+    while rows:
+        packed, index, _, history, constraint = rows.pop()
+        prompt = array("I", b"".join(packed)).tolist()
         prefill, opened = prefill_of(constraint), len(constraint.think_prefill)
-        if window and len(prompt) + opened >= window:
-            raise _window_full(mask, constraint, len(prompt) + opened, window)
         think = constraint.choice.think
         wanted = opened + max_tokens if max_tokens else len(prefill) + options.limit(longest, think)
         limit = min(wanted, window - len(prompt)) if window else wanted
@@ -105,8 +121,25 @@ def build_requests(
             said=partial(_said, history),
             draft_budget=draft_budget or DraftBudget(),
         )
-        requests += request.copies(options.num_return_sequences)
-    return requests
+        copies = options.num_return_sequences
+        yield from enumerate(request.copies(copies), index * copies)
+
+
+class _Row(NamedTuple):
+    """A turn that waits for its request. Its prompt takes about as much memory as its own text."""
+
+    packed: tuple[bytes, ...]
+    place: int
+    length: int
+    history: History
+    constraint: Constraint
+
+
+def _packed(ids: list[int], seen: dict[bytes, bytes]) -> tuple[bytes, ...]:
+    """The ids in blocks. A block that another prompt has too, as of the tools, is kept once."""
+    whole = array("I", ids).tobytes()
+    blocks = (whole[at : at + _BLOCK] for at in range(0, len(whole), _BLOCK))
+    return tuple(seen.setdefault(block, block) for block in blocks)
 
 
 def lay_out(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Self, TypeAlias
 
 from masking.choice import ChoiceLike, as_choice
@@ -17,7 +18,7 @@ from masking.prompt.transcript import Transcript
 from masking.tokenizer.vocabulary import Vocabulary
 from masking.tools.catalog import Catalog
 from masking.tools.deferred import available, loaded_by
-from masking.turn import Event, Logprob
+from masking.turn import Event, Logprob, Turn
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ class Engine(ABC):
 
     def __init__(self, max_running: int) -> None:
         self.max_running = max_running
-        self.requests: dict[Request, None] = {}  # Running or waiting. A dict keeps their order.
+        self.requests: dict[Request, Any] = {}  # Running or waiting, in the order that they came.
 
     def add(self, request: Request) -> None:
         """Have a request join at the next step that has room for it."""
@@ -199,11 +200,18 @@ class Engine(ABC):
     def run(
         self, requests: Iterable[Request]
     ) -> Generator[tuple[Request, Event | Progress], None, None]:
-        """Add these requests and step to their end. A failure, or closing this, aborts them all."""
+        """Run these requests to their end. A failure, or closing this, aborts them all.
+
+        Each is taken from `requests` only when it is next in line. Those that start with the same
+        ids compute them once if they follow each other.
+        """
+        coming = iter(requests)
         try:
-            for request in requests:
-                self.add(request)
-            while self.requests:
+            while True:
+                for request in islice(coming, max(0, self.max_running + 1 - len(self.requests))):
+                    self.add(request)
+                if not self.requests:
+                    return
                 for request, event in self.step():
                     if isinstance(event, Exception):
                         raise event
@@ -212,10 +220,20 @@ class Engine(ABC):
             for request in list(self.requests):
                 self.abort(request)
 
-    def _next_in_line(self, running: Collection[Request]) -> list[Request]:
-        """The waiting requests that there is room for."""
-        waiting = [request for request in list(self.requests) if request not in running]
-        return waiting[: self.max_running - len(running)]
+    def turns(self, indexed: Iterable[tuple[int, Request]]) -> list[Turn]:
+        """`run`, for just the turns, in the order of their indices. No finished request is kept."""
+        indices: dict[Request, int] = {}
+        turns: dict[int, Turn] = {}
+
+        def noted() -> Iterator[Request]:
+            for index, request in indexed:
+                indices[request] = index
+                yield request
+
+        for request, event in self.run(noted()):
+            if isinstance(event, Turn):
+                turns[indices.pop(request)] = event
+        return [turns[index] for index in sorted(turns)]
 
 
 class Backend(ABC):
@@ -246,7 +264,7 @@ class Backend(ABC):
 
     @abstractmethod
     def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> Engine:
-        """A new, empty engine. All engines of a back end share its prefix cache.
+        """A new, empty engine. All engines of a back end share its passes and its prefix cache.
 
         Args:
             short_steps: read a long prompt in small chunks. That is a little slower, but lets the

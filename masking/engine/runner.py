@@ -145,6 +145,7 @@ class Runner(ABC):
         generates_batches: whether `generate` gives a prompt the same turn among others as alone.
         stepwise: whether it needs a pass for each token, once a cache isn't empty.
         takes_trees: whether it has `score_tree`.
+        forks_share: whether forks still share the memory of their common start once they are fed.
     """
 
     width: int
@@ -153,6 +154,7 @@ class Runner(ABC):
     generates_batches = True
     stepwise = False
     takes_trees = False
+    forks_share = False
 
     @abstractmethod
     def new_cache(self, head: int | None = None) -> KVCache:
@@ -196,6 +198,10 @@ class Runner(ABC):
     def reach(self, cache: KVCache, total: int, most: int) -> int:
         """The length that one pass of about `most` tokens should get to, on the way to `total`."""
         return min(total, len(cache) + most)
+
+    def fits(self, lengths: list[int]) -> bool:
+        """Whether there is memory for caches of these lengths to run side by side."""
+        return True
 
     def shared_width(self, widths: list[int]) -> int:
         """The most tokens that a decoding sequence should feed, given what each would like to."""

@@ -18,7 +18,7 @@ from masking.engine.core import Pin, Request
 from masking.engine.draft.drafter import Drafter
 from masking.engine.faithful import FaithfulWriter
 from masking.engine.overruling import likely_tokens
-from masking.engine.prefix_cache import PrefixCache
+from masking.engine.prefix_cache import Match, PrefixCache
 from masking.engine.runner import Chunk, Runner
 from masking.engine.sampler import Sampler
 from masking.engine.writer import Slot
@@ -39,7 +39,7 @@ class Sequence:
         lent: the pin of a sequence that has computed a start of this prompt for both.
 
     Attributes:
-        pin: the latest state of its cache that it has handed to the prefix cache.
+        pin: while it reads its prompt, the most of that which it has for others to start from.
         delegated: whether it waits for the runtime's own loop to choose its tokens.
         isolated: whether it gets passes of its own, after a shared one failed.
         boundaries: the lengths at which a pass has to end, so that the cache can be kept there.
@@ -56,7 +56,7 @@ class Sequence:
         elif self.key.head is not None and self.delegated:
             # Another loop can't go on from a spliced cache, which is left for the next step.
             self.key = replace(self.key, head=None, pin=None)
-        self._runner, self._prefixes, self.pin = runner, prefixes, Pin()
+        self._runner, self._prefixes, self.pin = runner, prefixes, Pin(lent and lent.entry)
         self._sampler = Sampler(request)
         self._slots: list[Slot] = []
         self._is_prompt_kept = False
@@ -77,6 +77,16 @@ class Sequence:
         cache.checkpoint()
         self._splice()
 
+    def release(self) -> None:
+        """Give up its memory, until `restart`."""
+        self.cache, self.pin = self._runner.new_cache(), Pin()
+        self._match = Match(self.cache)
+
+    @property
+    def unread(self) -> int:
+        """How many tokens it has to read before it can choose its next one."""
+        return max(0, len(self.writer) - 1 - len(self.cache))
+
     def plan(self, most: int, min_likelihood: float, *, alone: bool) -> Chunk:
         """Its part of the next pass: at most `most` ids that are known, and then the next slots.
 
@@ -94,8 +104,9 @@ class Sequence:
         self._slots = self._next_slots(min_likelihood)
         return self._with_logits(unfed + [slot.token or 0 for slot in self._slots[:-1]])
 
-    def shorten(self, chunk: Chunk, width: int) -> Chunk:
-        """The first `width` ids of the chunk that was planned."""
+    def shorten(self, chunk: Chunk, width: int, rows: int) -> Chunk:
+        """At most `width` ids of the chunk that was planned, with at most `rows` of logits."""
+        width = min(width, len(chunk.ids) - chunk.keep + rows)
         excess = max(0, len(chunk.ids) - width)
         self._slots = self._slots[: max(0, len(self._slots) - excess)]
         return self._with_logits(chunk.ids[:width])
@@ -222,6 +233,8 @@ class Sequence:
             self.cache.checkpoint()
         if at_boundary or not (self._is_prompt_kept or self._match.spans):
             self._keep(shared=at_boundary, save=at_boundary or is_read)
+        if is_read:
+            self.pin = Pin()  # Only those who have borrowed it still hold its memory.
         self._is_prompt_kept = is_read
         self._splice()
 

@@ -41,7 +41,8 @@ class RemoteEngine(Engine):
 
     def step(self) -> list[Output]:
         self._running &= set(self.requests)
-        for request in self._next_in_line(self._running):
+        waiting = [request for request in list(self.requests) if request not in self._running]
+        for request in waiting[: self.max_running - len(self._running)]:
             self._running.add(request)
             Thread(target=self._work, args=(request,), daemon=True).start()
         arrived = [self._arrived.get()] if self._running else []
