@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from masking.backends.transformers.attention import Shortcuts
 from masking.backends.transformers.batch import BatchCache, can_batch, is_recurrent
 from masking.backends.transformers.cache import TorchCache
 from masking.backends.transformers.delegate import generate
@@ -55,6 +56,12 @@ class TorchRunner(Runner):
         )
         # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
         self.stepwise = self._recurrent and any(hasattr(m, "dt_proj") for m in core.modules())
+        is_sdpa = core.is_backend_compatible() and config._attn_implementation == "sdpa"
+        self._takes_shortcuts = is_sdpa and "kwargs" in self._takes
+        # A convolution may follow attention, and a looped model has more caches than layers.
+        layers = len(empty.past.layers)
+        is_simple = self._batches and not self._recurrent and layers == config.num_hidden_layers
+        self._last_layer = (config, layers - 1) if is_simple else None
 
     @property
     def device(self) -> torch.device:
@@ -191,6 +198,8 @@ class TorchRunner(Runner):
         keywords["logits_to_keep"] = keep
         for name in {"position_ids", "logits_to_keep"} - self._takes:
             keywords.pop(name, None)
+        if self._takes_shortcuts and self.model.device.type == "cpu":
+            keywords["shortcuts"] = Shortcuts(keep, self._last_layer)
         logits: torch.Tensor = self.model(**keywords, **cache).logits
         # A model that is spread over devices may answer from another one than it is fed on.
         return logits[:, -keep:].to(self.device)
