@@ -17,6 +17,7 @@ from masking.prompt.chat import Chat, Variables
 from masking.prompt.messages import Message
 from masking.prompt.notes import answer_note
 from masking.prompt.transcript import Entry, Part, Transcript, call_ids
+from masking.tokenizer.vocabulary import shared_length
 
 History: TypeAlias = list[Message] | Transcript
 """Messages for the chat template to render, or a transcript, which has its ids and its tools."""
@@ -196,11 +197,13 @@ def _cache_key(
     # Without a head, the tools are in the first message on most templates.
     ends = constraint.compiled.ends
     first = head or next((at for at, token in enumerate(prompt) if token in ends), 0)
+    lead, tail = _system_text(mask, history, prompt, template_kwargs)
+    branches = (lead, first) if 0 < lead < first else (first,)
     # The next prompt may share just the tools with this one, or all but its turn.
-    shared: tuple[int, ...] = (first, len(prompt) - 1) if key.keep else (first,)
+    shared: tuple[int, ...] = (*branches, len(prompt) - 1) if key.keep else branches
     if key.keep and isinstance(history, Transcript) and constraint.choice.answer is not None:
         shared += (history.length,)  # A client sends the history back without our note.
-    key = replace(key, checkpoints=key.checkpoints + shared)
+    key = replace(key, checkpoints=key.checkpoints + shared, branches=branches)
     if not (splice and transcript and head):
         return key
     system = repr(
@@ -210,7 +213,20 @@ def _cache_key(
             transcript.day,
         )
     )
-    return replace(key, head=head, system=system, reread=transcript.latest_request())
+    kept = len(tail) if prompt[head - len(tail) : head] == tail else 0
+    reread = transcript.latest_request()
+    return replace(key, head=head - kept, tail=kept, system=system, reread=reread)
+
+
+def _system_text(
+    mask: MaskParts, history: History, prompt: list[int], template_kwargs: Variables
+) -> tuple[int, list[int]]:
+    """How many ids of a long system text precede the tools, and those that follow them."""
+    if isinstance(history, Transcript):
+        before, after = history.around_tools()
+    else:
+        before, after = mask.chat.around_tools(history, template_kwargs)
+    return shared_length(before, prompt), after
 
 
 def _as_transcript(

@@ -86,8 +86,11 @@ class CacheKey:
         fork_pin: the entry that a conversation shares with its forks.
         keep: whether its whole context is kept, and not only what it shares with others.
         checkpoints: the lengths at which a cache that can't be cropped keeps its state.
-        head: how many ids the system text and the tools take, if a history that was computed
-            under another list of tools may be spliced behind them.
+        branches: those at which other conversations may part from this one: before and after the
+            tools.
+        head: how many ids stand up to the end of the tools, if a history that was computed under
+            another list may be spliced behind them.
+        tail: how many ids of system text follow the head. They are spliced with the history.
         system: all else that is in the head, such as the system text. Such a history must share it.
         reread: the user's latest message, which is never spliced.
     """
@@ -98,7 +101,9 @@ class CacheKey:
     fork_pin: Pin | None = None
     keep: bool = True
     checkpoints: tuple[int, ...] = ()
+    branches: tuple[int, ...] = ()
     head: int | None = None
+    tail: int = 0
     system: str = ""
     reread: range = range(0)
 

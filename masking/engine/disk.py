@@ -96,17 +96,17 @@ class Disk:
             return self._warn(f"a prefix takes more than the limit of {self.budget:,} bytes")
         try:
             self._make_room(size + _HEADER_BYTES * (len(tensors) + 1))
-            self._write(f"{self._family(cache.head, salt)}-{_hashed(ids)}{_WHOLE}", tensors)
+            self._write(f"{self._family(cache, salt)}-{_hashed(ids)}{_WHOLE}", tensors)
         except (OSError, SafetensorError) as error:
             self._warn(str(getattr(error, "strerror", None) or error))
 
-    def _family(self, head: int | None, salt: str | None) -> str:
+    def _family(self, like: KVCache, salt: str | None) -> str:
         """How the names start of all files that one request may use."""
-        return _hashed([_VERSION, self._identity, head, salt])
+        return _hashed([_VERSION, self._identity, like.layout, salt])
 
     def _best(self, ids: list[int], like: KVCache, salt: str | None) -> tuple[int, Path | None]:
         """The smallest file for such a cache with the longest start of `ids`, and that length."""
-        held, wanted = self._held(self._family(like.head, salt)), _packed(ids)
+        held, wanted = self._held(self._family(like, salt)), _packed(ids)
         if like.croppable:  # In sorted order, the longest common start is with a neighbour.
             before = max((one for one in held.values() if one <= wanted), default=b"")
             after = min((one for one in held.values() if one > wanted), default=b"")

@@ -2,13 +2,13 @@
 
 Under focus a prompt's head changes, and its history's cache is spliced behind the new one:
 
-             head: system, tools      history
-    before  [ browser_* ............ ][ user ][ call ][ result ] ... [ user ][ call ]
-    after   [ shell_* .... ]          [ user ][ call ][ result ] ... [ USER ][ call ][ new ]
-             computed once per list    kept as it is                  read again
+             head                        history
+    before  [ system ][ browser_* ..... ][ user ][ call ][ result ] ... [ user ][ call ]
+    after   [ system ][ shell_* ][ user ][ call ][ result ] ... [ USER ][ call ][ new ]
+             shared    once per   kept                           read again
+                       list
 
-With rotary positions only distances matter. So every head is computed to end at the position where
-the history starts, and swapping it moves nothing else.
+With rotary positions only distances matter, so keys can be rotated to stand next to each other.
 """
 
 from __future__ import annotations
@@ -78,6 +78,7 @@ class PrefixCache:
         pinned = [pin.entry for pin in (key.pin, key.fork_pin, lent) if pin and pin.entry]
         entries = [entry for entry in (*pinned, *reversed(self._kept)) if entry.salt == key.salt]
         exact = self._longest_exact(entries, prompt, ids, key)
+        exact.head = head
         if head is None:
             return Match(exact)
         # A conversation knows its own history. A request without one looks for it by its ids.
@@ -93,10 +94,13 @@ class PrefixCache:
         self._refresh([entry])
         donor, reread = entry.cache, _bounded(key.reread)
         same_head = donor.ids[: donor.head] == prompt[:head]
+        spans = _without(range(max(len(exact), head), end), reread)
+        # Another conversation has the same system text too, but is no donor just for that.
+        if not key.pin and key.tail and _count(spans, head + key.tail) < WORTH_SHARING:
+            return Match(exact)
         if same_head and not any(_overlap(a, b, end) for a in reread for b in donor.stale):
             return Match(donor.fork(end))
-        spans = _without(range(max(len(exact), head), end), reread)
-        return Match(exact, donor, spans) if sum(map(len, spans)) >= WORTH_SHARING else Match(exact)
+        return Match(exact, donor, spans) if _count(spans, 0) >= WORTH_SHARING else Match(exact)
 
     def insert(
         self, cache: KVCache, key: CacheKey, prompt: int | None, pins: list[Pin], *, save: bool
@@ -133,16 +137,16 @@ class PrefixCache:
         self, entries: list[_Prefix], prompt: list[int], ids: npt.NDArray[np.int64], key: CacheKey
     ) -> KVCache:
         """The longest start of the prompt that is cached just as a fresh pass would compute it."""
-        best, length, used = None, 0, []
+        empty, best, length, used = self._runner.new_cache(key.head), None, 0, []
         for entry in entries:
-            if entry.cache.head == key.head:
+            if entry.cache.layout == empty.layout:
                 shared = min(_shared(entry.ids, ids), entry.cache.exact)
                 if (usable := entry.cache.usable(shared, len(prompt))) > length:
                     best, length = entry, usable
                 used += [entry] if shared == len(entry.ids) else []
         self._refresh([*used, best] if best else used)
         saved = self.disk and self.disk.find(self._runner, prompt, key, beyond=length)
-        return saved or (best.cache.fork(length) if best else self._runner.new_cache(key.head))
+        return saved or (best.cache.fork(length) if best else empty)
 
     def _refresh(self, used: list[_Prefix]) -> None:
         with self._lock:  # The list is replaced and never edited, so readers need no lock.
@@ -154,7 +158,7 @@ def _replaces(new: _Prefix, old: _Prefix) -> bool:
     if old.salt != new.salt:
         return False
     ours, theirs = new.cache, old.cache
-    shared = min(_shared(new.ids, old.ids), ours.exact) if ours.head == theirs.head else 0
+    shared = min(_shared(new.ids, old.ids), ours.exact) if ours.layout == theirs.layout else 0
     if old.prompt is None or new.prompt is None:
         return old.prompt == new.prompt and shared == len(old.ids)
     if shared >= old.prompt:
@@ -168,6 +172,11 @@ def _replaces(new: _Prefix, old: _Prefix) -> bool:
 
 def _bounded(message: range) -> list[range]:
     return [message] if len(message) <= _FIRST + _LAST else [message[:_FIRST], message[-_LAST:]]
+
+
+def _count(spans: list[range], start: int) -> int:
+    """How many tokens of these spans stand at `start` or later."""
+    return sum(len(range(max(span.start, start), span.stop)) for span in spans)
 
 
 def _overlap(a: range, b: range, end: int) -> bool:

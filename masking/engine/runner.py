@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -26,19 +26,23 @@ class KVCache(ABC):
 
     After a pass that failed or was interrupted, a cache is in an unknown state and is dropped.
 
+    Args:
+        start: the position of its first token. If the model's keys can't be moved, every head
+            has to be computed to end at the same position.
+
     Attributes:
         ids: the tokens that it holds.
         croppable: whether it can drop its last tokens. One with a sliding window or a recurrent
             state can only go back to a checkpoint.
-        head: the length of the prompt's head, if positions are counted from its end. Only such a
-            cache can be spliced.
+        head: the length of the prompt's head, if the cache may be spliced.
+        layout: only caches with the same one can take a prefix from each other.
         stale: the spans, in order, that were computed under another head.
         checkpoints: the runtime's snapshots, by length.
     """
 
-    def __init__(self, head: int | None, croppable: bool) -> None:
+    def __init__(self, head: int | None, croppable: bool, start: int) -> None:
         self.ids: list[int] = []
-        self.head, self.croppable = head, croppable
+        self.head, self.croppable, self.layout = head, croppable, (start, croppable)
         self.stale: list[range] = []
         self.checkpoints: dict[int, Any] = {}
 
@@ -84,8 +88,11 @@ class KVCache(ABC):
         if not self.croppable and self.ids:
             self.checkpoints[len(self)] = self._snapshot()
 
+    def branch(self, length: int) -> None:  # noqa: B027
+        """Learn that many caches may come to share the first `length` tokens."""
+
     def splice(self, donor: Self, count: int) -> None:
-        """Append what `donor` holds at the next `count` positions, without a pass."""
+        """Append the next `count` tokens of an aligned donor's history, without a pass."""
         start = len(self) - (self.head or 0) + (donor.head or 0)
         self._append_from(donor, start, count)
         self.stale.append(range(len(self), len(self) + count))
@@ -101,6 +108,13 @@ class KVCache(ABC):
     @abstractmethod
     def nbytes(self) -> int:
         """The memory that it keeps alive, checkpoints included."""
+
+    @abstractmethod
+    def align(self, donor: Self) -> Self:
+        """Move its own keys or a copy of the donor's, so that both heads end at one position.
+
+        Returns the donor to `splice` from.
+        """
 
     @abstractmethod
     def detach(self, length: int) -> None:
@@ -158,7 +172,7 @@ class Runner(ABC):
 
     @abstractmethod
     def new_cache(self, head: int | None = None) -> KVCache:
-        """An empty cache. With `head`, every head ends at the same position."""
+        """An empty cache. With `head`, one that can be spliced, if the model `splices`."""
 
     @abstractmethod
     def _forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
@@ -171,6 +185,10 @@ class Runner(ABC):
     @cached_property
     def splices(self) -> bool:
         return self._sees_only_distances()
+
+    def layout(self, head: int | None) -> Hashable:
+        """That of the cache for a request with this head."""
+        return self.new_cache(head if head is not None and self.splices else None).layout
 
     def forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
         """Append each chunk to its cache, in one pass. Gives each one's logits: [keep, width]."""

@@ -91,7 +91,8 @@ class Scheduler:
         """The longest start of the line that fits in memory, and at least its first job."""
         jobs.sort(key=lambda job: job.ticket)
         if jobs[1:] and not self._runner.fits([job.tokens for job in jobs]):
-            own = _own_tokens(jobs) if self._runner.forks_share else [job.tokens for job in jobs]
+            shares = self._runner.forks_share
+            own = _own_tokens(jobs, self._runner) if shares else [job.tokens for job in jobs]
             others = bisect(range(2, len(own) + 1), False, key=lambda n: self._is_over(own[:n]))
             del jobs[1 + others :]
         return dict.fromkeys(jobs)
@@ -135,9 +136,9 @@ class Scheduler:
         """Have a sequence that is about to compute a start of this prompt keep that for both."""
         if self._runner.delegates(request):
             return None
+        kind = request.key.salt, self._runner.layout(request.key.head)
         for other in running:
-            key = other.request.key
-            if other.delegated or (key.salt, key.head) != (request.key.salt, request.key.head):
+            if other.delegated or (other.key.salt, other.cache.layout) != kind:
                 continue
             if length := self._worth_waiting_for(other, request.prompt, common):
                 other.boundaries.add(length)
@@ -252,12 +253,13 @@ def _running(jobs: Iterable[Job]) -> dict[Job, Sequence]:
     return {job: job.sequence for job in jobs if job.running and job.sequence}
 
 
-def _own_tokens(jobs: list[Job]) -> list[int]:
+def _own_tokens(jobs: list[Job], runner: Runner) -> list[int]:
     """What each job adds to those before it, where forks share the memory of a common start."""
     own: list[int] = []
     seen: dict[object, list[list[int]]] = defaultdict(list)
     for job in jobs:
-        prompt, others = job.request.prompt, seen[job.request.key.salt, job.request.key.head]
+        prompt, key = job.request.prompt, job.request.key
+        others = seen[key.salt, runner.layout(key.head)]
         at = bisect(others, prompt)
         neighbours = others[max(0, at - 1) : at + 1]
         own.append(job.tokens - max((shared_length(prompt, one) for one in neighbours), default=0))

@@ -244,15 +244,18 @@ class Sequence:
         pins = [pin for pin in (key.pin, key.fork_pin) if pin and not self._match.spans]
         has_room = prefixes.budget or prefixes.disk
         if self.cache.ids and (shared or pins or (key.keep and has_room)):
+            for length in key.branches:
+                self.cache.branch(length)
             prompt = None if len(self.cache) == key.head else len(self.request.prompt)
             prefixes.insert(self.cache, key, prompt, [self.pin, *pins], save=save)
 
     def _splice(self) -> None:
-        donor, spans = self._match.donor, self._match.spans
-        while donor and spans and spans[0].start == len(self.cache):
-            self.cache.splice(donor, len(spans.pop(0)))
-        if not spans:
-            self._match.donor = None
+        match = self._match
+        while match.donor and match.spans and match.spans[0].start == len(self.cache):
+            match.donor = self.cache.align(match.donor)
+            self.cache.splice(match.donor, len(match.spans.pop(0)))
+        if not match.spans:
+            match.donor = None
 
     def _finish(self) -> Turn:
         turn, prompt = self.writer.turn(), len(self.request.prompt)

@@ -46,6 +46,8 @@ _NOT_VARIABLES = {
 }
 _OUR_WORDS = "To call a function, write a JSON object with its name and arguments"
 _MAX_SUBSETS = 64
+_LONG_TEXT = 256  # Characters. A shorter system text is hardly worth a pass of its own.
+_SEAM = 8  # The first ids of a text can depend on what stands before it.
 _SETUPS: WeakKeyDictionary[Any, dict[object, _TemplateSetup]] = WeakKeyDictionary()
 
 
@@ -218,6 +220,25 @@ class Chat:
         first = self._escape([system]) if system else []
         text = self._setup.splitter.opening(self._renderer(template_kwargs), first)
         return self._setup.encoder.encode(text, at_start=True)
+
+    def around_tools(
+        self, messages: Sequence[Any], template_kwargs: Variables = None
+    ) -> tuple[list[int], list[int]]:
+        """The first and the last ids of these messages' opening, whatever tools it lists.
+
+        Each is empty unless a long system text stands there.
+        """
+        system = messages and self.split_system(normalise(messages))[0]
+        if not system or len(system["content"]) < _LONG_TEXT:
+            return [], []
+        setup, escaped, name = self._setup, self._escape([system]), TOOL["function"]["name"]
+        variables = self._variables(template_kwargs)
+        render = partial(setup.analysis.template.render_any, tools=[TOOL], **variables)
+        text = setup.splitter.opening(render, escaped)
+        start = text.find(escaped[0]["content"].strip())
+        if start > text.rfind(name) >= 0:
+            return [], setup.encoder.encode(text[start:], at_start=False)[_SEAM:]
+        return setup.encoder.encode(text.partition(name)[0], at_start=True), []
 
     def continuation(
         self,

@@ -132,6 +132,11 @@ class Transcript:
         """All ids, and then those that open an assistant's turn."""
         return self.ids() + self.chat.header(self.last.role)
 
+    def around_tools(self) -> tuple[list[int], list[int]]:
+        """The ids of its system text before the tools and after them, as `Chat` gives them."""
+        system = [entry.message for entry in self.parts[0].entries]
+        return self.chat.around_tools(system, self._variables)
+
     def said(self) -> str:
         """The text of the latest message that the user, and not we, wrote."""
         entries = (entry for part in reversed(self.parts) for entry in reversed(part.entries))

@@ -23,6 +23,12 @@ def head(number):
     return len(Conversation(shared(), ToolMask(TOKENIZER, [tool(NAMES[number])])).ids)
 
 
+def listed(number):
+    """Those of its tokens that no other list's head starts with."""
+    text = TOKENIZER.decode(Conversation(shared(), ToolMask(TOKENIZER, [tool(NAMES[number])])).ids)
+    return len(TOKENIZER.encode(text[text.index(f'"{NAMES[number]}"') + 1 :]))
+
+
 def say(conversation, text):
     """Add a user's message, and give the number of its tokens."""
     before = len(conversation.ids)

@@ -9,17 +9,16 @@ import time
 import pytest
 import torch
 
-from masking import Conversation, LlamaCpp, Local, MaskingError
+from masking import Conversation, LlamaCpp, Local, MaskingError, ToolMask
 from masking.engine import disk
 from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, build, shared, words
 from tests.decoding.talk import (
     CALLS,
-    FOCUSED,
+    NAMES,
     SMALL,
     WHOLE,
     cached,
     cold,
-    head,
     numbers,
     reopened,
     say,
@@ -60,15 +59,18 @@ def test_a_second_process_reads_the_tools_from_disk_and_gives_the_same_turn(star
 
 @backends
 def test_under_focus_each_head_is_kept_and_never_a_spliced_history(start, tmp_path):
-    conversation = Conversation(start("full", cache_dir=tmp_path), FOCUSED)
+    tools = [{"name": name, "description": words(name, 300)} for name in NAMES]
+    mask = ToolMask(TOKENIZER, tools, focus=True)
+    conversation = Conversation(start("full", cache_dir=tmp_path), mask)
     request = say(conversation, "Go.")
     step(conversation, CALLS[0], words(0, 400))
     step(conversation)
     before = conversation.fork()
     assert step(conversation, CALLS[1]).usage.spliced
-    warm = step(reopened(before, start("full", cache_dir=tmp_path)), CALLS[1])
-    assert head(1) <= warm.usage.cached_tokens <= head(1) + request and not warm.usage.spliced
-    expected = cold(before, start("full"), CALLS[1])
+    warm = step(reopened(before, start("full", cache_dir=tmp_path), mask), CALLS[1])
+    head = len(Conversation(shared(), ToolMask(TOKENIZER, tools[1:2])).ids)
+    assert head <= warm.usage.cached_tokens <= head + request and not warm.usage.spliced
+    expected = cold(before, start("full"), CALLS[1], mask)
     assert numbers(warm) == pytest.approx(numbers(expected), abs=0.03)
 
 

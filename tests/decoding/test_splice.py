@@ -15,6 +15,7 @@ from tests.decoding.talk import (
     cold,
     computed,
     head,
+    listed,
     numbers,
     same,
     say,
@@ -92,7 +93,7 @@ def test_a_deeper_model_is_exact_until_its_first_change_and_reads_the_request_ag
     with watching(model) as passes:
         turn = step(conversation, CALLS[1])
     assert turn.usage.spliced and numbers(turn) != pytest.approx(numbers(expected), abs=2e-3)
-    assert computed(turn) == head(1) + request + added(turn, 1, last, 0)
+    assert computed(turn) == listed(1) + request + added(turn, 1, last, 0)
     assert fed(passes) == computed(turn) + len(turn.ids) - 1
 
 
@@ -113,7 +114,7 @@ def test_a_change_costs_a_head_once_and_never_the_history():
         turn = step(conversation, CALLS[number], words(len(costs), 25))
         costs.append(computed(turn) - added(turn, number, last, before))
         last = turn
-    assert costs[:2] == [head(1) + request, head(2) + request]
+    assert costs[:2] == [listed(1) + request, listed(2) + request]
     for number, cost in zip(order[3:], costs[2:], strict=True):
         assert cost == request or (number, cost) == (0, 0)  # It was first read under that head.
     assert costs[-1] == 0
@@ -124,7 +125,7 @@ def test_a_long_message_is_read_again_only_at_its_ends():
     conversation, _, last = worked(model, request=1200)
     expected = cold(conversation, model, CALLS[1])
     turn = step(conversation, CALLS[1])
-    assert computed(turn) == head(1) + 512 + added(turn, 1, last, 0)
+    assert computed(turn) == listed(1) + 512 + added(turn, 1, last, 0)
     assert same(turn, expected)
 
 
@@ -157,7 +158,7 @@ def test_a_step_that_is_handed_over_leaves_the_spliced_cache_for_the_next():
     conversation, request, last = worked(build())
     assert not step(conversation, CALLS[1], num_beams=2).usage.spliced
     turn = step(conversation, CALLS[1])
-    assert computed(turn) <= head(1) + request + added(turn, 1, last, 0)
+    assert computed(turn) <= listed(1) + request + added(turn, 1, last, 0)
 
 
 @pytest.mark.parametrize("passes_before", range(3))
@@ -174,7 +175,7 @@ def test_an_interrupt_during_a_change_loses_no_history(passes_before):
         step(conversation, CALLS[1])
     expected = cold(conversation, model, CALLS[1])
     turn = step(conversation, CALLS[1])
-    assert same(turn, expected) and computed(turn) <= head(1) + request + added(turn, 1, last, 0)
+    assert same(turn, expected) and computed(turn) <= listed(1) + request + added(turn, 1, last, 0)
 
 
 def test_a_long_head_is_read_in_several_passes():
@@ -226,4 +227,4 @@ def test_the_check_goes_by_no_name_allows_for_half_precision_and_runs_once():
         with watching(model) as passes:
             assert splices(each)
         costs.append(fed(passes))
-    assert costs[0] - 4 * 16 == costs[1] >= costs[2]
+    assert costs[0] - 5 * 16 == costs[1] >= costs[2]

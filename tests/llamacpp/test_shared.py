@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.decoding import test_engine, test_local, test_session, test_splice
+from tests.decoding import test_engine, test_local, test_session, test_splice, test_system_text
 from tests.decoding.models import KINDS
 from tests.llamacpp import models
 
@@ -29,7 +29,7 @@ def on_llama_cpp(monkeypatch):
         "watching": models.watching,
         "Local": with_store,
     }
-    for module in (test_engine, test_local, test_session, test_splice):
+    for module in (test_engine, test_local, test_session, test_splice, test_system_text):
         for name in stand_ins.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, stand_ins[name])
     monkeypatch.setattr(pytest, "approx", partial(_approx, pytest.approx))
@@ -48,10 +48,16 @@ def _approx(approx, expected, **_):
         test_session.test_forks_of_what_is_not_computed_yet_compute_it_once,
         test_local.test_a_second_call_computes_only_what_is_new_and_gives_the_same_turn,
         test_local.test_conversations_share_their_system_prompt,
+        test_system_text.test_a_deeper_model_is_exact_for_each_first_list,
     ],
 )
 def test_with_each_kind_of_cache(check, kind):
     check(kind)
+
+
+@pytest.mark.parametrize("template", [None, test_system_text.TOOLS_FIRST], ids=["before", "after"])
+def test_a_long_system_prompt_beside_the_tools(template):
+    test_system_text.test_one_layer_gives_the_fresh_logits_after_any_changes(template)
 
 
 def test_a_temperature_alone_samples():

@@ -2,7 +2,8 @@
 
 A context has a fixed number of cells, each with one token's keys and values, and a fixed number of
 sequence ids. Copies of a sequence share its cells. When cells or ids run out, sequences are
-*parked*: their state is copied to ordinary memory, and comes back when they are next used.
+*parked*: their state is copied to ordinary memory, and comes back when they are next used. A long
+start that many have in common is their *trunk*, which is parked once and comes back once.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
 # this many tokens reading it. On a GPU, where the cell has to leave the device, that is a guess.
 _PARKING_ON_A_CPU, _PARKING_ON_A_GPU = 4, 1024
 _PADDING = 256  # llama.cpp rounds the cells that it reads up to a multiple of this.
+_SHORTEST_TRUNK = 512  # Each takes a sequence id.
 
 
 @dataclass(eq=False)
@@ -45,15 +47,24 @@ class Chain:
     Attributes:
         slot: its sequence id while it is in the context.
         parked: its state while it is not. That may hold more positions than its own.
+        trunk: a chain that never changes, and is the start of this one. `parked` lacks that part.
     """
 
     start: int
     stop: int
     slot: int | None = None
     parked: _Serialised | None = None
+    trunk: Chain | None = None
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    def __bool__(self) -> bool:
+        return True
+
+    def lineage(self) -> list[Chain]:
+        """Its trunks, the shortest first, and then itself."""
+        return [*(self.trunk.lineage() if self.trunk else ()), self]
 
 
 class _Token(NamedTuple):
@@ -69,6 +80,7 @@ class LlamaContext:
     Attributes:
         croppable: whether a chain can lose any of its positions. With a recurrent state or a
             sliding window, it can only be copied whole.
+        can_shift: whether llama.cpp offers to move a chain to other positions.
     """
 
     def __init__(self, file: ModelFile, cells: int, threads: int) -> None:
@@ -100,6 +112,7 @@ class LlamaContext:
         self._memory = api.llama_get_memory(self._context)
         if not self._memory:
             raise MaskingError(f"{file.path!r} doesn't generate text. Give a chat model.")
+        self.can_shift = self.croppable and api.llama_memory_can_shift(self._memory)
         self._batch = api.llama_n_batch(self._context)
         self._lock = Lock()
         # By slot, the most recently used last. An entry counts only while its chain has that slot.
@@ -124,6 +137,7 @@ class LlamaContext:
     def copy(self, chain: Chain, start: int, stop: int) -> Chain:
         """An independent chain with these positions of `chain`, which shares its cells."""
         with self._lock:
+            chain = next((one for one in chain.lineage() if stop <= one.stop), chain)
             # Copies of a parked chain would each come back into cells of their own.
             if self.croppable and start < stop:
                 self._restore(chain, sparing=[chain])
@@ -131,24 +145,49 @@ class LlamaContext:
 
     def crop(self, chain: Chain, stop: int) -> None:
         with self._lock:
+            while chain.trunk and stop < chain.trunk.stop:
+                self._fetch([chain])
+                chain.trunk = chain.trunk.trunk
             chain.stop = stop
             if chain.slot is not None:
                 self._trim(chain, chain.slot)
+
+    def branch(self, chain: Chain, stop: int) -> None:
+        """Make the positions up to `stop` a trunk of `chain` and its copies, if they are many."""
+        with self._lock:
+            least = (chain.trunk.stop if chain.trunk else chain.start) + _SHORTEST_TRUNK
+            if self.croppable and chain.slot is not None and least <= stop <= chain.stop:
+                chain.trunk = self._copy(chain, chain.start, stop)
+
+    def shifted(self, chain: Chain, start: int, by: int) -> Chain:
+        """A copy of the positions from `start` on, with its keys rotated to stand `by` later."""
+        with self._lock:
+            part = self._copy(chain, start, chain.stop)
+            if part.slot is not None or part.trunk:  # A cell has one position for all its owners.
+                self._fetch([part])
+                part.trunk = None
+                self._park(part)
+            self._fetch([part])
+            self._api.llama_memory_seq_add(self._memory, part.slot, -1, -1, by)
+            part.start, part.stop = part.start + by, part.stop + by
+            # Only the next call rotates the keys, and they must not be parked before that.
+            stop = part.stop
+            self._call_model([_Token(part, 0, None)])
+        self.crop(part, stop)
+        return part
 
     def splice(self, chain: Chain, other: Chain, count: int) -> None:
         """Extend `chain` by what `other` holds at its next `count` positions."""
         with self._lock:
             part = self._copy(other, chain.stop, chain.stop + count)
-            if not self._gather([part, chain]):
-                raise self._full()
+            self._fetch([part, chain])
             self._api.llama_memory_seq_cp(self._memory, part.slot, chain.slot, -1, -1)
             chain.stop += count
 
     def state(self, chain: Chain) -> _Serialised:
         """llama.cpp's own serialisation of a chain."""
         with self._lock:
-            if not self._gather([chain]):
-                raise self._full()
+            self._fetch([chain])
             return self._read_state(chain)
 
     def restore(self, chain: Chain) -> bool:
@@ -163,10 +202,13 @@ class LlamaContext:
         if self._gather(chains):
             if self._call_model(tokens):
                 return
-            self._park_all(sparing=chains)
+            self._park_all(sparing=[one for chain in chains for one in chain.lineage()])
             if self._call_model(tokens):
                 return
         if len(chains) == 1:
+            self._park_all()  # Its trunk may have come back into cells of its own.
+            if self._gather(chains) and self._call_model(tokens):
+                return
             raise self._full()
         # The rows of a batch don't fit side by side, so they take turns.
         middle = next(at for at, t in enumerate(tokens) if t.chain is chains[len(chains) // 2])
@@ -207,13 +249,17 @@ class LlamaContext:
     def _declutter(self, chain: Chain, tokens: int) -> None:
         clutter = self._written - (0 if chain.slot is None else len(chain))
         self._wasted += tokens * clutter if clutter > _PADDING else 0
-        moved = len(chain) + sum(map(len, self._free_unreferenced()))
+        moved = len(chain) + sum(len(c) - len(c.trunk or ()) for c in self._free_unreferenced())
         if self._wasted > self._parking * moved:
             self._park_all()  # This one too, so that it comes back into the first cells.
 
+    def _fetch(self, chains: Sequence[Chain]) -> None:
+        if not self._gather(chains):
+            raise self._full()
+
     def _gather(self, chains: Sequence[Chain]) -> bool:
         """Bring these into the context. False if they don't fit there together."""
-        if len(chains) > len(self._slots):
+        if len({one for chain in chains for one in chain.lineage()}) > len(self._slots):
             return False
         if all(self._restore(chain, sparing=chains) for chain in chains):
             return True
@@ -224,16 +270,23 @@ class LlamaContext:
         return all(self._restore(chain, sparing=chains) for chain in chains)
 
     def _restore(self, chain: Chain, sparing: Sequence[Chain]) -> bool:
+        trunk = chain.trunk
         if chain.slot is not None:
-            self._owners.move_to_end(chain.slot)
+            for one in chain.lineage():
+                if one.slot is not None:
+                    self._owners.move_to_end(one.slot)
             self._free_unreferenced()
             return True
-        slot, state = self._free_slot(sparing), chain.parked
-        if state is not None and len(chain):
+        if trunk and not self._restore(trunk, sparing):
+            return False
+        slot, state = self._free_slot([*sparing, trunk or chain]), chain.parked
+        if state is not None and chain.stop > (trunk.stop if trunk else chain.start):
             write = self._api.llama_state_seq_set_data
             if not write(self._context, _pointer(state, ctypes.c_uint8), len(state), slot):
                 return False
             self._written += self._span(slot)
+        if trunk:
+            self._api.llama_memory_seq_cp(self._memory, trunk.slot, slot, -1, -1)
         self._trim(chain, slot)
         self._owners[slot] = weakref.ref(chain)
         chain.slot, chain.parked = slot, None
@@ -244,11 +297,14 @@ class LlamaContext:
         return int(self._api.llama_memory_seq_pos_max(self._memory, slot) - first + 1)
 
     def _copy(self, chain: Chain, start: int, stop: int) -> Chain:
-        if chain.slot is None or start == stop:
-            return Chain(start, stop, parked=chain.parked if start < stop else None)
+        if start == stop:
+            return Chain(start, stop)
+        if chain.slot is None:
+            trunk = chain.trunk if chain.trunk and start < chain.trunk.stop else None
+            return Chain(start, stop, parked=chain.parked, trunk=trunk)
         slot = self._free_slot(sparing=[chain])
         self._api.llama_memory_seq_cp(self._memory, chain.slot, slot, start, stop)
-        twin = Chain(start, stop, slot)
+        twin = Chain(start, stop, slot, trunk=chain.trunk if start == chain.start else None)
         self._owners[slot] = weakref.ref(twin)
         return twin
 
@@ -287,6 +343,8 @@ class LlamaContext:
             self._written = self._wasted = 0
 
     def _park(self, chain: Chain) -> None:
+        if chain.trunk:
+            self._api.llama_memory_seq_rm(self._memory, chain.slot, 0, chain.trunk.stop)
         chain.parked, chain.slot = self._read_state(chain), None
         self._free_unreferenced()
 

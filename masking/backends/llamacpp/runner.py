@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 
@@ -11,23 +13,50 @@ from masking.backends.llamacpp.file import ModelFile
 from masking.engine.runner import Chunk, KVCache, Runner, probe_ids
 from masking.errors import MaskingError
 
+_SHIFT = 1000  # Far enough for a wrong rotation to show.
+
 
 class LlamaCache(KVCache):
     """A chain in the runner's shared context."""
 
     def __init__(self, runner: LlamaRunner, head: int | None) -> None:
-        super().__init__(head, runner.context.croppable)
-        # llama.cpp has no negative positions, so heads end at the window's size in place of 0.
-        start = 0 if head is None else runner.capacity - head
+        # llama.cpp has no negative positions, so a head that may move needs room before it.
+        start = 0 if head is None else runner.capacity - (0 if runner.shifts else head)
+        super().__init__(head, runner.context.croppable, start)
         self.chain, self._runner, self._context = Chain(start, start), runner, runner.context
+        self._unmoved: Chain | None = None
 
     @property
     def nbytes(self) -> int:
         fixed, per_token = self._runner.sizes
-        return sum(fixed + per_token * len(c) for c in (self.chain, *self.checkpoints.values()))
+        chains = filter(None, (self.chain, self._unmoved, *self.checkpoints.values()))
+        return sum(fixed + per_token * len(chain) for chain in chains)
+
+    def branch(self, length: int) -> None:
+        self._context.branch(self.chain, self.chain.start + length)
+
+    def align(self, donor: LlamaCache) -> LlamaCache:
+        """The shorter of the two moves, as a copy.
+
+        A long head may share its cells with other conversations. A long history has seen many
+        lists, and to move it for each would add up the rounding of its keys.
+        """
+        ours, theirs = (one.chain.start + (one.head or 0) for one in (self, donor))
+        if ours == theirs:
+            return donor
+        if len(self) <= donor.chain.stop - theirs:
+            moved = self._context.shifted(self.chain, self.chain.start, theirs - ours)
+            self.chain, self._unmoved = moved, self.chain
+            return donor
+        history = copy.copy(donor)
+        history.chain = self._context.shifted(donor.chain, theirs, ours - theirs)
+        history.ids, history.head = donor.ids[donor.head :], 0
+        return history
 
     def detach(self, length: int) -> None:
         source = self.checkpoints.get(length, self.chain)
+        if self._unmoved and length <= self.exact:
+            source, self._unmoved = self._unmoved, None
         self.chain = self._context.copy(source, source.start, source.start + length)
 
     def dump(self) -> dict[str, torch.Tensor]:
@@ -72,6 +101,20 @@ class LlamaRunner(Runner):
 
     def new_cache(self, head: int | None = None) -> LlamaCache:
         return LlamaCache(self, head)
+
+    @cached_property
+    def shifts(self) -> bool:
+        """Whether llama.cpp can move this model's keys to other positions, and does it right."""
+        if not self.context.can_shift:
+            return False
+        ids, chains = probe_ids(self.width), [Chain(first, first) for first in (0, 1)]
+        first, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+        self.context.feed([(chain, first, 0) for chain in chains])
+        chains.append(self.context.shifted(chains[0], 0, _SHIFT))
+        rows = self.context.feed([(chain, second, len(second)) for chain in chains])
+        usual, next_to_usual, moved = map(torch.from_numpy, rows)
+        rounding = torch.dist(usual, next_to_usual)
+        return bool(torch.dist(usual, moved) <= 4 * rounding + 1e-6 * usual.norm())
 
     def _forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
         rows = [(cache.chain, ids, keep) for cache, ids, keep in chunks]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from threading import RLock
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -12,6 +13,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from masking.backends.transformers.rotation import Rotations
 from masking.backends.transformers.saving import dump_layers, load_layers
 from masking.backends.transformers.traits import Traits
 from masking.engine.runner import KVCache
@@ -21,19 +23,29 @@ _claiming = RLock()  # Forks in two threads may both want the free columns of on
 
 
 class TorchCache(KVCache):
-    """A `DynamicCache`, which is `past`. With a head, its sliding windows keep every token."""
+    """A `DynamicCache`, which is `past`. With a head, its sliding windows keep every token.
 
-    def __init__(self, traits: Traits, head: int | None) -> None:
+    A splice rotates the head's keys, and a fork of the head gets the original ones back. So no key
+    is rounded more than twice, however often the list changes.
+
+    Attributes:
+        start: the position of its first token.
+    """
+
+    def __init__(self, traits: Traits, head: int | None, rotations: Rotations | None) -> None:
         self.past: Any = DynamicCache(config=traits.core.config)
         whole = {DynamicLayer} if head is None else {DynamicLayer, DynamicSlidingWindowLayer}
         self.past.layers = [GrowingLayer() if type(x) in whole else x for x in self.past.layers]
-        self._traits = traits
-        super().__init__(head, croppable=all(map(is_plain, self.past.layers)))
+        self._traits, self._rotations = traits, rotations
+        self.start = -head if head and rotations is None else 0
+        self._unrotated: dict[tuple[int, str], torch.Tensor] = {}
+        super().__init__(head, all(map(is_plain, self.past.layers)), self.start)
 
     @property
     def nbytes(self) -> int:
         saved = [layer for layers in self.checkpoints.values() for layer in layers.values()]
         tensors = _tensors([vars(layer) for layer in (*self.past.layers, *saved)])
+        tensors = chain(tensors, self._unrotated.values())
         # A cropped tensor is a view, and keeps all of its storage alive.
         storages = [tensor.untyped_storage() for tensor in tensors]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -47,9 +59,26 @@ class TorchCache(KVCache):
         fresh = traits.needs_fresh_cache(max(total, len(self)))
         return 0 if fresh or traits.rotation_changes(length, total) else length
 
+    def align(self, donor: TorchCache) -> TorchCache:
+        if by := donor.start + (donor.head or 0) - self.start - (self.head or 0):
+            assert self._rotations is not None
+            self._unrotated = {
+                (index, name): getattr(self.past.layers[index], name)
+                for index, name in self._rotations
+            }
+            whole = len(donor) - (donor.head or 0) + (self.head or 0)
+            for layer in self.past.layers:
+                if layer.is_initialized:
+                    layer.move(new_buffer(layer.keys, whole), new_buffer(layer.values, whole))
+            for (index, name), states in self._unrotated.items():
+                self._rotations[index, name](states, by, getattr(self.past.layers[index], name))
+            self.start += by
+        return donor
+
     def detach(self, length: int) -> None:
         if not length:
-            self.past = TorchCache(self._traits, self.head).past
+            empty = TorchCache(self._traits, self.head, self._rotations)
+            self.past, self.start, self._unrotated = empty.past, empty.start, {}
             return
         saved = self.checkpoints[length] if length < len(self) and not self.croppable else {}
         layers = [saved.get(index, layer) for index, layer in enumerate(self.past.layers)]
@@ -72,6 +101,10 @@ class TorchCache(KVCache):
                 ours.update(theirs.keys[rows, :, columns], theirs.values[rows, :, columns])
 
     def _truncate(self, length: int) -> None:
+        if self._unrotated and length <= self.exact:
+            for (index, name), states in self._unrotated.items():
+                setattr(self.past.layers[index], name, states)
+            self.start, self._unrotated = 0, {}
         for layer in filter(is_plain, self.past.layers):
             if layer.is_initialized:
                 layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
@@ -153,8 +186,8 @@ class GrowingLayer(DynamicLayer):
 
     def _can_write(self, buffers: Buffers, start: int, end: int) -> bool:
         # Reordering the rows, as beams do, replaces the views with other tensors.
-        keys = self.keys
-        in_place = not start or keys.data_ptr() == buffers.keys.data_ptr()  # Empty, it has none.
+        keys, pairs = self.keys, zip((self.keys, self.values), buffers, strict=False)
+        in_place = not start or all(a.data_ptr() == b.data_ptr() for a, b in pairs)
         is_view = in_place and len(keys) == len(buffers.keys)
         is_free = all(viewer.get_seq_length() <= start for viewer in buffers.viewers)
         return bool(is_view and is_free and end <= buffers.keys.shape[-2])

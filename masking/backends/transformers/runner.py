@@ -18,12 +18,16 @@ from masking.backends.transformers.attention import Shortcuts
 from masking.backends.transformers.batch import BatchCache, can_batch, is_recurrent
 from masking.backends.transformers.cache import TorchCache
 from masking.backends.transformers.delegate import generate
+from masking.backends.transformers.rotation import Rotations, find_rotations
 from masking.backends.transformers.traits import Traits
 from masking.engine.core import Request
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
 
 _SHORT_PAST = 512  # Padding of this many tokens costs less than another call of the model.
-_splices: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # A bare model gets a runner per call.
+_SHIFT = 1000  # Far enough to tell one rotation from another, and not so far as to round it.
+# What the probes have found, by model, since a bare one gets a runner per call.
+_splices: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_rotations: WeakKeyDictionary[Any, Rotations | None] = WeakKeyDictionary()
 _probing = Lock()
 
 
@@ -70,7 +74,7 @@ class TorchRunner(Runner):
         return torch.device("cpu") if device.type == "meta" else device
 
     def new_cache(self, head: int | None = None) -> TorchCache:
-        return TorchCache(self.traits, head)
+        return TorchCache(self.traits, head, None if head is None else _rotations.get(self.model))
 
     def reach(self, cache: TorchCache, total: int, most: int) -> int:  # type: ignore[override]
         if self.traits.reads_whole_input or (self.stepwise and not cache.ids):
@@ -159,7 +163,7 @@ class TorchRunner(Runner):
         columns, past = np.arange(max(widths)), chunks[0].cache.past
         # Padding repeats a row's last id at its position, which the model is sure to have.
         index = np.minimum(columns, np.array(widths)[:, None] - 1)
-        starts = [n - (chunk.cache.head or 0) for n, chunk in zip(lengths, chunks, strict=True)]
+        starts = [n + chunk.cache.start for n, chunk in zip(lengths, chunks, strict=True)]
         arrays = {
             "input_ids": np.stack([np.take(c.ids, i) for c, i in zip(chunks, index, strict=True)]),
             "position_ids": np.array(starts)[:, None] + index,
@@ -214,21 +218,24 @@ class TorchRunner(Runner):
             return _splices[self.model]
 
     def _probe_positions(self) -> bool:
-        ids = probe_ids(self.width)
+        ids, caches = probe_ids(self.width), dict[int, TorchCache]()
 
-        def logits(first_position: int | None) -> torch.Tensor:
-            cache = self.new_cache(None if first_position is None else -first_position)
+        def logits(start: int) -> torch.Tensor:
+            cache = caches[start] = self.new_cache(0)
+            cache.start = start
             return self._pass([Chunk(cache, ids, len(ids))], [0])[0].float()
 
         # Past the window, dynamic RoPE and LongRoPE change their rotation, until a short pass.
         past_window = 2 * (self.traits.window or 2**16)
         try:
             next_to_far, far = logits(past_window + 1), logits(past_window)
-            usual, across_zero = logits(None), logits(-len(ids) // 2)
+            usual, across_zero, _ = logits(0), logits(-len(ids) // 2), logits(_SHIFT)
         except torch.OutOfMemoryError:
             raise
         except (IndexError, RuntimeError, ValueError):
             return False
+        here, there = caches[0].past, caches[_SHIFT].past
+        _rotations[self.model] = find_rotations(self.traits.core, here, there, _SHIFT)
         scale = usual.nan_to_num(neginf=0).std()
 
         def distance(a: torch.Tensor, b: torch.Tensor) -> float:
