@@ -10,18 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from masking.backends.models import Model, as_backend, load_tokenizer, runner_of
 from masking.backends.remote.hosted import tool_choice
 from masking.choice import Choice, ChoiceLike, as_choice
-from masking.constraint import CompiledCatalog, Constraint, Ids, parse_turn
+from masking.constraint import CompiledCatalog, Constraint
 from masking.engine.builder import build_requests, each_request, lay_out
 from masking.engine.core import MaskParts, Progress
+from masking.engine.outputs import one_sequence, parse_output
 from masking.errors import Fixed, MaskingError, check_count, check_flag
 from masking.formats.call_format import CallFormat
 from masking.prompt.chat import Chat
-from masking.prompt.messages import Message, read_messages
+from masking.prompt.messages import Message, as_list, read_messages
 from masking.tokenizer.loaded import as_tokenizer
 from masking.tokenizer.vocabulary import Vocabulary, end_ids
 from masking.tools.catalog import Catalog, Gap
@@ -138,14 +137,18 @@ class ToolMask(Fixed):
         from masking.backends.transformers.processor import MaskProcessor
 
         make = partial(MaskProcessor, faithful=self._parts.faithful)
-        if isinstance(choice, Sequence) and not isinstance(choice, str):
-            return make([self._bind(one) for one in choice], per_prompt=True)
-        return make([self._bind(choice)])
+        if isinstance(choices := as_list(choice), list):
+            return make([self._bind(one) for one in choices], per_prompt=True)
+        return make([self._bind(choices)])
 
-    def parse(self, ids: AnyIds, choice: ChoiceLike | None = None) -> Turn:
-        """The last assistant turn of a whole sequence. Without a choice, every tool is allowed."""
+    def parse(self, ids: Any, choice: ChoiceLike | None = None) -> Turn:
+        """The last assistant turn of an output. Without a choice, every tool is allowed.
+
+        Args:
+            ids: a whole sequence, its decoded text, the turn's text alone, or a pipeline's output.
+        """
         constraint = self._parts.bind(Choice.auto() if choice is None else choice)
-        return parse_turn(constraint, _one_sequence(ids), self._pad, faithful=self._parts.faithful)
+        return parse_output(self._parts, constraint, ids, self._pad)
 
     def generate(
         self,
@@ -200,7 +203,32 @@ class ToolMask(Fixed):
         """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
         from masking.backends.transformers.tensors import allowed
 
-        return allowed(_one_sequence(ids), self._parts.bind(choice))
+        return allowed(one_sequence(ids), self._parts.bind(choice))
+
+    def logprobs(
+        self,
+        logits: torch.Tensor,
+        ids: AnyIds | Sequence[Sequence[int]],
+        choice: OneOrMoreChoices,
+        *,
+        attention_mask: AnyIds | Sequence[Sequence[int]] | None = None,
+    ) -> torch.Tensor:
+        """The log-probability of each token of the last turn under the mask, with gradients.
+
+        A batch gives (rows, tokens). Each row starts with its turn, and is 0 after the turn's end.
+
+        Args:
+            logits: the model's output for `ids`, unshifted. Those of the turn and of the one
+                position before it will do.
+            ids: a whole sequence, or a batch that is padded on either side.
+            attention_mask: tells padding from the end of a turn, where they are the same token.
+        """
+        from masking.backends.transformers.logprobs import logprobs
+
+        def bind(rows: int) -> list[Constraint]:
+            return [self._bind(one) for one in _choices(choice, rows, "sequence")]
+
+        return logprobs(logits, ids, attention_mask, bind, self._pad)
 
     def trace(self, model: Model, ids: AnyIds, choice: ChoiceLike) -> Trace:
         """For each token of the last turn, what the model wanted against what was allowed."""
@@ -208,7 +236,7 @@ class ToolMask(Fixed):
 
         runner = runner_of(backend := as_backend(model, cache_bytes=0))
         backend.accept(self._parts)
-        sequence = _one_sequence(ids).tolist()
+        sequence = one_sequence(ids).tolist()
         return trace(runner, sequence, self._parts.bind(choice), self._pad, backend.window)
 
     def rank(
@@ -301,14 +329,19 @@ def like(mask: ToolMask, tools: Any, **changes: Any) -> ToolMask:
 
 def _turns(messages: Any, choice: OneOrMoreChoices) -> list[tuple[list[Message], ChoiceLike]]:
     """Each conversation of a batch, or the only one, with its choice."""
-    histories = [read_messages(one) for one in (messages if _is_batch(messages) else [messages])]
-    choices: Any = choice if isinstance(choice, list | tuple) else [choice] * len(histories)
-    if len(choices) != len(histories):
+    given = as_list(messages) if _is_batch(messages) else [messages]
+    histories = [read_messages(one) for one in given]
+    return list(zip(histories, _choices(choice, len(given), "conversation"), strict=True))
+
+
+def _choices(choice: Any, count: int, noun: str) -> list[ChoiceLike]:
+    choices = listed if isinstance(listed := as_list(choice), list) else [choice] * count
+    if len(choices) != count:
         raise MaskingError(
-            f"There are {len(choices)} choice(s) for {len(histories)} conversation(s). "
+            f"There are {len(choices)} choice(s) for {count} {noun}(s). "
             "Pass one choice for all, or a list with one for each."
         )
-    return list(zip(histories, choices, strict=True))
+    return choices
 
 
 def _one_history(messages: Any) -> list[Message]:
@@ -318,20 +351,5 @@ def _one_history(messages: Any) -> list[Message]:
 
 
 def _is_batch(messages: Any) -> bool:
-    return isinstance(messages, list | tuple) and any(
-        isinstance(first, list | tuple) for first in messages[:1]
-    )
-
-
-def _one_sequence(ids: Any) -> Ids:
-    """A list or tensor of ids as a flat array. A batch of one will do."""
-    try:
-        array = np.asarray(ids.detach().cpu() if hasattr(ids, "detach") else ids)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    if array.ndim == 2 and len(array) == 1:
-        array = array[0]
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        found = f"a batch of {len(array)}" if array.ndim == 2 else f"a {type(ids).__name__}"
-        raise MaskingError(f"Expected one sequence of token ids, such as out[0], but got {found}.")
-    return array.astype(np.intp, copy=False)
+    listed = as_list(messages)
+    return isinstance(listed, list) and any(isinstance(as_list(one), list) for one in listed[:1])

@@ -29,7 +29,7 @@ from masking.choice import ChoiceLike
 from masking.constraint import Constraint
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError, check_count, did_you_mean
-from masking.prompt.messages import Message, read_messages
+from masking.prompt.messages import Message, as_list, read_messages
 from masking.prompt.transcript import CallAndResult, Entry, Transcript, exchanges
 from masking.turn import RejectedCall, ToolCall, Turn
 
@@ -73,7 +73,7 @@ class Context:
         self.written_under: Constraint | None = None
         self.recent: tuple[int, ...] = ()
         self._lent: tuple[tuple[int, ToolCall], ...] = ()
-        read = read_messages(messages) if messages else []
+        read = read_messages(messages) if as_list(messages) else []
         # A text is kept as it is, since its type says whether it is a result's JSON.
         copies = zip(_as_json(read, "messages", default=str), read, strict=True)
         first, past = mask.chat.split_system([c | {"content": m["content"]} for c, m in copies])

@@ -61,6 +61,13 @@ class Header:
             raise self.missing()
         return (self._unmarked and self._after_results(ids, found.turn)) or found
 
+    def is_in_prompt(self, ids: Ids) -> bool:
+        """Whether `ids` hold a prompt with its header, and aren't just the turn after one."""
+        marks = np.isin(ids, list(self.anchors)).nonzero()[0].tolist()
+        if not any(self._span_at(ids, at) for at in marks):
+            return False
+        return not self._repeats or marks[0] == 0 or ids[0] in self._vocabulary.control
+
     def missing(self) -> MaskingError:
         return MaskingError(
             f"These ids have no assistant header ({self._form.after_user.header!r}) to start the "

@@ -68,9 +68,17 @@ def normalise(messages: Sequence[Any]) -> list[Message]:
     return ordered
 
 
+def as_list(given: Any) -> Any:
+    """Any sequence, array or column of a table as a list. All else stays as it is."""
+    if isinstance(given, Sequence) and not isinstance(given, str | bytes):
+        return list(given)
+    names = ("tolist", "to_list", "to_pylist")  # numpy and pandas, polars, Arrow
+    return next((getattr(given, name)() for name in names if hasattr(given, name)), given)
+
+
 def read_messages(messages: Sequence[Any]) -> list[Message]:
     """New messages in the Chat shape."""
-    if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
+    if not isinstance(messages := as_list(messages), list) or not messages:
         raise MaskingError(
             "messages must be a list of one or more messages, such as "
             f"[{{'role': 'user', 'content': 'Hello'}}], not {messages!r:.60}."
@@ -176,7 +184,7 @@ def _fields(given: object) -> dict[str, Any]:
         given.update(lists)  # So that the history still holds them at the next step.
     elif used := [key for key, items in lists.items() if not items]:
         raise _Unfit(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
-    return {key: value for key, value in {**fields, **lists}.items() if value is not None}
+    return {key: as_list(value) for key, value in {**fields, **lists}.items() if value is not None}
 
 
 def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
@@ -392,6 +400,8 @@ def _arguments(given: object, name: str) -> dict[str, Any]:
     def plain(value: Any) -> object:
         if isinstance(value, Mapping):
             return dict(value)
+        if (listed := as_list(value)) is not value:
+            return listed
         return value.model_dump() if hasattr(value, "model_dump") else str(value)
 
     try:

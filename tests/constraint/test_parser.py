@@ -128,7 +128,7 @@ def test_a_turn_that_is_cut_off_anywhere_says_so_and_hands_out_no_fragment(token
         assert [r.reason for r in turn.rejected] == (["cut_off"] if fragment else [])
 
 
-@pytest.mark.parametrize("ids", ["text", [[1], [2]], [0.5], None])
+@pytest.mark.parametrize("ids", [b"text", [[1], [2]], [0.5], None])
 def test_what_is_no_sequence_of_ids_is_refused(ids):
     with pytest.raises(MaskingError, match="one sequence"):
         MASK.parse(ids)
