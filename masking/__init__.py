@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from masking.choice import Choice
 from masking.errors import MaskingError
+from masking.loading import collector_paused
 from masking.turn import (
     ArgumentsDelta,
     CallEnd,
@@ -78,7 +79,8 @@ if not TYPE_CHECKING:  # A type checker would take it to mean that any name exis
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'masking' has no attribute {name!r}")
-        return getattr(import_module(f"masking.{_HOMES[name]}"), name)
+        with collector_paused():
+            return getattr(import_module(f"masking.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("__main__", "cli", "endpoint", "agent", "mask", "backends", "engine", "constraint"),
     *("prompt", "formats", "tokenizer", "repair", "tools", "schema", "choice", "turn", "errors"),
+    "loading",
 ]
 MOST_PRIVATE_USES = 20
 

@@ -12,6 +12,7 @@ from masking.backends.llamacpp.file import is_gguf
 from masking.backends.llamacpp.tokenizer import read_tokenizer
 from masking.engine.core import Backend
 from masking.errors import MaskingError
+from masking.loading import collector_paused
 from masking.tokenizer.loaded import as_tokenizer
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def auto_class(name: str) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+@collector_paused()
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     """The tokenizer of a model on the Hugging Face Hub, in a folder or in a GGUF file."""
     if not isinstance(name, str | os.PathLike):

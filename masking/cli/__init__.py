@@ -11,6 +11,7 @@ from typing import Any
 
 from masking import __version__
 from masking.errors import MaskingError
+from masking.loading import collector_paused
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -22,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return import_module(f"masking.cli.{args.command}").run(args) or 0
+            with collector_paused():
+                command = import_module(f"masking.cli.{args.command}")
+            return command.run(args) or 0
     except MaskingError as error:
         print(f"masking: {error}", file=sys.stderr)
         return 1

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from masking.engine.options import is_extra, set_in
 from masking.errors import MaskingError
+from masking.loading import collector_paused
 from masking.tools.catalog import Tool
 from masking.tools.files import load_tools
 from masking.turn import Turn
@@ -34,6 +35,7 @@ def read_tools(specs: list[str]) -> list[Tool]:
     return tools
 
 
+@collector_paused()
 def load_mask(args: argparse.Namespace, tools: list[Any], *, focus: bool = False) -> ToolMask:
     from masking.mask import ToolMask
 
@@ -49,6 +51,7 @@ def load_mask(args: argparse.Namespace, tools: list[Any], *, focus: bool = False
     )
 
 
+@collector_paused()
 def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend:
     """`--model` on a server, in llama.cpp or in transformers, with those flags that were given.
 
@@ -110,6 +113,7 @@ def _drop_slow_defaults(model: PreTrainedModel) -> list[str]:
     return dropped
 
 
+@collector_paused()
 def load_model(name: str, device: str | None, dtype: str | None = None) -> PreTrainedModel:
     import torch
     from safetensors import SafetensorError

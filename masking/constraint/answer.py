@@ -11,6 +11,7 @@ from masking.constraint.segments import Delimiters
 from masking.constraint.transcriber import load
 from masking.errors import MaskingError
 from masking.formats.call_format import PLAIN_JSON
+from masking.schema import validation
 from masking.schema.document import BadSchema, Schema, read, serialised
 from masking.schema.export import plain_schema
 from masking.schema.normal import any_object, normalise
@@ -61,8 +62,6 @@ class Answer:
 
     def read(self, text: str) -> tuple[Any, str | None]:
         """The value of a finished answer, or else None and what is wrong with it."""
-        from masking.schema import validation  # jsonschema is slow to import.
-
         try:
             value, repeated = load(text.encode(errors="replace"))
             problem = validation.problem(self._schema, value)

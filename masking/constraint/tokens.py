@@ -17,7 +17,8 @@ from masking.tokenizer.vocabulary import Vocabulary, once_per_vocabulary
 
 Ids: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
-_STRING_TEXT = re.compile(r'[^"\\\x00-\x1f\udc80-\udcff]+')
+_ASCII = bytes(range(128))
+_UNESCAPED = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 
 class TokenSet:
@@ -104,7 +105,7 @@ class TokenTables:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._pieces = vocabulary.pieces
         self._text = b"".join(self._pieces)
-        self._ends = np.cumsum([len(piece) for piece in self._pieces])
+        self._ends = np.fromiter(map(len, self._pieces), np.intp).cumsum()
         self._starts = np.concatenate([[0], self._ends[:-1]])
         self.longest = int((self._ends - self._starts).max())
         self._sets: WeakValueDictionary[int, TokenSet] = WeakValueDictionary()
@@ -114,10 +115,12 @@ class TokenTables:
         self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
         self._joined = self._pairs_in_tokens(vocabulary)
         self._word_end = self._word_ends(vocabulary)
-        texts = (piece.decode(errors="surrogateescape") for piece in self._pieces)
-        plain = np.array([_STRING_TEXT.fullmatch(text) is not None for text in texts])
+        plain = self.made_of(_UNESCAPED, self.longest)
+        for token in (plain & ~self.made_of(_ASCII, self.longest)).nonzero()[0].tolist():
+            piece = self._pieces[token]  # It has to be whole characters.
+            plain[token] = piece.decode(errors="ignore").encode() == piece
         plain[list(vocabulary.tags.values())] = False
-        self._plain = self.usable & plain
+        self._plain = plain
         self.plain_before = cache(self._plain_before)
 
     def _plain_before(self, marks: bytes) -> bytes:

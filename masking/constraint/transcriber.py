@@ -22,6 +22,7 @@ from masking.constraint.segments import Delimiters
 from masking.formats.call_format import CallFormat, Notation, Parameters, ValueLiterals
 from masking.formats.writer import delimiter, key_quotes, not_in_keys, write_value
 from masking.schema.shapes import Node, Object
+from masking.schema.validation import fits
 
 _UNFIT = re.compile(rb'["\\\x00-\x1f]')
 _ESCAPE = (
@@ -232,8 +233,6 @@ class Transcriber:
         return SyntaxState(Phase.VALUE, after=at.after), b"", 0
 
     def _spells_other(self, key: str, text: bytes) -> bool:
-        from masking.schema.validation import fits  # jsonschema is slow to import.
-
         at, written = self.read(SyntaxState(Phase.VALUE, after=b"\0"), text + b"\0")
         try:
             value, repeated = load(written)

@@ -12,6 +12,7 @@ from masking.repair.stated import Stated
 from masking.schema import regular
 from masking.schema.keywords import TYPES
 from masking.schema.shapes import Array, Choices, Node, Number, Object, Shape, String, identity
+from masking.schema.validation import fits
 
 _WORDS = {"true": True, "false": False, **dict.fromkeys(("null", "none", "nil", "undefined"))}
 _PLAIN_TEXT = re.compile(r"[ _./:@-]*[^\W_][\w ./:@-]*")
@@ -228,8 +229,6 @@ class _Reader:
 
 
 def _fits(nodes: list[Node], value: Any) -> bool:
-    from masking.schema.validation import fits  # jsonschema is slow to import.
-
     return fits(nodes, value)
 
 

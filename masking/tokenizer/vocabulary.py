@@ -223,11 +223,12 @@ def _pieces(backend: Tokenizer) -> list[bytes]:
             "This tokenizer's tokens can't be mapped to bytes, so it can't write exact JSON. "
             "Use a model with a byte-level or SentencePiece-style tokenizer."
         )
-    tokens = backend.get_vocab(with_added_tokens=False)
+    tokens = [*map(backend.model.id_to_token, range(backend.get_vocab_size(False)))]
+    if None in tokens:  # The ids have holes. Otherwise this slower way isn't needed.
+        by_id = {i: token for token, i in backend.get_vocab(with_added_tokens=False).items()}
+        tokens = [by_id.get(i, "") for i in range(max(by_id) + 1)]
     added = backend.get_added_tokens_decoder()
-    pieces = [b""] * (max([*tokens.values(), *added]) + 1)
-    for token, i in tokens.items():
-        pieces[i] = spell(token)
+    pieces = [*map(spell, tokens)] + [b""] * (max(added, default=0) + 1 - len(tokens))
     for i, extra in added.items():
         is_byte = spell is _spell_sentencepiece and _BYTE_TOKEN.fullmatch(extra.content)
         pieces[i] = spell(extra.content) if is_byte else extra.content.encode()
@@ -236,7 +237,7 @@ def _pieces(backend: Tokenizer) -> list[bytes]:
 
 # Byte-level BPE shows each byte that isn't printable as the next code point from 256 on.
 _HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
-_UNHIDE = {256 + n: byte for n, byte in enumerate(_HIDDEN_BYTES)}
+_UNHIDE = [*range(256), *_HIDDEN_BYTES]
 
 
 def _spell_byte_level(token: str) -> bytes:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from masking.choice import Choice
 from masking.errors import MaskingError, check_flag, did_you_mean
+from masking.schema import validation
 from masking.schema.budget import cached, spend
 from masking.schema.document import BadSchema, Subschema, read, serialised, too_deep
 from masking.schema.normal import Normal, any_object, normalise
@@ -191,8 +192,6 @@ class Catalog:
         self, name: str, arguments: dict[str, Any], narrow: Mapping[str, Any]
     ) -> str | None:
         """Why `arguments` are invalid for the tool, or None if they are valid."""
-        from masking.schema import validation  # jsonschema is slow to import.
-
         prepared = self.prepared(name, narrow)
         try:
             if found := validation.problem(prepared.schema, arguments):
@@ -219,8 +218,6 @@ class Catalog:
 
         `written` is the same object with each float as its JSON text.
         """
-        from masking.schema import validation
-
         root = self.prepared(name, {}).normal.root
         exact: dict[str, Any] = validation.keep_digits([root], arguments, written)
         return exact

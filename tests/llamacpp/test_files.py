@@ -3,11 +3,15 @@
 import json
 import subprocess
 import sys
+from copy import deepcopy
 
 import numpy as np
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from masking import LlamaCpp, MaskingError, ToolMask
+from masking.backends.llamacpp.bpe import SPLITS
+from masking.backends.models import load_tokenizer
 from masking.cli import main
 from tests.decoding.models import MASK, TOKENIZER
 from tests.llamacpp.files import file_of, weights, write
@@ -22,6 +26,27 @@ def test_one_file_gives_the_vocabulary_and_the_template(capfd):
     ours, theirs = (m.generate(model, ASK, "required", max_new_tokens=30) for m in (mask, original))
     assert ours == theirs and ours.usage.prompt_tokens == theirs.usage.prompt_tokens
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("rule", SPLITS)
+def test_a_common_tokenizer_is_the_one_that_transformers_would_build(tmp_path, rule):
+    settings = {"tokenizer.ggml.pre": rule, "tokenizer.ggml.add_bos_token": rule == "lfm2"}
+    settings["tokenizer.ggml.bos_token_id"] = TOKENIZER.pad_token_id
+    ours = load_tokenizer(write(tmp_path / "a.gguf", **settings))
+    theirs = PreTrainedTokenizerFast(gguf_file="a.gguf", name_or_path=str(tmp_path))
+    built = [json.loads(each.backend_tokenizer.to_str()) for each in (ours, theirs)]
+    for part in ("added_tokens", "normalizer", "pre_tokenizer", "decoder"):
+        assert built[0][part] == built[1][part]
+    assert ours.special_tokens_map == theirs.special_tokens_map
+    assert ours.chat_template == theirs.chat_template and len(ours) == len(theirs)
+    text = "<tool_call>It's 東京 <|im_end|>"
+    assert ours.encode(text) == theirs.encode(text) == deepcopy(ours).encode(text)
+
+
+def test_a_file_without_types_of_tokens_is_left_to_transformers(tmp_path):
+    settings = {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.token_type": None}
+    path = write(tmp_path / "a.gguf", **settings, **{"tokenizer.chat_template": "{{ 1 }}"})
+    assert load_tokenizer(path).eos_token_id == TOKENIZER.eos_token_id
 
 
 def test_a_tokenizer_that_is_rebuilt_wrongly_is_asked_for_by_name(tmp_path, granite):

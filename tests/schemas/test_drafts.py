@@ -1,10 +1,15 @@
 """Validation: each draft by its own rules, and in time that grows with the value."""
 
 import cProfile
+import json
+import math
 import random
 
 import pytest
 
+from masking.schema.document import read
+from masking.schema.plain import deadline, is_plainly_valid
+from masking.schema.validator import violation
 from tests import strategies
 from tests.schemas import wild
 from tests.schemas.probe import Argument, Probe
@@ -87,3 +92,15 @@ def test_a_long_array_is_not_compared_in_pairs(schema):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert function_calls(800) < 5 * function_calls(200)
+
+
+def test_what_passes_without_jsonschema_passes_with_it():
+    rng, passed = random.Random(0), 0
+    deadline.set(math.inf)
+    for _ in range(1500):
+        schema = read(json.dumps(wild.schema(rng, rng.randrange(3))))
+        for value in (1.0, math.nan, [1, 1.0], *wild.SCALARS, *(wild.value(rng) for _ in range(9))):
+            if is_plainly_valid(schema, value):
+                assert violation(schema, value) is None, (dict(schema), value)
+                passed += schema is not True and bool(schema)
+    assert passed > 500

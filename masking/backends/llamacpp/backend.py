@@ -85,7 +85,7 @@ class LlamaCpp(LocalBackend):
 
     def accept(self, mask: MaskParts) -> None:
         if mask.vocabulary not in self._accepted:
-            check_vocabulary(mask.vocabulary, self._file)
+            check_vocabulary(mask, self._file)
             self._accepted.add(mask.vocabulary)
         super().accept(mask)
 

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
 
+from masking.backends.llamacpp.bpe import read_bpe
 from masking.backends.llamacpp.file import ModelFile
+from masking.engine.core import MaskParts
 from masking.errors import MaskingError
 from masking.tokenizer.loaded import PROMPT_START
-from masking.tokenizer.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_READ_FROM = "read_from"  # A key of a tokenizer's `init_kwargs`: the identity of its file.
 # A GGUF only names its rules for splitting text, and transformers guesses at a name that it doesn't
 # know. These are the kinds of text on which the rules of different models disagree.
 _SAMPLES = (
@@ -27,17 +29,15 @@ _SAMPLES = (
 
 
 def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    """transformers' rebuilding of the tokenizer, if that splits text as llama.cpp does."""
+    """The tokenizer as rebuilt from the file, if that splits text as llama.cpp does."""
     file = ModelFile(path, gpu_layers=None)
-    from transformers import PreTrainedTokenizerFast
-
-    folder, name = os.path.split(os.path.abspath(file.path))
     try:
-        # Not `from_pretrained`, which would also read any other model's files in that folder.
-        tokenizer = PreTrainedTokenizerFast(gguf_file=name, name_or_path=folder)
+        tokenizer = read_bpe(file)
+        if tokenizer is None:
+            tokenizer = _by_transformers(file)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise _ask_for_name(file, str(error).partition("\n")[0].rstrip(".")) from error
-    tokenizer.name_or_path = file.path
+    tokenizer.name_or_path, tokenizer.init_kwargs[_READ_FROM] = file.path, file.identity
     tools_template = file.metadata("tokenizer.chat_template.tool_use")
     tokenizer.chat_template = tools_template or tokenizer.chat_template
     if file.adds_bos and tokenizer.bos_token:
@@ -49,10 +49,20 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def check_vocabulary(vocabulary: Vocabulary, file: ModelFile) -> None:
+def _by_transformers(file: ModelFile) -> PreTrainedTokenizerBase:
+    from transformers import PreTrainedTokenizerFast
+
+    # Not `from_pretrained`, which would also read any other model's files in that folder.
+    folder, name = os.path.split(os.path.abspath(file.path))
+    return PreTrainedTokenizerFast(gguf_file=name, name_or_path=folder)
+
+
+def check_vocabulary(mask: MaskParts, file: ModelFile) -> None:
     """Refuse a mask for which some id spells something else than it does for the model."""
+    if mask.tokenizer.init_kwargs.get(_READ_FROM) == file.identity:
+        return
     advice = f"Make the mask with ToolMask.from_pretrained({file.path!r}, tools)."
-    for token, ours in enumerate(vocabulary.pieces[: file.width]):
+    for token, ours in enumerate(mask.vocabulary.pieces[: file.width]):
         theirs = file.piece(token)
         if ours != theirs and ours and theirs and _plain(ours) != _plain(theirs):
             raise MaskingError(
