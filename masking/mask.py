@@ -20,13 +20,14 @@ from masking.engine.outputs import one_sequence, parse_output
 from masking.errors import Fixed, MaskingError, check_count, check_flag
 from masking.formats.call_format import CallFormat
 from masking.prompt.chat import Chat
+from masking.prompt.grounding import ungrounded
 from masking.prompt.messages import Message, as_list, read_messages
 from masking.tokenizer.loaded import as_tokenizer
 from masking.tokenizer.vocabulary import Vocabulary, end_ids
 from masking.tools.catalog import Catalog, Gap
 from masking.tools.deferred import available, loading_text
 from masking.tools.definitions import as_tools
-from masking.turn import Event, Turn
+from masking.turn import Event, ToolCall, Turn
 
 if TYPE_CHECKING:
     import torch
@@ -256,6 +257,17 @@ class ToolMask(Fixed):
             backend, self._parts, asked, {}, max_tokens=1, template_kwargs=template_kwargs
         )
         return rank(runner, request.prompt, request.constraint)
+
+    def ungrounded(self, call: ToolCall, messages: Messages) -> list[str]:
+        """The call's arguments whose values the conversation never gave. No model runs.
+
+        It compares text, so it also lists a value that was rightly inferred. Use it to ask.
+        """
+        catalog = self._parts.catalog
+        if not isinstance(call, ToolCall) or call.name not in catalog.index:
+            raise MaskingError(f"Expected a ToolCall to one of the mask's tools, not {call!r:.60}.")
+        schema = catalog.tools[catalog.index[call.name]].parameters
+        return ungrounded(call.arguments, schema, _one_history(messages))
 
     def search(self, text: str, k: int = 8) -> list[str]:
         """The names of up to `k` tools that share a word with `text`, best first. No model runs."""
