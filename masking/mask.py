@@ -258,16 +258,20 @@ class ToolMask(Fixed):
         )
         return rank(runner, request.prompt, request.constraint)
 
-    def ungrounded(self, call: ToolCall, messages: Messages) -> list[str]:
+    def ungrounded(self, call: ToolCall | Mapping[str, Any], messages: Messages) -> list[str]:
         """The call's arguments whose values the conversation never gave. No model runs.
 
         It compares text, so it also lists a value that was rightly inferred. Use it to ask.
         """
         catalog = self._parts.catalog
-        if not isinstance(call, ToolCall) or call.name not in catalog.index:
-            raise MaskingError(f"Expected a ToolCall to one of the mask's tools, not {call!r:.60}.")
-        schema = catalog.tools[catalog.index[call.name]].parameters
-        return ungrounded(call.arguments, schema, _one_history(messages))
+        match vars(call) if isinstance(call, ToolCall) else call:
+            case {"name": str(name), "arguments": dict(arguments)} if name in catalog.index:
+                schema = catalog.tools[catalog.index[name]].parameters
+                return ungrounded(arguments, schema, _one_history(messages))
+        raise MaskingError(
+            f"{call!r:.60} is no call to one of the mask's tools. Pass a ToolCall, or a dict of "
+            "its name and arguments."
+        )
 
     def search(self, text: str, k: int = 8) -> list[str]:
         """The names of up to `k` tools that share a word with `text`, best first. No model runs."""

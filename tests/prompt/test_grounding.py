@@ -12,7 +12,7 @@ MASK = ToolMask(TOKENIZER, [tool("act", {"x": {}, "size": {"default": 10}, "rows
 
 
 def marked(messages, **arguments):
-    return MASK.ungrounded(ToolCall("1", "act", "act", arguments), messages)
+    return MASK.ungrounded({"name": "act", "arguments": arguments}, messages)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +65,5 @@ def test_approve_can_refuse_a_guess_and_its_reason_is_no_source():
 
 @pytest.mark.parametrize("given", [{"x": 1}, ToolCall("1", "other", "other", {})])
 def test_what_is_no_call_to_its_tools_is_refused(given):
-    with pytest.raises(MaskingError, match="ToolCall to one of"):
+    with pytest.raises(MaskingError, match="no call to one of"):
         MASK.ungrounded(given, ask("Go."))
