@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
-import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -97,8 +96,8 @@ class Bench:
     def _started(self, arm: str, flags: str) -> Iterator[tuple[Runs, Clock]]:
         clock = self.clock
         if arm == SERVER:
-            with serving(self.server, self.gguf, torch.get_num_threads(), flags) as (ask, pid):
-                yield partial(chat, ask), partial(_cpu_time_with, pid) if self.cpu_time else clock
+            with serving(self.server, self.gguf, torch.get_num_threads(), flags) as (ask, host):
+                yield partial(chat, ask), host.cpu_time if self.cpu_time else clock
         elif arm == XGRAMMAR:
             yield Xgrammar(*self.transformers).run, clock
         else:
@@ -113,7 +112,3 @@ class Bench:
     @cached_property
     def _gguf_tokenizer(self) -> Any:
         return load_tokenizer(self.gguf)
-
-
-def _cpu_time_with(pid: int) -> float:
-    return time.process_time() + float(sum(psutil.Process(pid).cpu_times()[:2]))

@@ -2,19 +2,17 @@
 
 import json
 import shlex
-import socket
-import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
 
 from benchmarks.agent.arms import LIMIT, Ask, Reply
+from benchmarks.agent.hosts import Host, hosting
 from benchmarks.agent.workload import Step, as_function
 from benchmarks.hallucination.cases import Json
-from masking.errors import MaskingError
 
 _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
 _NO_FLASH = "--flash-attn off --ubatch-size 128"  # Without it, a large batch only costs memory.
@@ -22,34 +20,19 @@ _NO_FLASH = "--flash-attn off --ubatch-size 128"  # Without it, a large batch on
 FLAGS = ("", "--cache-reuse 64", "--cache-ram 0", _NGRAMS, _NO_FLASH, f"{_NO_FLASH} {_NGRAMS}")
 
 
+def llama_server(program: str, gguf: Path | str, threads: int) -> list[str]:
+    return [program, "-m", str(gguf), "--offline", "--jinja", "-t", str(threads)]
+
+
 @contextmanager
-def serving(program: str, gguf: Path, threads: int, flags: str) -> Iterator[tuple[Ask, int]]:
-    """A way to ask a new server, and the id of its process."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    fixed = f"--host 127.0.0.1 --port {port} --offline --jinja -c 16384 -np 1 -t {threads}"
-    command = [program, "-m", str(gguf), *shlex.split(f"{fixed} {flags}")]
-    with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as client,
-    ):
-        try:
-            while not _is_ready(client):
-                if process.poll() is not None:
-                    raise MaskingError(f"This ended before it served: {shlex.join(command)}")
-                time.sleep(0.1)
-            yield (lambda messages, step: _ask(client, messages, step)), process.pid
-        finally:
-            process.terminate()
+def serving(program: str, gguf: Path, threads: int, flags: str) -> Iterator[tuple[Ask, Host]]:
+    """A way to ask a new server with one slot."""
+    one_slot = shlex.split(f"-c 16384 -np 1 {flags}")
+    with hosting([*llama_server(program, gguf, threads), *one_slot]) as host:
+        yield partial(ask, host.client), host
 
 
-def _is_ready(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
-
-
-def _ask(client: httpx.Client, messages: list[Json], step: Step) -> Reply:
+def ask(client: httpx.Client, messages: list[Json], step: Step) -> Reply:
     body = {
         "messages": messages,
         "tools": list(map(as_function, step.tools)),
@@ -63,4 +46,6 @@ def _ask(client: httpx.Client, messages: list[Json], step: Step) -> Reply:
     for made in reply["choices"][0]["message"].get("tool_calls", [])[:1]:
         with suppress(ValueError):  # The limit has cut it off.
             call = {**made["function"], "arguments": json.loads(made["function"]["arguments"])}
-    return Reply(call, reply["timings"]["prompt_n"], reply["timings"]["predicted_n"])
+    usage = reply["usage"]
+    computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+    return Reply(call, computed, usage["completion_tokens"])
