@@ -9,7 +9,9 @@ This takes the place of transformers' "sdpa", to which it leaves every call but 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -45,6 +47,41 @@ class Shortcuts:
             )  # Held, so its id stays its own.
         return self._biases[key][1]
 
+    def mask_of(self, mask: torch.Tensor, row: int, width: int, length: int) -> torch.Tensor:
+        """One row's part of a batch's mask, without its padding."""
+        key = id(mask), row, length
+        if key not in self._biases:
+            end = mask.shape[-1] - mask.shape[-2] + width
+            own = mask[row % len(mask), None, :, :width, end - length : end]
+            self._biases[key] = mask, own
+        return self._biases[key][1]
+
+
+class Ragged(torch.Tensor):
+    """The keys or values of a batch, each row's where it lies. Attention reads them there.
+
+    To all else it is the padded tensor, which is then made. Some models change what a cache gives.
+    """
+
+    rows: Sequence[torch.Tensor]
+    widths: list[int]
+    padded: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(cls, rows: Any, widths: list[int], pad: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        ragged = torch.empty(0).as_subclass(cls)
+        ragged.rows, ragged.widths, ragged.padded = rows, widths, cache(partial(pad, rows))
+        return ragged
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            return value.padded() if isinstance(value, cls) else value
+
+        return func(*plain(args), **{name: plain(one) for name, one in (kwargs or {}).items()})
+
 
 def _attend(
     module: torch.nn.Module,
@@ -60,13 +97,19 @@ def _attend(
     if (
         shortcuts is None
         or torch.compiler.is_compiling()
-        or mask is None
-        or mask.shape[1:] != (1, width, key.shape[2])
-        or key.shape[1] != value.shape[1]
         or args
         or any(kwargs.get(name) is not None for name in ("position_bias", "softcap"))
     ):
-        return _sdpa(module, query, key, value, attention_mask, *args, **kwargs)
+        return _sdpa(module, query, key, value, mask, *args, **kwargs)
+    if isinstance(key, Ragged) and isinstance(value, Ragged):
+        whole = query.new_zeros(batch, width, heads, value.rows[0].shape[-1])
+        for row, (k, v, n) in enumerate(zip(key.rows, value.rows, key.widths, strict=True)):
+            own = None if mask is None else shortcuts.mask_of(mask, row, n, k.shape[2])
+            asks = query[row, None, :, :n]
+            whole[row, :n] = _attend(module, asks, k, v, own, shortcuts=shortcuts, **kwargs)[0][0]
+        return whole, None
+    if mask is None or mask.shape[1:] != (1, width, key.shape[2]) or key.shape[1] != value.shape[1]:
+        return _sdpa(module, query, key, value, mask, **kwargs)
     config, index = shortcuts.last or (None, -1)
     is_last = getattr(module, "layer_idx", None) == index and vars(module).get("config") is config
     rows, group = min(width, shortcuts.keep) if is_last else width, heads // key.shape[1]

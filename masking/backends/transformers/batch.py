@@ -4,13 +4,16 @@
     row 1   [ past        ][ chunk     ]
 
 A past is padded on the left and a chunk on the right, so no row has a gap between its tokens.
+On a CPU, where that copy costs more than a call for each row, the pasts stay where they are.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import DynamicCache, cache_utils
 
+from masking.backends.transformers.attention import Ragged
 from masking.backends.transformers.cache import GrowingLayer, copy_layer, new_buffer
 
 _ATTENTION = (GrowingLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
@@ -37,11 +40,12 @@ class BatchCache(DynamicCache):
     Args:
         pasts: the rows' caches, the longest first. That one gives the sizes of the masks.
         widths: how many tokens of each row's chunk are no padding.
+        ragged: whether attention takes each row's keys and values on their own.
     """
 
-    def __init__(self, pasts: list[Any], widths: list[int]) -> None:
+    def __init__(self, pasts: list[Any], widths: list[int], *, ragged: bool) -> None:
         vars(self).update(vars(pasts[0]))
-        self._widths = widths
+        self._widths, self._ragged = widths, ragged
         self._by_layer = list(zip(*(past.layers for past in pasts), strict=True))
         self.layers = [_stacked(layers) for layers in self._by_layer]
 
@@ -54,12 +58,14 @@ class BatchCache(DynamicCache):
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         layers = self._by_layer[layer_idx]
-        grows = type(layers[0]) is GrowingLayer
-        batch = _lined_up(layers, key_states, value_states) if grows else None
+        ragged = self._ragged and not torch.compiler.is_compiling()
+        if type(layers[0]) is GrowingLayer and not ragged:
+            return _appended(layers, self._widths, key_states, value_states)
         new = zip(layers, self._widths, key_states.split(1), value_states.split(1), strict=True)
         rows = [layer.update(k[:, :, :n], v[:, :, :n], *args, **kwargs) for layer, n, k, v in new]
         keys, values = zip(*rows, strict=True)
-        return batch or (self._padded(keys), self._padded(values))
+        join = partial(Ragged.of, widths=self._widths, pad=self._padded) if ragged else self._padded
+        return join(keys), join(values)
 
     def hand_back(self) -> None:
         """After the pass, give each row its own recurrent states."""
@@ -81,28 +87,44 @@ class BatchCache(DynamicCache):
         return batch
 
 
-def _lined_up(
-    layers: tuple[GrowingLayer, ...], keys: torch.Tensor, values: torch.Tensor
+def _appended(
+    layers: tuple[GrowingLayer, ...], widths: list[int], keys: torch.Tensor, values: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Make the layers rows of one pair of buffers, in which all end in the same column.
+    """Append to the layers as rows of one pair of buffers, in which all end in the same column.
 
     While the same rows advance at the same pace, they are that already, and nothing is copied.
-    Returns the buffers up to where the new `keys` and `values` will end.
+    Returns the buffers up to the end of the new `keys` and `values`.
     """
-    past = layers[0].get_seq_length()
-    end, starts = past + keys.shape[-2], [past - layer.get_seq_length() for layer in layers]
+    lengths = [layer.get_seq_length() for layer in layers]
+    past, end = lengths[0], lengths[0] + keys.shape[-2]
+    starts = [past - length for length in lengths]
     batch = layers[0].buffers and layers[0].buffers.batch
-    fits = batch and len(batch[0]) == len(layers) and end <= batch[0].shape[-2]
-    if not (batch and fits) or any(
-        layer.buffers is None or layer.buffers.keys.data_ptr() != batch[0][row, :, start].data_ptr()
-        for row, (layer, start) in enumerate(zip(layers, starts, strict=True))
+    if not (
+        batch
+        and end <= batch[0].shape[-2]
+        and _are_rows([layer.keys for layer in layers], batch[0], starts)
+        and _are_rows([layer.values for layer in layers], batch[1], starts)
     ):
         batch = new_buffer(keys, end).zero_(), new_buffer(values, end).zero_()
         for row, (layer, start) in enumerate(zip(layers, starts, strict=True)):
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
             layer.move(
                 batch[0][row : row + 1, :, start:], batch[1][row : row + 1, :, start:], batch
             )
+    batch[0][:, :, past:end], batch[1][:, :, past:end] = keys, values
+    for layer, length, width in zip(layers, lengths, widths, strict=True):
+        assert layer.buffers
+        layer.keys = layer.buffers.keys.narrow(2, 0, length + width)
+        layer.values = layer.buffers.values.narrow(2, 0, length + width)
     return batch[0][:, :, :end], batch[1][:, :, :end]
+
+
+def _are_rows(views: list[Any], batch: torch.Tensor, starts: list[int]) -> bool:
+    """Whether these are the rows of `batch`, each from its start. It makes no tensor."""
+    first, size, (row, _, column, _) = batch.data_ptr(), batch.element_size(), batch.stride()
+    places = [first + size * (at * row + start * column) for at, start in enumerate(starts)]
+    return len(batch) == len(views) and places == [v is not None and v.data_ptr() for v in views]
 
 
 def _stacked(layers: tuple[Any, ...]) -> Any:

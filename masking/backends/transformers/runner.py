@@ -169,7 +169,7 @@ class TorchRunner(Runner):
             "position_ids": np.array(starts)[:, None] + index,
         }
         if chunks[1:]:
-            past = BatchCache([chunk.cache.past for chunk in chunks], widths)
+            past = BatchCache([chunk.cache.past for chunk in chunks], widths, ragged=self._on_cpu)
         # A causal model never looks at the padding on the right, so that needs no mask.
         if len(set(lengths)) > 1 and not all(past.is_linear):
             padding = lengths[0] - np.array(lengths)[:, None]
