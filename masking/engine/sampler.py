@@ -45,7 +45,12 @@ class Sampler:
             rows = zip(scores.split(1), positions, strict=True)
             scores = torch.cat([self._penalised(row, turn[:at]) for row, at in rows])
         for warper in self._warpers:
-            scores = warper(None, scores)
+            if scores.is_cpu and isinstance(warper, TopPLogitsWarper):
+                # It sorts, which for a whole vocabulary takes as long as a small model's pass.
+                left = torch.from_numpy(np.flatnonzero((scores.numpy() > -np.inf).any(0)))
+                scores = scores.index_copy(1, left, warper(None, scores[:, left]))
+            else:
+                scores = warper(None, scores)
         if not options.do_sample:
             return scores.argmax(-1).tolist()
         if self._seed is None:
