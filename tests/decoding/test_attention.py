@@ -23,3 +23,28 @@ def test_chunks_on_top_of_caches(kind, largest_mask, monkeypatch):
     for logits, ids in zip(runner.forward(chunks), rows, strict=True):
         expected = model(input_ids=torch.tensor([ids])).logits[0, -3:]
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+LATENT |= {"v_head_dim": 8, "first_k_dense_replace": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        *((kind, {}) for kind in ("full", "sliding", "diffllama")),
+        ("deepseek_v3", LATENT),  # It and diffllama change what the cache gives before attention.
+        ("full", {"_attn_implementation": "eager"}),  # Its pasts are padded, as on a GPU.
+    ],
+)
+def test_rows_that_join_leave_and_advance_unevenly(kind, config):
+    model = build(kind, **config)
+    runner, rows = Local(model).runner, [list(range(n, n + 70)) for n in (0, 9, 30)]
+    caches = [runner.new_cache() for _ in rows]
+    expected = model(input_ids=torch.tensor(rows)).logits
+    for widths in [(30, 20, 0), (1, 1, 1), (1, 1, 1), (2, 5, 3), (1, 1, 1), (0, 4, 4), (3, 0, 0)]:
+        fed = [(row, len(caches[row]), n) for row, n in enumerate(widths) if n]
+        chunks = [Chunk(caches[row], rows[row][at : at + n], n) for row, at, n in fed]
+        for logits, (row, at, n) in zip(runner.forward(chunks), fed, strict=True):
+            torch.testing.assert_close(logits, expected[row, at : at + n], atol=2e-3, rtol=0)
+        caches[1].crop(len(caches[1]) - (widths[1] > 1) * caches[1].croppable)

@@ -219,8 +219,9 @@ def test_a_batch_leaves_only_its_shared_start_in_the_cache():
 
 def test_short_sequences_are_not_padded_to_a_very_long_one():
     model, batch = build(num_hidden_layers=1), [ask(words(n, 9)) for n in range(3)]
+    model.set_attn_implementation("eager")  # Under "sdpa", a CPU pads no past.
     with watching(model) as passes:
-        by_generate(model, [ask(words(9, 4000)), *batch], max_new_tokens=6)
+        by_generate(model, [ask(words(9, 3000)), *batch], max_new_tokens=6)
     assert max(rows for rows, _ in passes) == 3
 
 

@@ -73,6 +73,11 @@ class TorchRunner(Runner):
         device: torch.device = self.model.device
         return torch.device("cpu") if device.type == "meta" else device
 
+    @property
+    def _is_ragged(self) -> bool:
+        """Whether attention takes its shortcuts, and so reads each row's past where it lies."""
+        return self._takes_shortcuts and self.model.device.type == "cpu"
+
     def new_cache(self, head: int | None = None) -> TorchCache:
         return TorchCache(self.traits, head, None if head is None else _rotations.get(self.model))
 
@@ -133,7 +138,7 @@ class TorchRunner(Runner):
         size = width if self._recurrent else 0 if width <= widest_decoding else width.bit_length()
         # A past is padded to at most about twice its length, which bounds memory and attention.
         shortfall = ((longest + _SHORT_PAST) // (len(cache) + _SHORT_PAST)).bit_length()
-        past = len(cache) if self._reads_columns else shortfall
+        past = len(cache) if self._reads_columns else 0 if self._is_ragged else shortfall
         return size, past, cache.croppable, traits.rotation_changes(0, end)
 
     def _run(self, group: list[Chunk]) -> list[torch.Tensor]:
@@ -169,7 +174,9 @@ class TorchRunner(Runner):
             "position_ids": np.array(starts)[:, None] + index,
         }
         if chunks[1:]:
-            past = BatchCache([chunk.cache.past for chunk in chunks], widths, ragged=self._on_cpu)
+            past = BatchCache(
+                [chunk.cache.past for chunk in chunks], widths, ragged=self._is_ragged
+            )
         # A causal model never looks at the padding on the right, so that needs no mask.
         if len(set(lengths)) > 1 and not all(past.is_linear):
             padding = lengths[0] - np.array(lengths)[:, None]
@@ -202,7 +209,7 @@ class TorchRunner(Runner):
         keywords["logits_to_keep"] = keep
         for name in {"position_ids", "logits_to_keep"} - self._takes:
             keywords.pop(name, None)
-        if self._takes_shortcuts and self.model.device.type == "cpu":
+        if self._is_ragged:
             keywords["shortcuts"] = Shortcuts(keep, self._last_layer)
         logits: torch.Tensor = self.model(**keywords, **cache).logits
         # A model that is spread over devices may answer from another one than it is fed on.
