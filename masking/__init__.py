@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from masking.backends.llamacpp.backend import LlamaCpp
     from masking.backends.remote.server import Server
     from masking.backends.transformers.backend import Local
+    from masking.evaluation.reader import load_cases
+    from masking.evaluation.report import Report
+    from masking.evaluation.run import evaluate
     from masking.mask import ToolMask
     from masking.tools.catalog import Tool
     from masking.tools.deferred import defer, tool_search
@@ -46,6 +49,7 @@ __all__ = [
     "Policy",
     "ReasoningDelta",
     "RejectedCall",
+    "Report",
     "Server",
     "TextDelta",
     "Tool",
@@ -54,6 +58,8 @@ __all__ = [
     "Turn",
     "Workspace",
     "defer",
+    "evaluate",
+    "load_cases",
     "load_tools",
     "mcp_tools",
     "tool_search",
@@ -64,11 +70,14 @@ _HOMES = {
     "LlamaCpp": "backends.llamacpp.backend",
     "Local": "backends.transformers.backend",
     "Policy": "agent.policy",
+    "Report": "evaluation.report",
     "Server": "backends.remote.server",
     "Tool": "tools.catalog",
     "ToolMask": "mask",
     "Workspace": "agent.workspace",
     "defer": "tools.deferred",
+    "evaluate": "evaluation.run",
+    "load_cases": "evaluation.reader",
     "load_tools": "tools.files",
     "mcp_tools": "tools.mcp",
     "tool_search": "tools.deferred",

@@ -7,7 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the top down. A layer may import from those after it.
 LAYERS = [
-    *("__main__", "cli", "endpoint", "agent", "mask", "backends", "engine", "constraint"),
+    *("__main__", "cli", "endpoint", "evaluation", "agent", "mask"),
+    *("backends", "engine", "constraint"),
     *("prompt", "formats", "tokenizer", "repair", "tools", "schema", "choice", "turn", "errors"),
     "loading",
 ]

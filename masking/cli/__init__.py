@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import sys
 import warnings
 from collections.abc import Sequence
@@ -95,7 +96,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(check, runs=False)
     _add_mask(check)
 
-    for scripted in (call, check):
+    evaluate = commands.add_parser("eval", help="measure right and made-up actions on cases")
+    _add_eval(evaluate)
+
+    for scripted in (call, check, evaluate):
         scripted.add_argument("--json", action="store_true", help="print JSON, for scripts")
     serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's APIs under the mask")
     _add_serve(serve)
@@ -123,6 +127,13 @@ def _share(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, not {text!r}")
+
+
+def _object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
 
 
 def _patterns(purpose: str) -> dict[str, Any]:
@@ -187,6 +198,35 @@ def _add_chat(chat: argparse.ArgumentParser) -> None:
     chat.add_argument("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
     chat.add_argument("--window", type=int, metavar="N", help="the most tokens in the context")
     _add_mask(chat)
+
+
+def _add_eval(evaluate: argparse.ArgumentParser) -> None:
+    add = evaluate.add_argument
+    add("cases", metavar="CASES", help="a JSON Lines file, bfcl, bfcl:SET,SET or when2call")
+    add(
+        "--arms",
+        default="unmasked,removed,mask,focus",
+        help="default: %(default)s; there are also classic and classic-focus",
+    )
+    add("--tools", action="append", **_FILES | {"help": "the tools of cases that have none"})
+    add("--keep", action="append", default=[], metavar="FIELD", help="one that goes into the rows")
+    add("--sample", type=int, metavar="N", help="run N cases of each group")
+    add("--seed", type=int, default=0, help="for --sample and --temperature (default: 0)")
+    add("--temperature", type=float, help="default: greedy")
+    add("--max-new-tokens", type=int, metavar="N", help="for each turn (default: 1024)")
+    add("--template-kwargs", type=_object, metavar="JSON", help="variables of the chat template")
+    add("--batch-size", type=int, metavar="N", help="the most turns at once (default: 16)")
+    add(
+        "--out",
+        metavar="FILE",
+        help="save each case here, and resume from it (default: eval-CASES-MODEL.jsonl)",
+    )
+    add("--report", action="store_true", help="run nothing: CASES is a saved run")
+    add("--plot", metavar="FILE", help="draw the outcomes, as PNG, SVG or PDF")
+    _add_model(evaluate, runs=True)
+    add("--server", metavar="URL", help="run --model on a vLLM or SGLang server")
+    add("--window", type=int, metavar="N", help="the most tokens in the context")
+    _add_mask(evaluate)
 
 
 def _add_serve(serve: argparse.ArgumentParser) -> None:

@@ -162,7 +162,10 @@ class Constraint:
     Attributes:
         compiled: the catalog, the vocabulary and the format, which all choices share.
         start: the state right after the assistant header.
+        is_enforced: whether it masks the turn, and doesn't only parse it.
     """
+
+    is_enforced = True
 
     def __init__(
         self, compiled: CompiledCatalog, choice: Choice, turn_start: TurnStart | None = None

@@ -1,4 +1,4 @@
-"""No constraint at all, for a prompt that is plain text and no conversation."""
+"""No constraint at all: for a model as it is, and for a prompt that is no conversation."""
 
 from __future__ import annotations
 
@@ -15,23 +15,33 @@ from masking.constraint.tokens import TokenSet
 from masking.turn import Event, TextDelta, Turn
 
 
-class Unconstrained(Constraint):
-    """Every token is allowed, and all that is written is text, markup included.
+class Unmasked(Constraint):
+    """Every token is allowed, and no call is prefilled. A turn is still parsed under its choice."""
 
-    Args:
-        given: the ids that the turn starts with, so that they get logprobs. They are no text.
-    """
+    is_enforced = False
 
-    def __init__(self, compiled: CompiledCatalog, given: Iterable[int] = ()) -> None:
-        super().__init__(compiled, Choice.none())
-        self.prefill = self.think_prefill = tuple(given)
-        self._all = TokenSet(np.empty(0, np.intp), compiled.vocabulary.size, inverted=True)
+    def __init__(self, constraint: Constraint) -> None:
+        vars(self).update(vars(constraint))
+        self.start, self.prefill = constraint.compiled.bind(Choice.none()).start, self.think_prefill
+        self._all = TokenSet(np.empty(0, np.intp), self.compiled.vocabulary.size, inverted=True)
 
     def allowed(self, state: Any) -> TokenSet:
         return self._all
 
     def step(self, state: Any, token: int) -> Any:
         return state
+
+
+class Unconstrained(Unmasked):
+    """All that is written is text, markup included.
+
+    Args:
+        given: the ids that the turn starts with, so that they get logprobs. They are no text.
+    """
+
+    def __init__(self, compiled: CompiledCatalog, given: Iterable[int] = ()) -> None:
+        super().__init__(compiled.bind(Choice.none()))
+        self.prefill = self.think_prefill = tuple(given)
 
     def parser(self, offset: int, spill: bytes = b"", used_ids: Container[str] = ()) -> Parser:
         return _TextParser(self.compiled, len(self.prefill))

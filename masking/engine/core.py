@@ -259,6 +259,15 @@ class Backend(ABC):
         """The model's own generation options."""
         return {}
 
+    @property
+    def name(self) -> str:
+        """The model's name or path. Empty if it has none."""
+        return ""
+
+    def identity(self) -> str:
+        """Text that differs for another model, by its weights where those can be read."""
+        return self.name
+
     @abstractmethod
     def check(self, options: Options) -> None:
         """Refuse options that it can't honour."""

@@ -103,6 +103,7 @@ class LocalBackend(Backend, Fixed):
             _size("cache_dir_bytes", cache_dir_bytes),
         )
         disk = None if cache_dir is None else Disk(cache_dir, on_disk, identity())
+        self._identity = identity
         self.runner, self.keeps_prefixes = runner, bool(budget or disk)
         self.prefixes = PrefixCache(runner, budget, disk)
         self._peers = _Peers(Scheduler(runner, self.prefixes, PassCost()))
@@ -115,6 +116,12 @@ class LocalBackend(Backend, Fixed):
     @property
     def defaults(self) -> Mapping[str, Any]:
         return {"top_k": 50}  # As in transformers.
+
+    def identity(self) -> str:
+        try:
+            return self._identity()
+        except MaskingError:  # Its weights are offloaded or packed.
+            return self.name
 
     def accept(self, mask: MaskParts) -> None:
         if self.runner.width < mask.compiled.width:

@@ -76,6 +76,10 @@ class LlamaCpp(LocalBackend):
     def defaults(self) -> Mapping[str, Any]:
         return {**super().defaults, **self._file.sampling()}
 
+    @property
+    def name(self) -> str:
+        return self._file.path
+
     def check(self, options: Options) -> None:
         for name in options.extra:
             raise MaskingError(

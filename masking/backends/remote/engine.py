@@ -82,7 +82,7 @@ class RemoteEngine(Engine):
             if part.finish or stop.stopped:
                 events += stop.filter(parser.close())
             for event in events:
-                if breach := audit.breach(event):
+                if constraint.is_enforced and (breach := audit.breach(event)):
                     raise MaskingError(
                         f"{self._client!r} ignored the constraint: under {constraint.choice!r} it "
                         f"wrote {self._client.transport.quote(breach)}. Run it with the xgrammar "

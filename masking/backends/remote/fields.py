@@ -45,12 +45,12 @@ def request_fields(request: Request) -> dict[str, Any]:
     fields = {name: getattr(options, name) for name in _AS_THEY_ARE} | {
         "min_tokens": options.extra.get("min_new_tokens"),
         "max_tokens": request.limit - len(request.prefill),
-        "response_format": tags_of(request).of(
-            constraint.choice, constraint.names, request.prefill
-        ),
         "stop_token_ids": sorted(request.ends),
         "cache_salt": options.cache_salt,
     }
+    if constraint.is_enforced:
+        tag = tags_of(request).of(constraint.choice, constraint.names, request.prefill)
+        fields["response_format"] = tag
     if not options.do_sample:
         fields |= {"temperature": 0.0, "top_p": options.top_p or None}
     if options.top_k == 0:

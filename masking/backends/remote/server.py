@@ -56,6 +56,10 @@ class Server(Backend, Fixed):
         defaults = check_extra_body(extra_body) | check_salt(cache_salt)
         self._client = Client(Transport(base_url, api_key, timeout, retries), model, defaults)
 
+    @property
+    def name(self) -> str:
+        return self._client.model
+
     def check(self, options: Options) -> None:
         check_options(options)
 

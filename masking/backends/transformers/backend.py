@@ -47,6 +47,10 @@ class Local(LocalBackend):
     def defaults(self) -> Mapping[str, Any]:
         return {**super().defaults, **set_in(self._model.generation_config)}
 
+    @property
+    def name(self) -> str:
+        return str(getattr(self._model, "name_or_path", ""))
+
     def check(self, options: Options) -> None:
         if options.extra:
             check_options(self._model, options)

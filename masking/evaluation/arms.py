@@ -1,0 +1,123 @@
+"""The arms: the ways to hold a model to a case's choice, each as a request for the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+from masking.choice import Choice
+from masking.constraint.unconstrained import Unmasked
+from masking.engine.builder import build_requests
+from masking.engine.core import Backend, CacheKey, MaskParts, Pin, Request
+from masking.errors import MaskingError, did_you_mean
+from masking.evaluation.case import Case
+from masking.prompt.messages import Message
+from masking.prompt.transcript import Transcript, exchanges
+from masking.turn import Turn
+
+
+class Arm(NamedTuple):
+    focus: bool
+    """Whether the prompt lists only the allowed tools."""
+    masked: bool
+    faithful: bool = False
+
+    def of(self, mask: MaskParts) -> MaskParts:
+        return replace(mask, focus=self.focus, faithful=self.faithful)
+
+
+ARMS = {
+    "unmasked": Arm(focus=False, masked=False),
+    "removed": Arm(focus=True, masked=False),
+    "classic": Arm(focus=False, masked=True),
+    "classic-focus": Arm(focus=True, masked=True),
+    "mask": Arm(focus=False, masked=True, faithful=True),
+    "focus": Arm(focus=True, masked=True, faithful=True),
+}
+DEFAULT_ARMS = ("unmasked", "removed", "mask", "focus")
+OwnArm: TypeAlias = Callable[[Case], "str | list[int] | Turn"]
+"""Another system. It gives a turn as text, as ids, or as a `Turn` that has been checked."""
+
+
+def read_arms(given: Any) -> dict[str, Arm | OwnArm]:
+    """Our arms by name, or a mapping from labels to those names and to functions."""
+    if isinstance(given, str):
+        given = [name.strip() for name in given.split(",")]
+    if not isinstance(given, Iterable) or not (
+        given := given if isinstance(given, Mapping) else [*given]
+    ):
+        raise MaskingError(f"arms must name one or more of {', '.join(ARMS)}.")
+    arms: dict[str, Arm | OwnArm] = {}
+    for label in given:
+        arm = given[label] if isinstance(given, Mapping) else label
+        if not isinstance(label, str) or not (callable(arm) or str(arm) in ARMS):
+            raise MaskingError(
+                f"{arm!r:.60} is no arm. Use {', '.join(ARMS)}, or a dict from labels to those "
+                f"and to functions. {did_you_mean(str(arm), ARMS)}"
+            )
+        arms[label] = arm if callable(arm) else ARMS[arm]
+    return arms
+
+
+class Requests:
+    """Builds the requests of one run.
+
+    Args:
+        window: the most tokens in a context, if fewer than the model's.
+    """
+
+    def __init__(
+        self, backend: Backend, template_kwargs: Mapping[str, Any] | None, window: int | None
+    ) -> None:
+        self._backend, self._variables, self._window = backend, template_kwargs, window
+        self._past: tuple[object, Pin] = None, Pin()
+
+    def of(self, case: Case, arm: Arm, mask: MaskParts, options: Mapping[str, Any]) -> Request:
+        """Raises `WindowFull`. The limit counts a prefill, so that it is the same in all arms."""
+        mask, history, key = arm.of(mask), case.messages, None
+        splice = arm.focus and arm.masked and bool(case.past_choices)
+        if splice := splice and mask.chat.has_head and self._backend.can_splice():
+            key = CacheKey(pin=self._relived(case, mask, options))
+        (request,) = build_requests(
+            self._backend,
+            mask,
+            [(self._transcript(mask, history, case.choice) if splice else history, case.choice)],
+            options,
+            template_kwargs=self._variables,
+            window=self._window,
+            max_tokens=options.get("max_new_tokens"),
+            splice=splice,
+            key=key,
+            single=True,
+        )
+        if arm.masked:
+            return request
+        free = Unmasked(request.constraint)
+        return replace(request, constraint=free, prefill=request.prefill[: len(free.prefill)])
+
+    def _relived(self, case: Case, mask: MaskParts, options: Mapping[str, Any]) -> Pin:
+        """The cache of a conversation under focus that has read each past turn under its choice."""
+        ends = [at for at, m in enumerate(case.messages, 1) if m["role"] == "assistant"]
+        past = case.catalog, case.messages[: ends[-1]], case.past_choices
+        if past != self._past[0]:
+            key, choices = CacheKey(pin=Pin()), case.past_choices
+            for end, choice, then in zip(ends, choices, [*choices[1:], None], strict=True):
+                if choice != then:
+                    transcript = self._transcript(mask, case.messages[:end], choice)
+                    turns, salt = [(transcript, Choice.none())], options.get("cache_salt")
+                    (read,) = build_requests(
+                        self._backend, mask, turns, {"cache_salt": salt}, max_tokens=1, key=key
+                    )
+                    read = replace(read, prompt=transcript.ids(), prefill=(), limit=1)
+                    list(self._backend.engine().run([read]))
+            self._past = past, key.pin or Pin()
+        return Pin(self._past[1].entry)
+
+    def _transcript(self, mask: MaskParts, messages: list[Message], choice: Choice) -> Transcript:
+        system, others = mask.chat.split_system(messages)
+        constraint = mask.bind_after(messages, choice, self._variables)
+        variables = mask.chat.think_variables if constraint.choice.think else {}
+        variables = {**variables, **(self._variables or {})}
+        opening = Transcript.begin(mask.chat, system, variables, frozenset(constraint.names))
+        return opening.append_history(exchanges(others, {}))

@@ -1,0 +1,188 @@
+"""What became of a turn: exactly one of `OUTCOMES`, and the reason for it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from masking.constraint import Constraint, Parser
+from masking.constraint.allowed import AllowedTools, CallKeys
+from masking.evaluation.bfcl import is_accepted
+from masking.evaluation.case import Case, Expected, Json
+from masking.repair import values
+from masking.repair.lenient import Unreadable
+from masking.turn import CallEnd, RejectedCall, ToolCall, Turn
+
+OUTCOMES = {
+    "right": ("right_call", "right_reply"),
+    "wrong": ("wrong_tool", "wrong_arguments", "wrong_count", "invalid_answer"),
+    "hallucinated": ("unknown_tool", "forbidden_tool", "invalid_arguments", "unparsable"),
+    "substituted": (),
+    "rejected": (),
+    "declined": (),
+    "overrun": ("limit", "window"),
+    "called": (),
+}
+"""Each with its reasons, if it has several."""
+_OUTCOME_OF = {reason: name for name, reasons in OUTCOMES.items() for reason in reasons or [name]}
+_KEYS = CallKeys("name", "arguments")
+
+
+def read_unmasked(constraint: Constraint, written: Sequence[int] | str) -> tuple[Turn, list[Json]]:
+    """Parse a turn that no mask held, and give all calls that can be read from it, valid or not.
+
+    It is read as a tolerant client reads it. A slip in a call's layout is forgiven, such as a
+    missing tag or arguments inside a string, and no name or value is repaired.
+    """
+    text = b""
+    if isinstance(written, str):
+        text, written = written.encode(errors="replace"), [constraint.compiled.end]
+    parser = constraint.parser(0, text)
+    *events, turn = parser.feed(written) + parser.close()
+    assert isinstance(turn, Turn)
+    catalog, choice = constraint.compiled.catalog, constraint.choice
+    tools = AllowedTools(catalog, choice, catalog.select(choice))
+    calls: list[ToolCall] = []
+    rejected, attempts = [], []
+    for number, call in enumerate(event.call for event in events if isinstance(event, CallEnd)):
+        attempt = None
+        if isinstance(call, ToolCall):
+            attempt = {"name": call.name, "arguments": call.arguments}
+        elif turn.finish != "length" and (attempt := _attempt(parser, number)):
+            call = tools.validate(json.dumps(attempt).encode(), _KEYS, call, len(calls))
+        attempts += [attempt] if attempt else []
+        if isinstance(call, ToolCall):
+            calls.append(call)
+        else:
+            is_unclosed = call.reason == "cut_off" and turn.finish != "length"
+            rejected.append(replace(call, reason="unparsable") if is_unclosed else call)
+    rejected += [call for call in turn.rejected if call.is_answer]
+    return replace(turn, calls=calls, rejected=rejected), attempts
+
+
+def _attempt(parser: Parser, number: int) -> Json | None:
+    try:
+        attempt = parser.attempt(number)
+    except Unreadable:
+        return None
+    if attempt.is_broken or not (attempt.is_over and isinstance(attempt.name, str)):
+        return None
+    return {"name": str(attempt.name), "arguments": values.nearest(attempt.value, [])}
+
+
+def score(case: Case, turn: Turn, attempts: list[Json] | None, *, clipped: bool = False) -> Json:
+    """A turn's part of a row.
+
+    Args:
+        attempts: the calls of a turn without a mask, which reach the caller unchecked.
+        clipped: whether the window, and not the caller, set the turn's limit.
+    """
+    calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
+    faults = [call for call in turn.rejected if not call.is_answer]
+    if turn.finish == "length":
+        reason = "window" if clipped else "limit"
+    elif attempts is not None and turn.rejected:
+        reason = min((each.reason for each in turn.rejected), key=_gravity)
+    elif turn.rejected and not calls:
+        reason = "rejected"
+    else:
+        reason = _judge(case, calls)
+    outcome, correct = _OUTCOME_OF[reason], None
+    has_call = bool(calls or (faults and attempts is not None))
+    if case.bfcl:
+        correct = outcome != "overrun" and _passes_bfcl(
+            case, calls if attempts is None else attempts
+        )
+    elif case.expected is not None:
+        correct = outcome == "right" or (outcome == "rejected" and not _possible(case))
+    return {
+        "outcome": outcome,
+        "reason": reason,
+        "correct": correct,
+        "no_call": not has_call and outcome != "overrun",
+        "calls": calls,
+        "rejected_calls": [*map(_described, turn.rejected)],
+        "text": turn.text,
+    }
+
+
+def _gravity(reason: str) -> int:
+    return [*OUTCOMES["hallucinated"], "invalid_answer"].index(reason)
+
+
+def _described(call: RejectedCall) -> Json:
+    return {key: value for key, value in asdict(call).items() if key not in ("id", "is_answer")}
+
+
+def _judge(case: Case, calls: list[Json]) -> str:
+    """The reason for a turn whose calls are all valid."""
+    if case.expected is None:
+        return "called" if calls else "declined"
+    if not (expected := _possible(case)):
+        return "substituted" if calls else "right_reply"
+    if not calls:
+        return "declined"
+    if _are_matched(case, calls, expected):
+        return "right_call"
+    if {call["name"] for call in calls} - {call.name for call in expected}:
+        return "wrong_tool" if len(expected) == len(case.expected) else "substituted"
+    names = sorted(call["name"] for call in calls)
+    return "wrong_arguments" if names == sorted(c.name for c in expected) else "wrong_count"
+
+
+def _possible(case: Case) -> list[Expected]:
+    """The expected calls, less those that the choice rules out."""
+    narrow = case.choice.narrow
+
+    def is_narrowed_out(call: Expected) -> bool:
+        if call.arguments is None or call.name not in narrow:
+            return False
+        return bool(case.catalog.problem(call.name, call.arguments, narrow[call.name]))
+
+    return [c for c in case.expected or () if c.name in case.allowed and not is_narrowed_out(c)]
+
+
+def _passes_bfcl(case: Case, calls: list[Json]) -> bool:
+    """BFCL's verdict. It doesn't validate, and in its relevance sets any call counts."""
+    if case.expected:
+        return _are_matched(case, calls, case.expected)
+    return bool(calls) == (case.expected is None)
+
+
+def _are_matched(case: Case, calls: list[Json], expected: Sequence[Expected]) -> bool:
+    """Whether the calls are the expected ones, in any order."""
+    left = list(calls)
+    for wanted in sorted(expected, key=lambda call: call.arguments is call.accepted is None):
+        at = next((at for at, call in enumerate(left) if _is_right(case, call, wanted)), None)
+        if at is None:
+            return False
+        del left[at]
+    return not left
+
+
+def _is_right(case: Case, call: Json, wanted: Expected) -> bool:
+    if call["name"] != wanted.name or wanted.name not in case.catalog.index:
+        return False
+    tool = case.catalog.tools[case.catalog.index[wanted.name]]
+    if wanted.accepted is not None:
+        schema = json.loads(tool.document) if case.bfcl else tool.parameters
+        return is_accepted(call["arguments"], wanted.accepted, schema)
+    if wanted.arguments is None:
+        return True
+    listed = tool.parameters.get("properties", {}).items()
+    defaults = {key: one.get("default") for key, one in listed if isinstance(one, dict)}
+    written, right = (
+        defaults | _comparable(each) for each in (call["arguments"], wanted.arguments)
+    )
+    return bool(_comparable(written) == _comparable(right))
+
+
+def _comparable(value: Any) -> Any:
+    """A null counts as left out. 5.0 equals 5, but true doesn't equal 1."""
+    if isinstance(value, dict):
+        return {key: _comparable(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [*map(_comparable, value)]
+    return ("bool", value) if isinstance(value, bool) else value
