@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from html import escape
 from importlib import import_module
 from io import BytesIO
@@ -84,12 +85,12 @@ class Report:
 
     def to_dict(self) -> Json:
         """The settings, the figures and the rows, as `masking eval --json` prints them."""
-        groups = {str(group): part._figures() for group, part in self._parts()}
-        return {"settings": self.settings, **self._figures(), "groups": groups, "rows": self.rows}
+        groups = {str(group): _figures(part) for group, part in _parts(self)}
+        return {"settings": self.settings, **_figures(self), "groups": groups, "rows": self.rows}
 
     def plot(self) -> Any:
         """A matplotlib figure with a bar of outcomes for each arm, and a panel for each group."""
-        parts, shown = self._parts() or [(None, self)], self._outcomes()
+        parts, shown = _parts(self) or [(None, self)], _outcomes(self)
         columns = min(len(parts), 2)
         lines = -(-len(parts) // columns)
         size = 3 + 4 * columns, 0.9 + lines * (0.7 + 0.3 * len(self.arms))
@@ -107,17 +108,17 @@ class Report:
                 axes.bar_label(bars, texts, label_type="center", color=ink, fontsize=8)
                 left = [start + share for start, share in zip(left, shares, strict=True)]
             axes.set(xlim=(0, 100), ylim=(len(left) - 0.5, -0.5), xlabel="% of turns")
-            axes.set_title(part._title(group), loc="left", fontsize=10, parse_math=False)
+            axes.set_title(_title(part, group), loc="left", fontsize=10, parse_math=False)
             axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside lower center", ncols=len(shown), frameon=False, fontsize=8)
         figure.suptitle(self.settings.get("model") or "", parse_math=False)
         # Jupyter shows a figure by itself only once pyplot has been imported.
-        figure._repr_png_ = lambda: _png(figure)
+        vars(figure)["_repr_png_"] = partial(_png, figure)
         return figure
 
     def __repr__(self) -> str:
         texts = []
-        for title, table in self._tables():
+        for title, table in _tables(self):
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]
             lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
             texts.append("\n".join([title, *lines]))
@@ -130,7 +131,7 @@ class Report:
         return "\n".join(
             f"<p><b>{escape(title)}</b></p><table>{line('th', head)}"
             f"{''.join(line('td', cells) for cells in body)}</table>"
-            for title, (head, *body) in self._tables()
+            for title, (head, *body) in _tables(self)
         )
 
     def _of(self, arm: str) -> list[Json]:
@@ -148,64 +149,70 @@ class Report:
             return {row["case"]: row[measure] for row in self._of(arm) if row[measure] is not None}
         return {row["case"]: measure in (row["outcome"], row["reason"]) for row in self._of(arm)}
 
-    def _parts(self) -> list[tuple[str | None, Report]]:
-        groups = self.groups
-        return [(group, self.where(group=group)) for group in groups] if groups[1:] else []
 
-    def _outcomes(self) -> list[str]:
-        """Those that are shown: the usual ones, and others if they occur."""
-        found = {row["outcome"] for row in self.rows}
-        usual = ("right", "wrong", "hallucinated", "substituted", "declined")
-        is_judged = any(row["correct"] is not None for row in self.rows)
-        return [each for each in OUTCOMES if each in found or (is_judged and each in usual)]
+def _parts(report: Report) -> list[tuple[str | None, Report]]:
+    groups = report.groups
+    return [(group, report.where(group=group)) for group in groups] if groups[1:] else []
 
-    def _title(self, group: str | None) -> str:
-        count = len({row["case"] for row in self.rows})
-        return f"{f'{group}: ' if group else ''}{count:,} case{'s' * (count != 1)}"
 
-    def _figures(self) -> Json:
-        def rate(arm: str, measure: str) -> Json:
-            one = self.rate(arm, measure)
-            return vars(one) | {"share": one.share, "interval": list(one.interval)}
+def _outcomes(report: Report) -> list[str]:
+    """Those that are shown: the usual ones, and others if they occur."""
+    found = {row["outcome"] for row in report.rows}
+    usual = ("right", "wrong", "hallucinated", "substituted", "declined")
+    is_judged = any(row["correct"] is not None for row in report.rows)
+    return [each for each in OUTCOMES if each in found or (is_judged and each in usual)]
 
-        def comparison(arm: str, other: str, measure: str) -> Json:
-            one = self.compare(arm, other, measure)
-            named = {"arm": arm, "against": other, "measure": measure}
-            return named | vars(one) | {"difference": one.difference, "p": one.p}
 
-        arms = self.arms
-        pairs = [(arm, other) for at, other in enumerate(arms) for arm in arms[at + 1 :]]
-        return {
-            "cases": len({row["case"] for row in self.rows}),
-            "rates": {arm: {measure: rate(arm, measure) for measure in MEASURES} for arm in arms},
-            "tokens": {arm: self.tokens(arm) for arm in arms},
-            "comparisons": [comparison(*pair, measure) for pair in pairs for measure in _COMPARED],
-        }
+def _title(report: Report, group: str | None) -> str:
+    count = len({row["case"] for row in report.rows})
+    return f"{f'{group}: ' if group else ''}{count:,} case{'s' * (count != 1)}"
 
-    def _tables(self) -> Iterator[_Table]:
-        if not self.rows:
-            return
-        title = ", ".join(filter(None, [self.settings.get("model"), self._title(None)]))
-        yield f"{title}, with 95% intervals", self._rates()
-        first, *others = self.arms
-        if others:
-            measures = [m for m in _COMPARED if self.rate(first, m).total]
-            lines = [[m, *(str(self.compare(arm, first, m)) for arm in others)] for m in measures]
-            yield f"Cases more and fewer than {first}, with McNemar's test", [["", *others], *lines]
-        for group, part in self._parts():
-            yield part._title(group or "No group"), part._rates(brief=True)
 
-    def _rates(self, *, brief: bool = False) -> list[list[str]]:
-        """A column for each arm. Each outcome that occurs is split by its reasons."""
-        arms, found = self.arms, {row[key] for row in self.rows for key in ("outcome", "reason")}
-        labels = []
-        for outcome in (each for each in self._outcomes() if each in found or not brief):
-            reasons = [reason for reason in OUTCOMES[outcome] if reason in found and not brief]
-            labels += [outcome, *(f"  {reason}" for reason in reasons)]
-        labels += [flag for flag in _FLAGS if self.rate(arms[0], flag).total]
-        table = [[label, *(str(self.rate(arm, label.strip())) for arm in arms)] for label in labels]
-        counts = ["-" if (n := self.tokens(arm)) is None else f"{n:,}" for arm in arms]
-        return [["", *arms], *table, *([] if brief else [["tokens computed", *counts]])]
+def _figures(report: Report) -> Json:
+    def rate(arm: str, measure: str) -> Json:
+        one = report.rate(arm, measure)
+        return vars(one) | {"share": one.share, "interval": list(one.interval)}
+
+    def comparison(arm: str, other: str, measure: str) -> Json:
+        one = report.compare(arm, other, measure)
+        named = {"arm": arm, "against": other, "measure": measure}
+        return named | vars(one) | {"difference": one.difference, "p": one.p}
+
+    arms = report.arms
+    pairs = [(arm, other) for at, other in enumerate(arms) for arm in arms[at + 1 :]]
+    return {
+        "cases": len({row["case"] for row in report.rows}),
+        "rates": {arm: {measure: rate(arm, measure) for measure in MEASURES} for arm in arms},
+        "tokens": {arm: report.tokens(arm) for arm in arms},
+        "comparisons": [comparison(*pair, measure) for pair in pairs for measure in _COMPARED],
+    }
+
+
+def _tables(report: Report) -> Iterator[_Table]:
+    if not report.rows:
+        return
+    title = ", ".join(filter(None, [report.settings.get("model"), _title(report, None)]))
+    yield f"{title}, with 95% intervals", _rates(report)
+    first, *others = report.arms
+    if others:
+        measures = [m for m in _COMPARED if report.rate(first, m).total]
+        lines = [[m, *(str(report.compare(arm, first, m)) for arm in others)] for m in measures]
+        yield f"Cases more and fewer than {first}, with McNemar's test", [["", *others], *lines]
+    for group, part in _parts(report):
+        yield _title(part, group or "No group"), _rates(part, brief=True)
+
+
+def _rates(report: Report, *, brief: bool = False) -> list[list[str]]:
+    """A column for each arm. Each outcome that occurs is split by its reasons."""
+    arms, found = report.arms, {row[key] for row in report.rows for key in ("outcome", "reason")}
+    labels = []
+    for outcome in (each for each in _outcomes(report) if each in found or not brief):
+        reasons = [reason for reason in OUTCOMES[outcome] if reason in found and not brief]
+        labels += [outcome, *(f"  {reason}" for reason in reasons)]
+    labels += [flag for flag in _FLAGS if report.rate(arms[0], flag).total]
+    table = [[label, *(str(report.rate(arm, label.strip())) for arm in arms)] for label in labels]
+    counts = ["-" if (n := report.tokens(arm)) is None else f"{n:,}" for arm in arms]
+    return [["", *arms], *table, *([] if brief else [["tokens computed", *counts]])]
 
 
 def _png(figure: Any) -> bytes:

@@ -187,7 +187,10 @@ class Run:
         )
 
     def _ended(self, backend: Backend | None, batch_size: int | None) -> Iterator[_Open]:
-        """Each case, once all its turns are written. A case starts when the engine has room."""
+        """Each case, once all its turns are written. One more request than can run waits in line.
+
+        So the engine keeps the tools' cache for it, even where the prefix cache has no room.
+        """
         if backend is None:
             yield from (self._start(case, None) for case in self._left)
             return
@@ -196,7 +199,7 @@ class Run:
         waiting, running = self._left[::-1], dict[Request, _Open]()
         try:
             while waiting or running:
-                if waiting and len(running) < engine.max_running:
+                if waiting and len(running) <= engine.max_running:
                     started = self._start(waiting.pop(), builder)
                     for request in dict.fromkeys(started.requests.values()):
                         running[request] = started

@@ -161,7 +161,9 @@ def _from_when2call(row: Json) -> Json:
         raise MaskingError("Its answers['tool_call'] is no call to one of its tools.") from None
     return {
         **{key: row.get(key) for key in ("uuid", "question", "tools")},
-        **{"expected": expected, "group": kind, "bfcl": None},
+        "expected": expected,
+        "group": kind,
+        "bfcl": None,
         "metadata": {key: row.get(key) for key in ("source_id", "held_out_param")},
     }
 

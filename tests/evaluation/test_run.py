@@ -84,7 +84,9 @@ def test_llama_cpp_is_scored_exactly_and_brings_its_tokenizer():
     pytest.importorskip("llama_cpp")
     from tests.llamacpp.models import build
 
-    assert_known(evaluate(scripted(SCRIPT, backend=build()), CASES, arms="unmasked,mask"))
+    mask = ToolMask.from_pretrained((model := build()).name, TOOLS)
+    model = scripted(script_for(mask), mask, model)
+    assert_known(evaluate(model, CASES, arms="unmasked,mask", max_new_tokens=100))
 
 
 def test_a_server_gets_no_tag_for_an_unmasked_turn():
@@ -210,7 +212,7 @@ def test_another_file_is_never_overwritten(tmp_path):
 @pytest.mark.parametrize(
     "keywords, message",
     [
-        ({"arms": ["masked"]}, "Did you mean 'mask'"),
+        ({"arms": ["masks"]}, "Did you mean 'mask'"),
         ({"arms": []}, "one or more"),
         ({"arms": {"own": lambda _: 5}}, r"cases\[0\]: An arm gave 5"),
         ({"batch_size": 0}, "batch_size"),
