@@ -17,8 +17,7 @@ from masking.engine.wish import Verdict, Wish
 from masking.engine.writer import Scores, Slot, TurnWriter
 from masking.turn import Event
 
-# Each repair reads its call again, and may cost a cache that can't be cropped a pass over the turn.
-_MOST_REPAIRS = 16
+_MOST_REPAIRS = 16  # Each reads its call again.
 _DEFIED = "The model wanted another value than the one that is fixed now."
 
 

@@ -33,7 +33,7 @@ class KVCache(ABC):
     Attributes:
         ids: the tokens that it holds.
         croppable: whether it can drop its last tokens. One with a sliding window or a recurrent
-            state can only go back to a checkpoint.
+            state can only go back to a checkpoint, or undo what it was fed since a `commit`.
         head: the length of the prompt's head, if the cache may be spliced.
         layout: only caches with the same one can take a prefix from each other.
         stale: the spans, in order, that were computed under another head.
@@ -77,11 +77,17 @@ class KVCache(ABC):
         return twin
 
     def crop(self, length: int) -> None:
-        """Drop all after the first `length` tokens, if it is croppable."""
-        if self.croppable and length < len(self):
-            length = self.reachable(length)
-            self._truncate(length)
-            self.forget(length)
+        """Drop all after the first `length` tokens, and as many of those as it has to."""
+        if length >= len(self):
+            return
+        if self.croppable:
+            self._truncate(kept := self.reachable(length))
+        elif not (kept := self._undo(length)):
+            self.detach(kept := self.reachable(length))
+        self.forget(kept)
+
+    def commit(self, *, undoable: bool) -> None:  # noqa: B027
+        """Its tokens are final. With `undoable`, keep what `crop` needs to drop the next ones."""
 
     def checkpoint(self) -> None:
         """Let `fork` come back to here."""
@@ -127,6 +133,10 @@ class KVCache(ABC):
     @abstractmethod
     def load(self, length: int, state: Mapping[str, torch.Tensor]) -> bool:
         """Fill an empty cache with what `dump` gave at this length. False if it doesn't fit."""
+
+    def _undo(self, length: int) -> int:
+        """Go back to `length`, or else to the last commit. Returns which, or 0 for neither."""
+        return 0
 
     @abstractmethod
     def _truncate(self, length: int) -> None: ...

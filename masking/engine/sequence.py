@@ -4,6 +4,9 @@ Its prompt is read in chunks. Then each pass decides several positions: tokens t
 are jumped forward, and likely ones are drafted, as in speculative decoding. Each position's token
 is still chosen from its own masked logits, and the positions after a draft count only if that
 choice is the draft. So greedy output is unchanged, and sampling keeps its distribution.
+
+A recurrent state can only undo a whole pass. The next pass then starts with the tokens of that one
+which were right, so a wrong draft costs it tokens, and no pass.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from masking.turn import Event, Turn, Usage
 
 _LONGEST_PLAN = 64  # A plan is made before anything is verified, so its cost needs a bound.
 # A pass gives logits for the same columns of all rows, so in a batch only a prompt's last few
-# tokens share a pass with its turn.
+# tokens share a pass with its turn. So it is for a cache that may have to read them again.
 _LONGEST_TAIL = 32
 EARNED = 0.25  # What each token that is computed and kept adds to the budget for drafts.
 
@@ -62,7 +65,7 @@ class Sequence:
         self._is_prompt_kept = False
         self.restart(lent)
         self._cached = len(self.cache) + sum(map(len, self._match.spans))
-        drafts = self.cache.croppable and not self.delegated
+        drafts = not (self.delegated or runner.stepwise)
         self._drafter = Drafter(request.prompt, request.constraint) if drafts else None
         request.draft_budget.tokens += EARNED * (len(request.prompt) - self._cached)
 
@@ -98,11 +101,13 @@ class Sequence:
         unfed, boundary = self.writer.since(len(self.cache)), self._next_boundary()
         known = len(self.writer)
         end = self._runner.reach(self.cache, boundary or known, most)
-        if end < known or (len(unfed) > _LONGEST_TAIL and not alone):
-            self._slots = []
+        reads = end < known or (len(unfed) > _LONGEST_TAIL and not (alone and self.cache.croppable))
+        slots = self._slots = [] if reads else self._next_slots(min_likelihood)
+        if not self.writer.wish:  # A wish may yet be undone, with the pass in which it began.
+            self.cache.commit(undoable=len(slots) > 1 or any(slot.stake for slot in slots))
+        if reads:
             return Chunk(self.cache, unfed[: min(end, known - 1) - len(self.cache)], 0)
-        self._slots = self._next_slots(min_likelihood)
-        return self._with_logits(unfed + [slot.token or 0 for slot in self._slots[:-1]])
+        return self._with_logits(unfed + [slot.token or 0 for slot in slots[:-1]])
 
     def shorten(self, chunk: Chunk, width: int, rows: int) -> Chunk:
         """At most `width` ids of the chunk that was planned, with at most `rows` of logits."""
@@ -117,8 +122,7 @@ class Sequence:
         if self._slots:
             wish = self.writer.wish
             events = self.writer.pursue(logits[-1].float()) if wish else self._verify(logits)
-        self._rewind()
-        if not self.writer.done:
+        if self._rewind() and not self.writer.done:
             self._keep_prompt()
         return events + self.jump_forward()
 
@@ -141,16 +145,18 @@ class Sequence:
             events += writer.write(slot.token, slot, None, self._unmasked)
         return [*events, self._finish()]
 
-    def _rewind(self) -> None:
-        """Drop from the cache what the model is not to read: a refused draft, or a wish."""
+    def _rewind(self) -> bool:
+        """Drop from the cache what the model is not to read: a refused draft, or a wish.
+
+        Returns whether it has kept all the rest.
+        """
         writer, cache, prompt = self.writer, self.cache, len(self.request.prompt)
-        length = len(writer) - 1
+        length = min(len(writer) - 1, len(cache))
         if writer.detours:
             length = min(length, prompt + shared_length(cache.ids[prompt:], writer.read))
-            if length < len(cache) and not cache.croppable:
-                self.cache = cache.fork(length)
-                self.boundaries.add(prompt - 1)  # So that the next wish needn't go back as far.
-        self.cache.crop(length)
+        cache.crop(length)
+        self.request.draft_budget.tokens -= length - len(cache)
+        return len(cache) == length
 
     def _next_boundary(self) -> int | None:
         ends = (*self.boundaries, *(span.start for span in self._match.spans))
@@ -174,7 +180,9 @@ class Sequence:
                 slot.token = drafter.draft(state, slot.allowed)
             slots.append(slot)
             risked += bool(risked or not slot.certain)
-            if slot.token is None or risked > budget or len(slots) == _LONGEST_PLAN:
+            # A cache that can't be cropped may have to read the whole pass again.
+            wasted = risked if self.cache.croppable or not risked else self.unread + len(slots)
+            if slot.token is None or wasted > budget or len(slots) == _LONGEST_PLAN:
                 break
             if writer.ends_with(slot.token, len(writer.ids) + len(slots)):
                 break
@@ -229,7 +237,7 @@ class Sequence:
         """Hand the prompt to the prefix cache as it is read, in case the turn is aborted."""
         length = len(self.cache)
         at_boundary, is_read = length in self.boundaries, length >= len(self.request.prompt)
-        if at_boundary:
+        if at_boundary or length == len(self.request.prompt) - 1:  # The turn may start anew.
             self.cache.checkpoint()
         if at_boundary or not (self._is_prompt_kept or self._match.spans):
             self._keep(shared=at_boundary, save=at_boundary or is_read)

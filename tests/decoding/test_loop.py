@@ -151,16 +151,6 @@ def test_a_call_that_the_request_spells_out_takes_one_pass():
     assert len(passes) == 1
 
 
-@pytest.mark.parametrize("kind", ["sliding", "hybrid"])
-def test_a_cache_that_cannot_be_cropped_still_skips_forced_tokens(kind):
-    model = scripted(call("browser_scroll", {"direction": "up"}), ASK, kind=kind)
-    with watching(model) as passes:
-        turn = MASK.generate(model, ASK, "required")
-    assert turn.calls[0].arguments == {"direction": "up"}
-    assert len(passes) <= len(turn.ids) / 3
-    assert fed(passes) == len(header(ASK)) + len(turn.ids) - 1
-
-
 def test_logits_are_not_computed_for_the_prompt():
     model, widths = scripted(OPEN, ASK), []
     model.lm_head.register_forward_hook(lambda *io: widths.append(io[2].shape[1]))

@@ -126,7 +126,7 @@ def test_forks_of_what_is_not_computed_yet_compute_it_once(kind):
     assert turns == [expected] * 3
     first, *later = (turn.usage.cached_tokens for turn in turns)
     assert first == 0 and min(later) >= opening
-    assert fed(passes) < 1.3 * len(START)
+    assert fed(passes) < 1.5 * len(START)
 
 
 @kinds

@@ -29,6 +29,7 @@ _Serialised: TypeAlias = npt.NDArray[np.uint8]
 _BATCH = 512  # Tokens in one call of llama.cpp. An interrupt is noticed between two calls.
 _BATCH_ON_A_CPU = 128  # Attention then takes memory for this many tokens times the context.
 _BFLOAT16 = 30  # GGML_TYPE_BF16
+_PARTIAL = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY: all but the layers with full attention.
 _NO_FREE_CELLS = 1  # A result of llama_decode.
 # A recurrent state or a sliding window takes memory for each sequence id, used or not.
 _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
@@ -38,6 +39,20 @@ _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
 _PARKING_ON_A_CPU, _PARKING_ON_A_GPU = 4, 1024
 _PADDING = 256  # llama.cpp rounds the cells that it reads up to a multiple of this.
 _SHORTEST_TRUNK = 512  # Each takes a sequence id.
+
+
+@dataclass
+class Commit:
+    """A position that a chain can go back to, though it isn't croppable.
+
+    Attributes:
+        saves: whether the chain's next pass has to fill `state` first.
+        state: its recurrent state and its sliding window there.
+    """
+
+    stop: int
+    saves: bool = False
+    state: _Serialised | None = None
 
 
 @dataclass(eq=False)
@@ -54,6 +69,7 @@ class Chain:
     stop: int
     slot: int | None = None
     parked: _Serialised | None = None
+    commit: Commit | None = None
     trunk: Chain | None = None
 
     def __len__(self) -> int:
@@ -79,17 +95,17 @@ class LlamaContext:
 
     Attributes:
         croppable: whether a chain can lose any of its positions. With a recurrent state or a
-            sliding window, it can only be copied whole.
+            sliding window, it can only be copied whole, or `undo` its latest passes.
+        window: how many positions a sliding window holds, or 0.
         can_shift: whether llama.cpp offers to move a chain to other positions.
     """
 
     def __init__(self, file: ModelFile, cells: int, threads: int) -> None:
         self.file, self._api = file, (api := file.api)
-        self.croppable = not (
-            api.llama_model_is_recurrent(file.model)
-            or api.llama_model_is_hybrid(file.model)
-            or api.llama_model_n_swa(file.model)
-        )
+        is_hybrid = api.llama_model_is_hybrid(file.model)
+        self._recurrent = is_hybrid or api.llama_model_is_recurrent(file.model)
+        self.window: int = api.llama_model_n_swa(file.model)
+        self.croppable = not (self._recurrent or self.window)
         self._slots = range(_SLOTS if self.croppable else _SLOTS_WITH_OWN_STATE)
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = cells, len(self._slots)
@@ -124,6 +140,10 @@ class LlamaContext:
     def feed(self, rows: Sequence[tuple[Chain, Sequence[int], int]]) -> list[Logits]:
         """Extend each chain by its ids. Gives the logits after its last so many: [keep, width]."""
         logits = [np.empty((keep, self.file.width), np.float32) for _, _, keep in rows]
+        for chain, _, _ in rows:
+            if chain.commit and chain.commit.stop == chain.stop and chain.commit.state is None:
+                # A window needs no copy, unless another chain may take the cells that leave it.
+                chain.commit.saves = self._recurrent or len(rows) > 1
         tokens = [
             _Token(chain, token, own[column] if column >= 0 else None)
             for own, (chain, ids, keep) in zip(logits, rows, strict=True)
@@ -176,6 +196,27 @@ class LlamaContext:
         self.crop(part, stop)
         return part
 
+    def undo(self, chain: Chain, stop: int) -> bool:
+        """Go back to `stop`, or else to the chain's commit. False if it can do neither."""
+        api, commit = self._api, chain.commit
+        with self._lock:
+            if not (commit and commit.stop <= stop and self._gather([chain])):
+                return False
+            first = api.llama_memory_seq_pos_min(self._memory, chain.slot)
+            if self._recurrent or first > max(chain.start, stop - self.window + 1):
+                state, stop = commit.state, commit.stop
+                if state is None or not self._write_state(state, chain.slot, _PARTIAL):
+                    return False
+            chain.stop = stop
+            return bool(api.llama_memory_seq_rm(self._memory, chain.slot, stop, -1))
+
+    def sizes(self, chain: Chain) -> tuple[int, int]:
+        """The bytes of a chain's state, and of its recurrent state and sliding window alone."""
+        with self._lock:
+            self._fetch([chain])
+            size = self._api.llama_state_seq_get_size_ext
+            return size(self._context, chain.slot, 0), size(self._context, chain.slot, _PARTIAL)
+
     def splice(self, chain: Chain, other: Chain, count: int) -> None:
         """Extend `chain` by what `other` holds at its next `count` positions."""
         with self._lock:
@@ -218,6 +259,9 @@ class LlamaContext:
     def _call_model(self, tokens: Sequence[_Token]) -> bool:
         """False if there are too few free cells, and then nothing has changed."""
         positions = {chain: itertools.count(chain.stop) for chain, _, _ in tokens}
+        for chain in positions:
+            if chain.commit and chain.commit.saves:
+                chain.commit = Commit(chain.stop, state=self._read_state(chain, _PARTIAL))
         rows = [(id_, next(positions[chain]), 1, chain.slot) for chain, id_, _ in tokens]
         ids, at, ones, slots = np.array(rows, np.int32).T.copy()
         slot_addresses = slots.ctypes.data + slots.itemsize * np.arange(len(tokens), dtype=np.uintp)
@@ -281,8 +325,7 @@ class LlamaContext:
             return False
         slot, state = self._free_slot([*sparing, trunk or chain]), chain.parked
         if state is not None and chain.stop > (trunk.stop if trunk else chain.start):
-            write = self._api.llama_state_seq_set_data
-            if not write(self._context, _pointer(state, ctypes.c_uint8), len(state), slot):
+            if not self._write_state(state, slot):
                 return False
             self._written += self._span(slot)
         if trunk:
@@ -348,11 +391,16 @@ class LlamaContext:
         chain.parked, chain.slot = self._read_state(chain), None
         self._free_unreferenced()
 
-    def _read_state(self, chain: Chain) -> _Serialised:
-        state = np.empty(self._api.llama_state_seq_get_size(self._context, chain.slot), np.uint8)
+    def _read_state(self, chain: Chain, flags: int = 0) -> _Serialised:
+        size = self._api.llama_state_seq_get_size_ext(self._context, chain.slot, flags)
+        state = np.empty(size, np.uint8)
         address = _pointer(state, ctypes.c_uint8)
-        self._api.llama_state_seq_get_data(self._context, address, len(state), chain.slot)
+        self._api.llama_state_seq_get_data_ext(self._context, address, size, chain.slot, flags)
         return state
+
+    def _write_state(self, state: _Serialised, slot: int | None, flags: int = 0) -> bool:
+        write, address = self._api.llama_state_seq_set_data_ext, _pointer(state, ctypes.c_uint8)
+        return bool(write(self._context, address, len(state), slot, flags))
 
     def _full(self) -> MaskingError:
         return MaskingError("llama.cpp's context is full. Give LlamaCpp a larger window.")

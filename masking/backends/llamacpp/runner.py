@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from masking.backends.llamacpp.context import Chain, LlamaContext
+from masking.backends.llamacpp.context import Chain, Commit, LlamaContext
 from masking.backends.llamacpp.file import ModelFile
 from masking.engine.runner import Chunk, KVCache, Runner, probe_ids
 from masking.errors import MaskingError
@@ -28,9 +28,15 @@ class LlamaCache(KVCache):
 
     @property
     def nbytes(self) -> int:
-        fixed, per_token = self._runner.sizes
         chains = filter(None, (self.chain, self._unmoved, *self.checkpoints.values()))
-        return sum(fixed + per_token * len(chain) for chain in chains)
+        return sum(self._runner.nbytes(len(chain)) for chain in chains)
+
+    def commit(self, *, undoable: bool) -> None:
+        chain = self.chain
+        if not undoable or self.croppable or not self.ids:
+            chain.commit = None
+        elif not chain.commit or chain.commit.stop != chain.stop:
+            chain.commit = Commit(chain.stop)
 
     def branch(self, length: int) -> None:
         self._context.branch(self.chain, self.chain.start + length)
@@ -68,6 +74,9 @@ class LlamaCache(KVCache):
         )
         return self._context.restore(self.chain)
 
+    def _undo(self, length: int) -> int:
+        return len(self.chain) if self._context.undo(self.chain, self.chain.start + length) else 0
+
     def _truncate(self, length: int) -> None:
         self._context.crop(self.chain, self.chain.start + length)
 
@@ -79,11 +88,7 @@ class LlamaCache(KVCache):
 
 
 class LlamaRunner(Runner):
-    """llama.cpp takes the tokens of many sequences in one batch, with no padding.
-
-    Attributes:
-        sizes: the bytes that a chain takes for a recurrent state, and for each token.
-    """
+    """llama.cpp takes the tokens of many sequences in one batch, with no padding."""
 
     capacity: int
 
@@ -94,10 +99,16 @@ class LlamaRunner(Runner):
         chain, sizes = Chain(0, 0), []
         for _ in range(2):
             (logits,) = self.context.feed([(chain, [0], 1)])
-            sizes.append(len(self.context.state(chain)))
+            sizes.append(self.context.sizes(chain))
         if torch.from_numpy(logits).isnan().any():
             raise MaskingError(f"{file.path!r} is damaged: its logits are not numbers.")
-        self.sizes = 2 * sizes[0] - sizes[1], sizes[1] - sizes[0]
+        (one, own_of_one), (two, own_of_two) = sizes
+        self._sizes = 2 * one - two, two - one, own_of_two - own_of_one
+
+    def nbytes(self, length: int) -> int:
+        """What a chain of this length takes. Sliding layers hold no more than their window."""
+        fixed, per_token, in_windows = self._sizes
+        return fixed + per_token * length - in_windows * max(0, length - self.context.window)
 
     def new_cache(self, head: int | None = None) -> LlamaCache:
         return LlamaCache(self, head)

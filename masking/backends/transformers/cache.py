@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from masking.backends.transformers.rotation import Rotations
 from masking.backends.transformers.saving import dump_layers, load_layers
@@ -37,6 +37,7 @@ class TorchCache(KVCache):
         whole = {DynamicLayer} if head is None else {DynamicLayer, DynamicSlidingWindowLayer}
         self.past.layers = [GrowingLayer() if type(x) in whole else x for x in self.past.layers]
         self._traits, self._rotations = traits, rotations
+        self._committed: tuple[int, dict[int, Any]] | None = None  # A length, and its snapshot.
         self.start = -head if head and rotations is None else 0
         self._unrotated: dict[tuple[int, str], torch.Tensor] = {}
         super().__init__(head, all(map(is_plain, self.past.layers)), self.start)
@@ -75,7 +76,19 @@ class TorchCache(KVCache):
             self.start += by
         return donor
 
+    def commit(self, *, undoable: bool) -> None:
+        """A sliding window keeps the keys that leave it. Any other state is copied."""
+        others = [x for x in self.past.layers if not is_plain(x) and type(x) is not DummyLayer]
+        if only_windows := all(map(_is_window, others)):
+            for layer in others:
+                _record(layer, undoable)
+        if not undoable or self.croppable:
+            self._committed = None
+        elif not self._committed or self._committed[0] != len(self):
+            self._committed = len(self), {} if only_windows else self._snapshot()
+
     def detach(self, length: int) -> None:
+        self._committed = None
         if not length:
             empty = TorchCache(self._traits, self.head, self._rotations)
             self.past, self.start, self._unrotated = empty.past, empty.start, {}
@@ -99,6 +112,22 @@ class TorchCache(KVCache):
             if theirs.is_initialized:  # A layer that shares another's keys and values has none.
                 rows = slice(row, row + 1)
                 ours.update(theirs.keys[rows, :, columns], theirs.values[rows, :, columns])
+
+    def _undo(self, length: int) -> int:
+        if not self._committed or not 0 < self._committed[0] <= length:
+            return 0
+        (start, saved), layers = self._committed, self.past.layers
+        if saved:
+            length = start
+            for index, layer in saved.items():
+                layers[index] = copy_layer(layer)
+        else:
+            end = length - len(self)
+            for layer in (one for one in layers if _is_window(one) and one.is_initialized):
+                layer.keys, layer.values = layer.keys[:, :, :end], layer.values[:, :, :end]
+                layer.cumulative_length = length
+        self._truncate(length)
+        return length
 
     def _truncate(self, length: int) -> None:
         if self._unrotated and length <= self.exact:
@@ -204,7 +233,21 @@ def copy_layer(layer: Any) -> Any:
     if is_plain(layer):
         return copy.copy(layer)
     shared = [getattr(layer, name, None) for name in ("keys", "values")]
-    return copy.deepcopy(layer, {id(tensor): tensor for tensor in shared})
+    twin = copy.deepcopy(layer, {id(tensor): tensor for tensor in shared})
+    if _is_window(twin):
+        _record(twin, False)
+    return twin
+
+
+def _is_window(layer: Any) -> bool:
+    return type(layer) is DynamicSlidingWindowLayer
+
+
+def _record(window: Any, from_now_on: bool) -> None:
+    """Drop the keys that have left a sliding window, and say whether it keeps the next that do."""
+    if window.record_past and window.is_initialized:
+        window.crop(0)
+    window.record_past = from_now_on
 
 
 def is_plain(layer: Any) -> bool:

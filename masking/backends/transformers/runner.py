@@ -90,7 +90,11 @@ class TorchRunner(Runner):
         return (self.traits.long_after or 0) + 1 if crosses else length
 
     def shared_width(self, widths: list[int]) -> int:
-        return min(widths) if self._recurrent else median_high(widths)
+        if not self._recurrent:
+            return median_high(widths)
+        # Each width takes a call of its own, and a draft is the less likely the longer it is.
+        cuts = ([min(one, most) for one in widths] for most in sorted(set(widths)))
+        return max(max(cuts, key=lambda cut: sum(one**0.5 for one in cut) / len(set(cut))))
 
     def delegates(self, request: Request) -> bool:
         fresh = self.traits.needs_fresh_cache(len(request.prompt) + request.limit)
