@@ -7,8 +7,9 @@ whose schemas all four engines read alike. Beyond that number they repeat under 
 their values from the accepted answers, with keys in the schema's order, and every step checks that
 the call's next token passes.
 
-Each engine and size gets its own process and one thread. Setting up the vocabulary is left out for
-all. A measurement times out after a minute, and so do larger catalogs if it was the first mask.
+Each engine and size gets its own process, and all times are the CPU time of all its threads.
+Setting up the vocabulary is left out for all. A measurement times out after a minute, and so do
+larger catalogs if it was the first mask.
 
 - The first mask runs from a list of definitions to the mask at a name's first token, as the median
   of up to five fresh processes. `breakdown` says where our share of it goes.
@@ -18,7 +19,10 @@ all. A measurement times out after a minute, and so do larger catalogs if it was
 - Memory is the growth of the peak resident size over loading the catalog and the warm-up.
 
 The machine's speed drifts, so the docs' warm steps come from `lockstep`, where the engines take
-turns on the same rows in one process.
+turns on the same rows in one process. So do its first calls, from `first_calls`. There each catalog
+is new, and up to 32 of its tools, drawn at random, are called about once. In half of the runs, the
+time passes first that a model takes to read the catalog at 5,000 tokens a second. Each engine may
+rehearse calls in that time, and what it works before the first step is reported too.
 
 Peers get a bare processor that follows no beams. xgrammar compiles `triggered_tags` with its cache
 on, which lets text pass between calls but steps faster than the strict form. llguidance shares

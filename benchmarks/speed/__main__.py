@@ -9,7 +9,7 @@ from pathlib import Path
 from platform import python_version
 from statistics import median
 
-from benchmarks.speed import breakdown, lockstep, measure, report, scaling
+from benchmarks.speed import breakdown, first_calls, lockstep, measure, report, scaling
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.isolation import isolated
 from benchmarks.speed.workload import Json
@@ -59,8 +59,12 @@ def main() -> None:
     if "lockstep" not in results:
         results["lockstep"] = isolated(10 * args.timeout, lockstep.steps, _TARGET_SIZE)
         save()
+    if "first_calls" not in results:
+        results["first_calls"] = isolated(10 * args.timeout, first_calls.times)
+        save()
     report.plot(results, args.out / "speed.png")
-    print(report.tables(results), report.lockstep(results["lockstep"]), sep="\n\n")
+    print(report.tables(results), report.lockstep(results["lockstep"]), sep="\n\n", end="\n\n")
+    print(report.first_calls(results["first_calls"]))
 
 
 def _repeat_first_masks(by_engine: Json, size: int) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from time import perf_counter
+from time import process_time
 from typing import Any
 from unittest.mock import patch
 
@@ -23,9 +23,9 @@ def first_mask(size: int) -> Iterator[Json]:
         function = getattr(owner, name)
 
         def call(*args: Any) -> Any:
-            began = perf_counter()
+            began = process_time()
             result = function(*args)
-            spent[name] += perf_counter() - began
+            spent[name] += process_time() - began
             return result
 
         return patch.object(owner, name, call)

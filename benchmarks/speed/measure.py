@@ -8,7 +8,7 @@ from math import inf
 from pathlib import Path
 from random import Random
 from statistics import fmean, median
-from time import perf_counter
+from time import process_time
 
 import numpy as np
 import torch
@@ -57,9 +57,9 @@ class Bench:
         for length in range(start, rows.shape[1]):
             ids = rows[:, :length].clone()
             scores.copy_(self._source[: len(rows)])
-            began = perf_counter()
+            began = process_time()
             masked = processor(ids, scores)
-            yield perf_counter() - began
+            yield process_time() - began
             if not masked.gather(1, rows[:, length : length + 1]).isfinite().all():
                 raise RuntimeError(f"A valid call was masked, at column {length}.")
             del masked
@@ -74,10 +74,10 @@ class Bench:
         """Seconds from a list of tools to the first mask that depends on it: the name's."""
         ids = torch.tensor([self.prompt + self.encode('<tool_call>\n{"name": "')])
         scores = self._source[:1].clone()
-        began = perf_counter()
+        began = process_time()
         (contender.load if load else contender.allow)(tools)
         contender.processor(len(self.prompt))(ids, scores)
-        return perf_counter() - began
+        return process_time() - began
 
 
 def set_up(engine: str, size: int) -> tuple[Bench, Contender, list[Json]]:

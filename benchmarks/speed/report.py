@@ -14,8 +14,14 @@ _MEASURES: dict[str, tuple[str, _Read]] = {
     "Switch to half of the tools": ("ms", lambda r: r["switch"] * 1e3),
     "Mean step, batch 1": ("µs", lambda r: r["step_1"]["mean"] * 1e6),
     "Mean step, batch 32": ("µs", lambda r: r["step_32"]["mean"] * 1e6),
-    "Mean step, first calls": ("µs", lambda r: r["cold_step"] * 1e6),
+    "Mean step, first calls at once": ("µs", lambda r: r["cold_step"] * 1e6),
     "Peak memory added": ("MiB", lambda r: r["memory"] / 2**20),
+}
+
+_FIRST_CALLS = {
+    "after_prompt": ("Step after a prompt, µs", 1e6),
+    "at_once": ("Step with no prompt to read, µs", 1e6),
+    "before": ("Work before the first step, ms", 1e3),
 }
 
 
@@ -56,6 +62,17 @@ def lockstep(means: Json) -> str:
         cells = [f"{_number(m[engine] * 1e6)} ({m[engine] / m[OURS]:.1f}×)" for m in means.values()]
         lines.append(_row(engine, *cells))
     return "\n".join(lines)
+
+
+def first_calls(by_size: Json) -> str:
+    lines = []
+    for size, measures in by_size.items():
+        for key, (title, scale) in _FIRST_CALLS.items():
+            ours, *peers = seconds = list(measures[key].values())
+            cells = [_number(each * scale) for each in seconds]
+            lines.append(_row(title, size, *cells, f"{min(peers) / ours:.2f}×"))
+    head = _row("First calls", "tools", *measures[key], "best peer ÷ ours")
+    return "\n".join([head, "|---|" + "--:|" * (len(seconds) + 2), *lines])
 
 
 def plot(results: Json, path: Path) -> None:

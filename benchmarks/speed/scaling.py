@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from random import Random
 from statistics import fmean, median
-from time import perf_counter
+from time import process_time
 
 import numpy as np
 import torch
@@ -35,9 +35,9 @@ def _floor(width: int) -> Json:
     for batch in (1, 32):
         seconds = []
         for _ in range(200):
-            began = perf_counter()
+            began = process_time()
             np.empty((batch, width), np.float32).fill(-np.inf)
-            seconds.append(perf_counter() - began)
+            seconds.append(process_time() - began)
         floors[str(batch)] = median(seconds)
     return floors
 

@@ -3,6 +3,7 @@
 from masking.constraint.automaton import ArgumentPosition, CompiledCatalog, Constraint
 from masking.constraint.header import Span
 from masking.constraint.parser import Parser
+from masking.constraint.rehearsal import Rehearsal
 from masking.constraint.sequences import parse_turn
 from masking.constraint.state import OVER, Stake, State
 from masking.constraint.tokens import Ids, TokenSet
@@ -14,6 +15,7 @@ __all__ = [
     "Constraint",
     "Ids",
     "Parser",
+    "Rehearsal",
     "Span",
     "Stake",
     "State",

@@ -11,8 +11,6 @@ from functools import lru_cache
 from math import inf
 from threading import Lock
 
-import numpy as np
-
 from masking.constraint.cursor import Cursor
 from masking.constraint.engine import Grammar, Matcher
 from masking.constraint.segments import Segments
@@ -70,7 +68,7 @@ class ArgumentGraph:
         self._anchors, self._ends = anchors, TokenSet.of(ends, vocabulary.size)
         self.root, self._pieces, self._is_answer = grammar.root, vocabulary.pieces, bool(begun)
         tables = self._tables = token_tables(vocabulary)
-        self._quoting = np.logical_or.reduce([*map(tables.containing, transcriber.marks)])
+        self._quoting = tables.containing_any(*transcriber.marks)
         syntax, written = transcriber.read(SyntaxState(), begun)
         self._start = ArgumentNode(self, None, -1, 0, Cursor().read(written, grammar), syntax)
         self._nodes: dict[tuple[Cursor, SyntaxState, int], ArgumentNode] = {}

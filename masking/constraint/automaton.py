@@ -29,7 +29,7 @@ from masking.constraint.scanner import Scanner
 from masking.constraint.segments import Delimiters, Segments
 from masking.constraint.state import OVER, Stake, State, stake_at
 from masking.constraint.tags.turn import Tags
-from masking.constraint.tokens import TokenSet, token_tables
+from masking.constraint.tokens import Flags, TokenSet, token_tables
 from masking.constraint.transcriber import SyntaxState, Transcriber
 from masking.constraint.trie import NameNode, NameTokens, NameTrie
 from masking.errors import MaskingError
@@ -74,6 +74,7 @@ class CompiledCatalog:
         width: how many logits a model must have.
         header: finds where the last turn of a sequence starts.
         bind: gives the `Constraint` of a choice.
+        rehearsed: the tools that a `Rehearsal` is done with.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class CompiledCatalog:
         self._narrowed_graph = lru_cache(_MAX_CHOICES)(self._compile)
         self._repeats_name = segments.delimiters.named("") != segments.delimiters
         self._by_schema: dict[object, int] = {}  # The first tool that was called with each.
+        self.rehearsed: set[int] = set()
 
     @cached_property
     def tags(self) -> Tags:
@@ -318,6 +320,15 @@ class Constraint:
         """The allowed tools, in catalog order."""
         return self._tools.names
 
+    @property
+    def flags(self) -> Flags:
+        """Whether each tool of the catalog is allowed."""
+        return self._tools.flags
+
+    def arguments(self, tool: int) -> ArgumentGraph:
+        """A tool's graph, as narrowed."""
+        return self.compiled.arguments(tool, self._narrow.get(tool, "{}"))
+
     @cached_property
     def name_tokens(self) -> NameTokens:
         """Converts between tool names and the tokens that spell them in a turn's first call."""
@@ -358,8 +369,7 @@ class Constraint:
 
     def _after_name(self, node: NameNode, calls: int) -> State:
         trie, tool = node.trie, node.trie.tools[node.number]
-        graph = self.compiled.arguments(tool, self._narrow.get(tool, "{}"))
-        start = State(graph.start(trie.spills.get(node.number, b"")), calls, 0, tool)
+        start = State(self.arguments(tool).start(trie.spills.get(node.number, b"")), calls, 0, tool)
         return State((State(node, calls), start)) if trie.is_open_ended(node.number) else start
 
     def _enter(self, node: EnvelopeNode | None, calls: int) -> State:

@@ -122,11 +122,15 @@ class TokenTables:
         plain[list(vocabulary.tags.values())] = False
         self._plain = plain
         self.plain_before = cache(self._plain_before)
+        self.containing_any = cache(self._containing_any)
 
     def _plain_before(self, marks: bytes) -> bytes:
-        marked = [self.containing(bytes([mark])) for mark in marks]
-        flags: Flags = self._plain & ~np.logical_or.reduce(marked)
+        flags: Flags = self._plain & ~self.containing_any(*(bytes([mark]) for mark in marks))
         return flags.tobytes()
+
+    def _containing_any(self, *texts: bytes) -> Flags:
+        flags: Flags = np.logical_or.reduce([*map(self.containing, texts)])
+        return flags
 
     def _containing(self, text: bytes, *, at_start: bool = False) -> Flags:
         """Flag the usable tokens that hold `text`."""
@@ -197,10 +201,20 @@ class TokenTables:
         key = hash(bitmask)
         tokens = self._sets.get(key)
         if tokens is None:
-            bits = np.frombuffer(bitmask, np.uint8)
-            flags = np.unpackbits(bits, count=len(self.usable), bitorder="little").view(np.bool_)
-            tokens = self._sets[key] = TokenSet.from_flags(flags & self.usable)
+            tokens = self._sets[key] = self._decoded(np.frombuffer(bitmask, np.uint8))
         return tokens
+
+    def _decoded(self, bits: NDArray[np.uint8]) -> TokenSet:
+        size = len(self.usable)
+        filled = bits.astype(np.bool_).nonzero()[0]
+        if len(filled) > size // 256:
+            flags = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+            return TokenSet.from_flags(flags & self.usable)
+        # Most masks are nearly empty, and only their few bytes with a bit need unpacking.
+        found = np.unpackbits(bits[filled], bitorder="little").nonzero()[0]
+        ids = filled[found >> 3] << 3 | found & 7
+        ids = ids[ids < size]
+        return TokenSet(ids[self.usable[ids]], size)
 
     def _word_ends(self, vocabulary: Vocabulary) -> re.Pattern[str]:
         """Matches a letter and a separator that no token and no tag holds in a row."""

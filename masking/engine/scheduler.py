@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter
 
+from masking.constraint import Rehearsal
 from masking.engine.core import Output, Pin, Progress, Request
 from masking.engine.draft.cost import PassCost
 from masking.engine.prefix_cache import WORTH_SHARING, PrefixCache
@@ -23,6 +24,8 @@ from masking.engine.sequence import Sequence
 from masking.errors import MaskingError
 from masking.tokenizer.vocabulary import shared_length
 from masking.turn import Event, Turn
+
+_LONG_CHUNK = 100  # From so many tokens on, a pass leaves time to compile tools.
 
 _AHEAD = 256  # Memory is set aside for this many more tokens at a time, not for a whole limit.
 _MOST_LOGITS = 1024  # Rows of logits in one pass. Each takes up to a megabyte.
@@ -188,8 +191,10 @@ class Scheduler:
         chunks = self._plan(running)
         if not chunks:
             return
+        reading = [job for job, chunk in chunks.items() if len(chunk.ids) >= _LONG_CHUNK]
         try:
-            logits = self._runner.forward(list(chunks.values()))
+            with Rehearsal(job.request.constraint for job in reading):
+                logits = self._runner.forward(list(chunks.values()))
         except Exception as error:
             return self._recover({job: running[job] for job in chunks}, error)
         for (job, chunk), own in zip(chunks.items(), logits, strict=True):

@@ -11,7 +11,7 @@ import torch
 from transformers import LogitsProcessor
 
 from masking.backends.transformers.faithful import keep_faithful
-from masking.constraint import OVER, Constraint, Ids, Span, State
+from masking.constraint import OVER, Constraint, Ids, Rehearsal, Span, State
 from masking.engine.apply import apply_masks
 from masking.engine.overruling import Fluency
 from masking.errors import MaskingError
@@ -54,6 +54,7 @@ class MaskProcessor(LogitsProcessor):
         self._rows: list[_Row] = []
         self._shape = (0, 0)
         self._first_header = 0
+        self._rehearsal = Rehearsal(constraints)  # The prompt is read before our first call.
 
     def reset(self) -> None:
         """Forget the last rows. Nothing needs this, but `outlines.Generator` calls it."""
@@ -110,6 +111,7 @@ class MaskProcessor(LogitsProcessor):
 
     def _locate(self, ids: Ids) -> list[_Row]:
         """The rows of a new run, or of one that has jumped, as it does after a draft."""
+        self._rehearsal.stop()
         copies, odd = divmod(len(ids), len(self._constraints))
         if odd:
             raise self._miscount(f"{len(ids)} rows")

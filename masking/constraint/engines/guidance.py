@@ -1,7 +1,7 @@
 """Arguments matched by llguidance."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from weakref import proxy
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -151,8 +151,12 @@ class _Source:
         for token in (*vocabulary.control, self.eos_token_id):
             self.tokens[token] = b"\xff<%d>" % token
         self._vocabulary = proxy(vocabulary)  # Or the cache would keep its own key alive.
+        self._short = lru_cache(4096)(self._encode)  # Many tools have the same keys.
 
     def __call__(self, data: bytes) -> list[int]:
+        return self._short(data) if len(data) <= 64 else self._encode(data)
+
+    def _encode(self, data: bytes) -> list[int]:
         ids: list[int] = self._vocabulary.encode(data)
         return ids
 

@@ -19,6 +19,7 @@ from masking.constraint.segments import Delimiters
 from masking.formats.call_format import SLOT, CallFormat, Notation
 from masking.formats.writer import key_end
 from masking.schema import regular
+from masking.schema.budget import cached
 from masking.schema.regular import Regular
 from masking.schema.shapes import (
     Array,
@@ -37,6 +38,7 @@ from masking.schema.shapes import (
 _MAX_MODULUS, _MAX_EXACT = 10_000, 10**15
 _MAX_RECURSION = 1_000
 _RULE = re.compile(r"\bv[0-9]\w*")
+_source = cached(256)(regular.source)  # Nearly every tool has the same strings and numbers.
 
 
 class Lark:
@@ -124,7 +126,7 @@ class Lark:
 
     def _lexeme(self, language: Regular) -> str:
         if language.plain:
-            return self._terminal(f"/{regular.source(language)}/" if language.longest else '""')
+            return self._terminal(f"/{_source(language)}/" if language.longest else '""')
         parts = [self._lexeme(part) for part in language.parts]
         if language.op == "not":
             return self._terminal(f"~{parts[0]}")
