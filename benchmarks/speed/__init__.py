@@ -12,11 +12,12 @@ Setting up the vocabulary is left out for all. A measurement times out after a m
 larger catalogs if it was the first mask.
 
 - The first mask runs from a list of definitions to the mask at a name's first token, as the median
-  of up to five fresh processes. `breakdown` says where our share of it goes.
+  of up to three fresh processes. `breakdown` says where our share of it goes.
 - A switch is the same from a random half of the tools, as the median of up to 25.
 - A step is a whole call of the processor. Rows are 64 tokens of calls to the first 32 tools. 128
   rows warm the caches, and 128 new ones are measured. First calls are the warm-up's first rows.
-- Memory is the growth of the peak resident size over loading the catalog and the warm-up.
+- Memory is the growth of the peak resident size over loading the catalog, compiling ahead and
+  the warm-up.
 
 The machine's speed drifts, so the docs' warm steps come from `lockstep`, where the engines take
 turns on the same rows in one process. So do its first calls, from `first_calls`. There each catalog

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
 from importlib.metadata import version
@@ -15,7 +16,7 @@ from benchmarks.speed.isolation import isolated
 from benchmarks.speed.workload import Json
 
 _PACKAGES = ("xgrammar", "llguidance", "outlines-core", "torch", "transformers", "numpy")
-_PROCESSES = 5
+_PROCESSES = 3
 _TARGET_SIZE = 800
 
 
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true", help="keep what --out already holds")
     args = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # One core for all.
+    multiprocessing.set_forkserver_preload([measure.__name__])
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "speed.json"
     results: Json = {"setup": _setup(), "engines": {}}

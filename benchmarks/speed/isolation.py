@@ -17,7 +17,7 @@ def isolated(
     timeout: float, job: Callable[..., Iterator[Json]], *args: Any, malloc: bool = False
 ) -> Json:
     """What `job` yields in a new process, until one result takes longer than `timeout`."""
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("spawn" if malloc else "forkserver")
     ours, theirs = context.Pipe()
     process = context.Process(target=_work, args=(theirs, job, *args), daemon=True)
     os.environ["PYTHONMALLOC"] = "malloc" if malloc else "default"

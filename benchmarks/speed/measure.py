@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import threading
 from collections.abc import Iterator
 from math import inf
 from pathlib import Path
@@ -121,12 +122,16 @@ def first_mask(engine: str, size: int) -> Iterator[Json]:
 
 
 def memory(engine: str, size: int) -> Iterator[Json]:
-    """Peak memory added by loading the catalog and by the warm-up's steps."""
+    """Peak memory added by loading the catalog, by compiling ahead, and by the warm-up's steps."""
     bench, contender, tools = set_up(engine, size)
     rows = bench.rows(tools[:WORKING_SET], ROWS, 0)
     before = reset_peak_memory()
     yield {}
     bench.until_mask(contender, tools, load=True)
+    contender.processor(len(bench.prompt))
+    for thread in threading.enumerate():  # As after a long prompt.
+        if thread.name == "masking-rehearsal":
+            thread.join()
     bench.steps(contender, rows, 1)
     yield {"memory": peak_memory() - before}
 
