@@ -1,11 +1,13 @@
 import json
+import math
 from itertools import count
 from zipfile import ZipFile
 
+from benchmarks.decoding import passes
 from benchmarks.decoding.measure import measure
 from benchmarks.decoding.report import table
 from benchmarks.decoding.requests import CATEGORIES, Request, draw
-from tests.decoding.models import TOKENIZER, scripted
+from tests.decoding.models import MASK, TOKENIZER, scripted
 from tests.support import ASK, TOOLS, call
 
 
@@ -26,6 +28,20 @@ def test_forced_tokens_only_is_the_engine_without_a_drafter(monkeypatch):
     monkeypatch.setattr("masking.engine.sequence.Drafter", lambda *_: None)
     undrafted = measure(model, TOKENIZER, request, 0, count().__next__)["arms"]["mask.generate"]
     assert forced["passes"] == undrafted["passes"] > 1
+
+
+def test_the_passes_of_one_turn_are_counted_on_another_kind_of_cache():
+    turn = MASK.generate(
+        scripted(call("browser_scroll", {"direction": "up"}), ASK), ASK, "required"
+    )
+    model = passes.tiny("LFM2 (convolutions)", len(TOKENIZER))
+    counts = {
+        name: [passes.count(model, MASK, Request("one", ASK, TOOLS), turn, budget)]
+        for name, budget in (("drafts", math.inf), ("none", -math.inf))
+    }
+    (drafted,), (plain,) = counts.values()
+    assert drafted.passes < plain.passes < plain.fed <= len(turn.ids)
+    assert f"| drafts | {drafted.passes} | 1.00× |" in passes.table(counts)
 
 
 def test_the_splits_share_no_request(tmp_path):
