@@ -107,7 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     serves = "tuning" in args.parts or ("runs" in args.parts and SERVER in args.arms)
     if serves and not shutil.which(args.llama_server):
         parser.error(f"There is no program {args.llama_server!r}. Name it with --llama-server.")
-    # As the `masking` command does, and for transformers' peer too.
+    # Else transformers' peer copies its cache for each query head.
     os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     setup = {"model": args.model, "gguf": args.gguf.name, "clock": args.clock, "steps": args.steps}
     setup |= {"python": platform.python_version(), "threads": torch.get_num_threads()}

@@ -126,9 +126,6 @@ def load_model(name: str, device: str | None, dtype: str | None = None) -> PreTr
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = _first_line(error)
         raise MaskingError(f"Can't use the device {device!r}: {cause} Try --device cpu.") from None
-    if target.type == "cpu" and torch.__version__ >= "2.13":
-        # Without this, transformers copies the cache for each query head in most of our passes.
-        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     progress(f"Loading {name} on {target}")
     try:
         # Most CPUs have no half-precision arithmetic, and emulate it slowly.

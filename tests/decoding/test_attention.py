@@ -18,7 +18,8 @@ def test_chunks_on_top_of_caches(kind, largest_mask, monkeypatch):
     caches = [runner.new_cache() for _ in rows]
     for cache, ids in zip(caches, rows, strict=True):
         runner.score(cache, ids[:20])
-        runner.score(cache, ids[20:-8])
+        runner.score(cache, ids[20:-9])
+        runner.score(cache, ids[-9:-8])
     chunks = [Chunk(cache, ids[-8:], 3) for cache, ids in zip(caches, rows, strict=True)]
     for logits, ids in zip(runner.forward(chunks), rows, strict=True):
         expected = model(input_ids=torch.tensor([ids])).logits[0, -3:]

@@ -41,10 +41,8 @@ class Shortcuts:
             bias = mask[:, :, -rows:]
             if bias.dtype == torch.bool:
                 bias = torch.full_like(bias, -torch.inf, dtype=dtype).masked_fill_(bias, 0)
-            self._biases[key] = (
-                mask,
-                bias.repeat(1, 1, repeats, 1),
-            )  # Held, so its id stays its own.
+            # The mask is held, so that its id stays its own.
+            self._biases[key] = mask, bias.repeat(1, 1, repeats, 1)
         return self._biases[key][1]
 
     def mask_of(self, mask: torch.Tensor, row: int, width: int, length: int) -> torch.Tensor:
@@ -108,17 +106,18 @@ def _attend(
             asks = query[row, None, :, :n]
             whole[row, :n] = _attend(module, asks, k, v, own, shortcuts=shortcuts, **kwargs)[0][0]
         return whole, None
-    if mask is None or mask.shape[1:] != (1, width, key.shape[2]) or key.shape[1] != value.shape[1]:
+    is_usual = width == 1 if mask is None else mask.shape[1:] == (1, width, key.shape[2])
+    if not is_usual or key.shape[1] != value.shape[1]:
         return _sdpa(module, query, key, value, mask, **kwargs)
     config, index = shortcuts.last or (None, -1)
     is_last = getattr(module, "layer_idx", None) == index and vars(module).get("config") is config
     rows, group = min(width, shortcuts.keep) if is_last else width, heads // key.shape[1]
-    repeats = group if group * rows * len(mask) * key.shape[2] <= _LARGEST_MASK else 1
+    repeats = group if group * rows * batch * key.shape[2] <= _LARGEST_MASK else 1
     output = torch.nn.functional.scaled_dot_product_attention(
         query[:, :, -rows:].reshape(batch, -1, repeats * rows, size),
         key,
         value,
-        attn_mask=shortcuts.bias(mask, rows, repeats, query.dtype),
+        attn_mask=None if mask is None else shortcuts.bias(mask, rows, repeats, query.dtype),
         dropout_p=kwargs.get("dropout", 0.0),
         scale=kwargs.get("scaling"),
         enable_gqa=repeats < group,
