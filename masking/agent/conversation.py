@@ -36,6 +36,7 @@ from masking.turn import CallEnd, Event, ToolCall, Turn
 # So that a conversation computes little more than its context, drafts that the model refuses have a
 # budget. It starts at this many tokens, and grows with those that are computed and kept.
 _FIRST_DRAFTS = 32
+_OWN_CACHE_BYTES = 2**30  # Not a share of the memory, since a program may have many conversations.
 
 
 class Conversation(Fixed):
@@ -439,7 +440,7 @@ class Conversation(Fixed):
 
 def _backend_for(model: Model, focus: bool) -> Backend:
     """A bare model gets room for the heads that focus swaps. Its history is pinned in any case."""
-    return as_backend(model) if focus else as_backend(model, cache_bytes=0)
+    return as_backend(model, cache_bytes=_OWN_CACHE_BYTES if focus else 0)
 
 
 def _is_share(value: Any) -> bool:

@@ -246,6 +246,6 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
         "--cache-bytes",
         type=int,
         metavar="N",
-        help="memory for computed prefixes (default: 1 GiB, and one prefix that is larger)",
+        help="memory for computed prefixes (default: a quarter of what the weights leave)",
     )
     _add_mask(serve)

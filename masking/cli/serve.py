@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
             exact=args.exact,
             window=args.window,
         )
-        # On a model of some billion parameters, a coding agent's first prompt is over the default.
+        # Where memory is short, a coding agent's first prompt can be over the default.
         if args.cache_bytes is None and isinstance(service.backend, LocalBackend):
             service.backend.prefixes.keeps_oversized = True
         print(settings(base_url(listener), service.window, needs_key=bool(key)), flush=True)

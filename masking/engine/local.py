@@ -94,21 +94,22 @@ class LocalBackend(Backend, Fixed):
         self,
         runner: Runner,
         identity: Callable[[], str],
-        cache_bytes: int,
+        cache_bytes: int | None,
         cache_dir: str | os.PathLike[str] | None,
         cache_dir_bytes: int,
     ) -> None:
-        budget, on_disk = (
-            _size("cache_bytes", cache_bytes),
-            _size("cache_dir_bytes", cache_dir_bytes),
-        )
+        if cache_bytes is None:  # The rest is for running sequences, and for other programs.
+            budget = runner.spare_bytes() // 4
+        else:
+            budget = _size("cache_bytes", cache_bytes)
+        on_disk = _size("cache_dir_bytes", cache_dir_bytes)
         disk = None if cache_dir is None else Disk(cache_dir, on_disk, identity())
         self._identity = identity
         self.runner, self.keeps_prefixes = runner, bool(budget or disk)
         self.prefixes = PrefixCache(runner, budget, disk)
         self._peers = _Peers(Scheduler(runner, self.prefixes, PassCost()))
         self._cache_keywords: dict[str, Any] = {
-            "cache_bytes": budget,
+            "cache_bytes": cache_bytes,
             "cache_dir": disk and disk.folder,
             "cache_dir_bytes": on_disk,
         }

@@ -23,7 +23,6 @@ from masking.engine.core import CacheKey, Pin
 from masking.engine.disk import Disk
 from masking.engine.runner import KVCache, Runner
 
-DEFAULT_BYTES = 2**30
 WORTH_SHARING = 16  # Fewer tokens than this are worth neither a splice nor waiting for.
 _MOST_ENTRIES = 1024  # A look-up compares a prompt with each.
 _BYTES_PER_ID = 48  # In a list of Python's ints, and in an entry's array.

@@ -13,6 +13,7 @@ import numpy.typing as npt
 import torch
 
 from masking.engine.core import Request
+from masking.engine.memory import memory_beside
 from masking.errors import MaskingError
 
 # A pass on top of a cache takes an attention mask of its own length times the cache's.
@@ -226,6 +227,10 @@ class Runner(ABC):
     def reach(self, cache: KVCache, total: int, most: int) -> int:
         """The length that one pass of about `most` tokens should get to, on the way to `total`."""
         return min(total, len(cache) + most)
+
+    def spare_bytes(self) -> int:
+        """The memory that its weights leave, where its idle caches are."""
+        return memory_beside(0)
 
     def fits(self, lengths: list[int]) -> bool:
         """Whether there is memory for caches of these lengths to run side by side."""

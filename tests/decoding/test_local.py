@@ -208,7 +208,7 @@ def test_a_pickle_leaves_the_store_behind():
     assert used(local) > 0 and "with 0 of 1,000,000" in repr(pickle.loads(pickle.dumps(local)))
 
 
-@pytest.mark.parametrize("size", [-1, "1GB", None, float("nan")])
+@pytest.mark.parametrize("size", [-1, "1GB", float("nan")])
 def test_bad_input_is_refused(size):
     with pytest.raises(MaskingError, match="cache_bytes must be"):
         Local(shared(), cache_bytes=size)

@@ -17,7 +17,6 @@ from masking.engine.core import MaskParts
 from masking.engine.disk import DEFAULT_DISK_BYTES
 from masking.engine.local import LocalBackend
 from masking.engine.options import NAMES, Options
-from masking.engine.prefix_cache import DEFAULT_BYTES
 from masking.engine.runner import PROBE_TOKENS
 from masking.errors import MaskingError, check_count, did_you_mean
 from masking.tokenizer.vocabulary import Vocabulary
@@ -36,7 +35,8 @@ class LlamaCpp(LocalBackend):
         window: the most tokens in a context. By default the model's own, up to 16,384.
         threads: for the CPU. By default as many as torch takes: one for each physical core.
         gpu_layers: how many layers go to the GPU, if llama.cpp was built for one. By default all.
-        cache_bytes: the most memory that the prefix cache holds.
+        cache_bytes: the most memory that the prefix cache holds. By default a quarter of what the
+            weights leave.
         cache_dir: a folder that keeps prefixes for later processes too.
         cache_dir_bytes: the most that they take there.
     """
@@ -48,7 +48,7 @@ class LlamaCpp(LocalBackend):
         window: int | None = None,
         threads: int | None = None,
         gpu_layers: int | None = None,
-        cache_bytes: int = DEFAULT_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int = DEFAULT_DISK_BYTES,
     ) -> None:

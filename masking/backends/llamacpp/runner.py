@@ -10,6 +10,7 @@ import torch
 
 from masking.backends.llamacpp.context import Chain, Commit, LlamaContext
 from masking.backends.llamacpp.file import ModelFile
+from masking.engine.memory import memory_beside
 from masking.engine.runner import Chunk, KVCache, Runner, probe_ids
 from masking.errors import MaskingError
 
@@ -109,6 +110,10 @@ class LlamaRunner(Runner):
         """What a chain of this length takes. Sliding layers hold no more than their window."""
         fixed, per_token, in_windows = self._sizes
         return fixed + per_token * length - in_windows * max(0, length - self.context.window)
+
+    def spare_bytes(self) -> int:
+        file = self._file  # Chains are parked in ordinary memory, also from a GPU.
+        return memory_beside(0 if file.on_gpu else file.api.llama_model_size(file.model))
 
     def new_cache(self, head: int | None = None) -> LlamaCache:
         return LlamaCache(self, head)

@@ -13,7 +13,6 @@ from masking.backends.transformers.saving import identity
 from masking.engine.disk import DEFAULT_DISK_BYTES
 from masking.engine.local import LocalBackend
 from masking.engine.options import Options, set_in
-from masking.engine.prefix_cache import DEFAULT_BYTES
 
 
 class Local(LocalBackend):
@@ -23,7 +22,8 @@ class Local(LocalBackend):
     The least recently used is dropped first. After a change of weights or adapters, make another.
 
     Args:
-        cache_bytes: the most memory that the cache holds, on the model's device.
+        cache_bytes: the most memory that the cache holds, on the model's device. By default a
+            quarter of what the weights leave there.
         cache_dir: a folder that keeps prefixes for later processes too.
         cache_dir_bytes: the most that they take there.
     """
@@ -33,7 +33,7 @@ class Local(LocalBackend):
     def __init__(
         self,
         model: PreTrainedModel,
-        cache_bytes: int = DEFAULT_BYTES,
+        cache_bytes: int | None = None,
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int = DEFAULT_DISK_BYTES,

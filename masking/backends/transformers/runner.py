@@ -21,6 +21,7 @@ from masking.backends.transformers.delegate import generate
 from masking.backends.transformers.rotation import Rotations, find_rotations
 from masking.backends.transformers.traits import Traits
 from masking.engine.core import Request
+from masking.engine.memory import memory_beside
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
 
 _SHORT_PAST = 512  # Padding of this many tokens costs less than another call of the model.
@@ -52,15 +53,16 @@ class TorchRunner(Runner):
         # Under a rotation that follows the length, the longest row would set that of all.
         rescales = self.traits.long_after or self.traits.drifts_after
         self.generates_batches = not (self._reads_columns or rescales)
+        attention = config._attn_implementation
         self.takes_trees = (
             empty.croppable
             and self._takes_positions
-            and config._attn_implementation in ("sdpa", "eager")
+            and attention in ("sdpa", "eager")
             and not (self.traits.long_after or self.traits.reads_whole_input)
         )
         # transformers' Mamba-1 scan silently drops the cached state when given several tokens.
         self.stepwise = self._recurrent and any(hasattr(m, "dt_proj") for m in core.modules())
-        is_sdpa = core.is_backend_compatible() and config._attn_implementation == "sdpa"
+        is_sdpa = core.is_backend_compatible() and attention == "sdpa"
         self._takes_shortcuts = is_sdpa and "kwargs" in self._takes
         # A convolution may follow attention, and a looped model has more caches than layers.
         layers = len(empty.past.layers)
@@ -80,6 +82,11 @@ class TorchRunner(Runner):
 
     def new_cache(self, head: int | None = None) -> TorchCache:
         return TorchCache(self.traits, head, None if head is None else _rotations.get(self.model))
+
+    def spare_bytes(self) -> int:
+        if self.device.type in ("cuda", "xpu"):  # Other devices share the machine's memory.
+            return int(torch.get_device_module(self.device).mem_get_info(self.device)[0])
+        return memory_beside(self.traits.core.get_memory_footprint())
 
     def reach(self, cache: TorchCache, total: int, most: int) -> int:  # type: ignore[override]
         if self.traits.reads_whole_input or (self.stepwise and not cache.ids):
