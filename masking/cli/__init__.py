@@ -248,4 +248,10 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
         metavar="N",
         help="memory for computed prefixes (default: a quarter of what the weights leave)",
     )
+    serve.add_argument(
+        "--batch-bytes",
+        type=int,
+        metavar="N",
+        help="memory for the caches of running requests; one that finds no room waits",
+    )
     _add_mask(serve)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from masking.mask import ToolMask
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MEMORY = ("cache_dir", "cache_bytes", "batch_bytes")
 
 
 def read_tools(specs: list[str]) -> list[Tool]:
@@ -66,7 +67,7 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
     if given("server"):
         from masking.backends.remote.server import Server
 
-        for name in given("cache_dir", "cache_bytes"):
+        for name in given(*_MEMORY):
             flag = "--" + name.replace("_", "-")
             raise MaskingError(f"{flag} is for a local model. Drop it or --server.")
         for name in given("device", "dtype"):
@@ -83,7 +84,7 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
                 "turn could be neither streamed nor stopped.",
                 stacklevel=1,
             )
-        local = Local(model, **given("cache_dir", "cache_bytes"))
+        local = Local(model, **given(*_MEMORY))
         if stepwise:  # Past this length, dynamic RoPE needs `model.generate` too.
             local.window = Traits(model).drifts_after or local.window
         return local
@@ -97,7 +98,7 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
         raise MaskingError("A GGUF file's weights keep the type that they have. Drop --dtype.")
     progress(f"Loading {args.model} in llama.cpp")
     layers = 0 if args.device else None
-    return LlamaCpp(args.model, gpu_layers=layers, **given("window", "cache_dir", "cache_bytes"))
+    return LlamaCpp(args.model, gpu_layers=layers, **given("window", *_MEMORY))
 
 
 def _drop_slow_defaults(model: PreTrainedModel) -> list[str]:

@@ -62,7 +62,7 @@ def each_request(
         window: the most tokens in a context, if fewer than the model's.
         max_tokens: a limit in place of the options', as APIs count it: with a call's prefill.
         splice: whether a cached history may serve under another list of tools. By default it may
-            under focus.
+            under focus, except in a batch.
         key: what the caller knows of the cache key. The rest follows from the prompt.
         single: refuse copies, for a caller that hands out one turn.
     """
@@ -83,7 +83,8 @@ def each_request(
     # The rows of a batch would push all else out of the prefix cache.
     is_batch = len(rows) * options.num_return_sequences > 1
     key = replace(key or CacheKey(), salt=options.cache_salt, keep=not is_batch)
-    splice = mask.focus if splice is None else splice
+    # A row of a batch would take another's history, and so differ from what it is alone.
+    splice = mask.focus and not is_batch if splice is None else splice
 
     def prefill_of(constraint: Constraint) -> tuple[int, ...]:
         whole = constraint.prefill if backend.prefills_calls else constraint.think_prefill

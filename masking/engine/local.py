@@ -101,8 +101,8 @@ class LocalBackend(Backend, Fixed):
         if cache_bytes is None:  # The rest is for running sequences, and for other programs.
             budget = runner.spare_bytes() // 4
         else:
-            budget = _size("cache_bytes", cache_bytes)
-        on_disk = _size("cache_dir_bytes", cache_dir_bytes)
+            budget = read_size("cache_bytes", cache_bytes)
+        on_disk = read_size("cache_dir_bytes", cache_dir_bytes)
         disk = None if cache_dir is None else Disk(cache_dir, on_disk, identity())
         self._identity = identity
         self.runner, self.keeps_prefixes = runner, bool(budget or disk)
@@ -142,7 +142,7 @@ class LocalBackend(Backend, Fixed):
         return self.runner.splices
 
 
-def _size(name: str, value: object) -> int:
+def read_size(name: str, value: object) -> int:
     if not isinstance(value, int | float) or not 0 <= value < 2**63:
         raise MaskingError(f"{name} must be a number, 0 or more, not {value!r:.60}.")
     return int(value)

@@ -170,7 +170,7 @@ class Runner(ABC):
         generates_batches: whether `generate` gives a prompt the same turn among others as alone.
         stepwise: whether it needs a pass for each token, once a cache isn't empty.
         takes_trees: whether it has `score_tree`.
-        forks_share: whether forks still share the memory of their common start once they are fed.
+        shares_from: the length from which running forks share the memory of their common start.
     """
 
     width: int
@@ -179,7 +179,7 @@ class Runner(ABC):
     generates_batches = True
     stepwise = False
     takes_trees = False
-    forks_share = False
+    shares_from: int | None = None
 
     @abstractmethod
     def new_cache(self, head: int | None = None) -> KVCache:

@@ -28,6 +28,7 @@ from masking.turn import Event, Turn
 _LONG_CHUNK = 100  # From so many tokens on, a pass leaves time to compile tools.
 
 _AHEAD = 256  # Memory is set aside for this many more tokens at a time, not for a whole limit.
+_FEW = 32  # So many tokens, such as a prompt's last or forced ones, wait for no long prompt.
 _MOST_LOGITS = 1024  # Rows of logits in one pass. Each takes up to a megabyte.
 
 
@@ -40,6 +41,8 @@ class Job:
         chunk: the most tokens of prompts that a step may read, if this job is in it.
         lent: the pin of a sequence that computes a start of its prompt for both.
         running: whether its sequence has a cache.
+        due: the tokens that all had read when it started, and those that it had to. Prompts are
+            read in this order, so a short one overtakes a long one, but not for ever.
     """
 
     request: Request
@@ -48,6 +51,7 @@ class Job:
     ticket: int = field(default_factory=count().__next__)
     sequence: Sequence | None = None
     lent: Pin | None = None
+    due: int = 0
     running: bool = False
     ended: bool = False
 
@@ -63,6 +67,7 @@ class Scheduler:
 
     def __init__(self, runner: Runner, prefixes: PrefixCache, cost: PassCost) -> None:
         self._runner, self._prefixes, self._cost = runner, prefixes, cost
+        self._read = 0
 
     def step(self, lines: list[tuple[list[Job], int]]) -> None:
         """Advance the jobs of several callers. Each says how many of its own may run at once."""
@@ -94,8 +99,7 @@ class Scheduler:
         """The longest start of the line that fits in memory, and at least its first job."""
         jobs.sort(key=lambda job: job.ticket)
         if jobs[1:] and not self._runner.fits([job.tokens for job in jobs]):
-            shares = self._runner.forks_share
-            own = _own_tokens(jobs, self._runner) if shares else [job.tokens for job in jobs]
+            own = _own_tokens(jobs, self._runner)
             others = bisect(range(2, len(own) + 1), False, key=lambda n: self._is_over(own[:n]))
             del jobs[1 + others :]
         return dict.fromkeys(jobs)
@@ -134,6 +138,7 @@ class Scheduler:
         else:
             sequence = job.sequence = Sequence(job.request, self._runner, self._prefixes, lent)
             self._emit(job, [] if sequence.delegated else sequence.jump_forward())
+        job.due = self._read + sequence.unread
 
     def _enlist(self, running: list[Sequence], request: Request, common: int) -> Sequence | None:
         """Have a sequence that is about to compute a start of this prompt keep that for both."""
@@ -206,19 +211,20 @@ class Scheduler:
                 self._cost.note(len(chunk.ids), perf_counter() - started)
 
     def _plan(self, running: dict[Job, Sequence]) -> dict[Job, Chunk]:
-        """Every turn gets its next tokens. The prompts share one chunk, the shortest first."""
+        """Every turn gets its next tokens, and the prompts share one chunk."""
         chunks: dict[Job, Chunk] = {}
         left = most = min((job.chunk for job in running), default=0)
-        oldest = next((job for job, one in running.items() if one.unread), None)
-        for job, sequence in sorted(running.items(), key=lambda pair: pair[1].unread):
-            share = max(left, most // 4 if job is oldest else 0) if sequence.unread else most
-            if share <= 0:
+        for job, sequence in sorted(running.items(), key=lambda pair: pair[0].due):
+            is_reading = sequence.unread > _FEW
+            if is_reading and left <= 0:
                 continue
             with self._failing([job]):
                 seeded = job.request.seed is not None
                 least = self._cost.min_likelihood(len(running), repeatable=seeded)
+                share = left if is_reading else most
                 chunks[job] = sequence.plan(share, least, alone=len(running) == 1)
-                left -= min(sequence.unread, len(chunks[job].ids))
+                left -= is_reading * len(chunks[job].ids)
+        self._read += most - left
         decoding = [job for job, chunk in chunks.items() if chunk.keep]
         if len(decoding) > 1:
             width = self._runner.shared_width([len(chunks[job].ids) for job in decoding])
@@ -259,7 +265,9 @@ def _running(jobs: Iterable[Job]) -> dict[Job, Sequence]:
 
 
 def _own_tokens(jobs: list[Job], runner: Runner) -> list[int]:
-    """What each job adds to those before it, where forks share the memory of a common start."""
+    """The tokens of each job that take memory beside those of the jobs before it."""
+    if runner.shares_from is None:
+        return [job.tokens for job in jobs]
     own: list[int] = []
     seen: dict[object, list[list[int]]] = defaultdict(list)
     for job in jobs:
@@ -267,6 +275,9 @@ def _own_tokens(jobs: list[Job], runner: Runner) -> list[int]:
         others = seen[key.salt, runner.layout(key.head)]
         at = bisect(others, prompt)
         neighbours = others[max(0, at - 1) : at + 1]
-        own.append(job.tokens - max((shared_length(prompt, one) for one in neighbours), default=0))
+        shared = max((shared_length(prompt, one) for one in neighbours), default=0)
+        own.append(job.tokens - (shared if shared >= runner.shares_from else 0))
         others.insert(at, prompt)
+        if not runner.fits(own):
+            break
     return own

@@ -252,7 +252,7 @@ class Sequence:
         pins = [pin for pin in (key.pin, key.fork_pin) if pin and not self._match.spans]
         has_room = prefixes.budget or prefixes.disk
         if self.cache.ids and (shared or pins or (key.keep and has_room)):
-            for length in key.branches:
+            for length in (*key.branches, *[len(self.cache)] * shared):
                 self.cache.branch(length)
             prompt = None if len(self.cache) == key.head else len(self.request.prompt)
             prefixes.insert(self.cache, key, prompt, [self.pin, *pins], save=save)

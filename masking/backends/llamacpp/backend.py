@@ -15,7 +15,7 @@ from masking.backends.llamacpp.runner import LlamaRunner
 from masking.backends.llamacpp.tokenizer import check_vocabulary
 from masking.engine.core import MaskParts
 from masking.engine.disk import DEFAULT_DISK_BYTES
-from masking.engine.local import LocalBackend
+from masking.engine.local import LocalBackend, read_size
 from masking.engine.options import NAMES, Options
 from masking.engine.runner import PROBE_TOKENS
 from masking.errors import MaskingError, check_count, did_you_mean
@@ -39,6 +39,8 @@ class LlamaCpp(LocalBackend):
             weights leave.
         cache_dir: a folder that keeps prefixes for later processes too.
         cache_dir_bytes: the most that they take there.
+        batch_bytes: the most memory for the caches of running turns. A turn waits for its share.
+            It is allocated at once, and is by default that of one window.
     """
 
     def __init__(
@@ -51,8 +53,11 @@ class LlamaCpp(LocalBackend):
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int = DEFAULT_DISK_BYTES,
+        batch_bytes: int | None = None,
     ) -> None:
+        batch_bytes = None if batch_bytes is None else read_size("batch_bytes", batch_bytes)
         self._keywords: dict[str, Any] = {
+            "batch_bytes": batch_bytes,
             "window": _count("window", window, least=PROBE_TOKENS),
             "threads": _count("threads", threads, least=1, most=512),
             "gpu_layers": _count("gpu_layers", gpu_layers, least=-1),
@@ -68,7 +73,7 @@ class LlamaCpp(LocalBackend):
             )
         self.window = window = window or min(trained, DEFAULT_WINDOW)
         self._accepted: WeakSet[Vocabulary] = WeakSet()
-        runner = LlamaRunner(file, window, threads or torch.get_num_threads())
+        runner = LlamaRunner(file, window, threads or torch.get_num_threads(), batch_bytes)
         identity = f"{file.identity} {window} {gpu_layers}"
         super().__init__(runner, lambda: identity, cache_bytes, cache_dir, cache_dir_bytes)
 

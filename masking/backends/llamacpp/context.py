@@ -11,8 +11,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import weakref
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any, NamedTuple, TypeAlias
@@ -38,7 +38,8 @@ _SLOTS, _SLOTS_WITH_OWN_STATE = 64, 4
 # this many tokens reading it. On a GPU, where the cell has to leave the device, that is a guess.
 _PARKING_ON_A_CPU, _PARKING_ON_A_GPU = 4, 1024
 _PADDING = 256  # llama.cpp rounds the cells that it reads up to a multiple of this.
-_SHORTEST_TRUNK = 512  # Each takes a sequence id.
+SHORTEST_TRUNK = 512  # Each takes a sequence id.
+_LONG_CHUNK = 64  # On a CPU, so many tokens gain nothing from sharing a call with others.
 
 
 @dataclass
@@ -78,6 +79,11 @@ class Chain:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def cells(self) -> int:
+        """Those that it has beside its trunk's."""
+        return len(self) - len(self.trunk or ())
+
     def lineage(self) -> list[Chain]:
         """Its trunks, the shortest first, and then itself."""
         return [*(self.trunk.lineage() if self.trunk else ()), self]
@@ -98,6 +104,7 @@ class LlamaContext:
             sliding window, it can only be copied whole, or `undo` its latest passes.
         window: how many positions a sliding window holds, or 0.
         can_shift: whether llama.cpp offers to move a chain to other positions.
+        most_chains: how many can run side by side, with sequence ids left for their trunks.
     """
 
     def __init__(self, file: ModelFile, cells: int, threads: int) -> None:
@@ -107,6 +114,7 @@ class LlamaContext:
         self.window: int = api.llama_model_n_swa(file.model)
         self.croppable = not (self._recurrent or self.window)
         self._slots = range(_SLOTS if self.croppable else _SLOTS_WITH_OWN_STATE)
+        self.most_chains = _SLOTS // 2 - 1 if self.croppable else _SLOTS_WITH_OWN_STATE
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = cells, len(self._slots)
         # Under a sliding window, a call that llama.cpp has to split can give inexact logits.
@@ -135,6 +143,7 @@ class LlamaContext:
         self._owners: OrderedDict[int, weakref.ref[Chain]] = OrderedDict()
         self._written = 0  # Cells filled since the context was empty, freed ones included.
         self._wasted = 0  # How often since then a token has read a cell that isn't its own.
+        self._first: Callable[[], Chain | None] = _nothing  # The chain in the first cells.
         self._parking = _PARKING_ON_A_GPU if file.on_gpu else _PARKING_ON_A_CPU
 
     def feed(self, rows: Sequence[tuple[Chain, Sequence[int], int]]) -> list[Logits]:
@@ -144,20 +153,25 @@ class LlamaContext:
             if chain.commit and chain.commit.stop == chain.stop and chain.commit.state is None:
                 # A window needs no copy, unless another chain may take the cells that leave it.
                 chain.commit.saves = self._recurrent or len(rows) > 1
-        tokens = [
-            _Token(chain, token, own[column] if column >= 0 else None)
-            for own, (chain, ids, keep) in zip(logits, rows, strict=True)
-            for column, token in enumerate(ids, keep - len(ids))
-        ]
-        for start in range(0, len(tokens), self._batch):
-            with self._lock:
-                self._decode(tokens[start : start + self._batch])
+        # A long chunk goes on its own, so that it can be spared the cells of the others.
+        calls: dict[Chain | None, list[_Token]] = defaultdict(list)
+        for own, (chain, ids, keep) in zip(logits, rows, strict=True):
+            calls[chain if len(ids) >= _LONG_CHUNK and not self.file.on_gpu else None] += (
+                _Token(chain, token, own[column] if column >= 0 else None)
+                for column, token in enumerate(ids, keep - len(ids))
+            )
+        for tokens in calls.values():
+            for start in range(0, len(tokens), self._batch):
+                with self._lock:
+                    self._decode(tokens[start : start + self._batch])
         return logits
 
     def copy(self, chain: Chain, start: int, stop: int) -> Chain:
         """An independent chain with these positions of `chain`, which shares its cells."""
         with self._lock:
-            chain = next((one for one in chain.lineage() if stop <= one.stop), chain)
+            whole, chain = chain, next((one for one in chain.lineage() if stop <= one.stop), chain)
+            if chain is not whole and (start, stop) == (chain.start, chain.stop):
+                return Chain(start, stop, trunk=chain)
             # Copies of a parked chain would each come back into cells of their own.
             if self.croppable and start < stop:
                 self._restore(chain, sparing=[chain])
@@ -175,7 +189,7 @@ class LlamaContext:
     def branch(self, chain: Chain, stop: int) -> None:
         """Make the positions up to `stop` a trunk of `chain` and its copies, if they are many."""
         with self._lock:
-            least = (chain.trunk.stop if chain.trunk else chain.start) + _SHORTEST_TRUNK
+            least = (chain.trunk.stop if chain.trunk else chain.start) + SHORTEST_TRUNK
             if self.croppable and chain.slot is not None and least <= stop <= chain.stop:
                 chain.trunk = self._copy(chain, chain.start, stop)
 
@@ -238,8 +252,7 @@ class LlamaContext:
 
     def _decode(self, tokens: Sequence[_Token]) -> None:
         chains = list(dict.fromkeys(token.chain for token in tokens))
-        if len(chains) == 1:
-            self._declutter(chains[0], len(tokens))
+        self._declutter(chains, len(tokens))
         if self._gather(chains):
             if self._call_model(tokens):
                 return
@@ -290,12 +303,17 @@ class LlamaContext:
                 ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
         return True
 
-    def _declutter(self, chain: Chain, tokens: int) -> None:
-        clutter = self._written - (0 if chain.slot is None else len(chain))
+    def _declutter(self, chains: Sequence[Chain], tokens: int) -> None:
+        needed = {one for chain in chains for one in chain.lineage()}
+        clutter = self._written - sum(one.cells for one in needed if one.slot is not None)
         self._wasted += tokens * clutter if clutter > _PADDING else 0
-        moved = len(chain) + sum(len(c) - len(c.trunk or ()) for c in self._free_unreferenced())
-        if self._wasted > self._parking * moved:
-            self._park_all()  # This one too, so that it comes back into the first cells.
+        # Those that stay are parked too, so that they come back into the first cells. A trunk that
+        # came back first is there already.
+        staying = [one for one in needed.difference(chains) if one is self._first()]
+        moving = needed.union(self._free_unreferenced()).difference(staying)
+        if self._wasted > self._parking * sum(one.cells for one in moving):
+            self._park_all(sparing=staying)
+            self._written, self._wasted = sum(map(len, staying)), 0
 
     def _fetch(self, chains: Sequence[Chain]) -> None:
         if not self._gather(chains):
@@ -327,6 +345,8 @@ class LlamaContext:
         if state is not None and chain.stop > (trunk.stop if trunk else chain.start):
             if not self._write_state(state, slot):
                 return False
+            if not self._written:
+                self._first = weakref.ref(chain)
             self._written += self._span(slot)
         if trunk:
             self._api.llama_memory_seq_cp(self._memory, trunk.slot, slot, -1, -1)
@@ -389,6 +409,8 @@ class LlamaContext:
         if chain.trunk:
             self._api.llama_memory_seq_rm(self._memory, chain.slot, 0, chain.trunk.stop)
         chain.parked, chain.slot = self._read_state(chain), None
+        if chain is self._first():
+            self._first = _nothing
         self._free_unreferenced()
 
     def _read_state(self, chain: Chain, flags: int = 0) -> _Serialised:
@@ -404,6 +426,10 @@ class LlamaContext:
 
     def _full(self) -> MaskingError:
         return MaskingError("llama.cpp's context is full. Give LlamaCpp a larger window.")
+
+
+def _nothing() -> None:
+    return None
 
 
 def _pointer(array: npt.NDArray[Any], element: Any = ctypes.c_int32) -> Any:

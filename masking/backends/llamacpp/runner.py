@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from functools import cached_property
+from math import inf
 
 import torch
 
-from masking.backends.llamacpp.context import Chain, Commit, LlamaContext
+from masking.backends.llamacpp.context import SHORTEST_TRUNK, Chain, Commit, LlamaContext
 from masking.backends.llamacpp.file import ModelFile
 from masking.engine.memory import memory_beside
 from masking.engine.runner import Chunk, KVCache, Runner, probe_ids
@@ -89,13 +90,20 @@ class LlamaCache(KVCache):
 
 
 class LlamaRunner(Runner):
-    """llama.cpp takes the tokens of many sequences in one batch, with no padding."""
+    """llama.cpp takes the tokens of many sequences in one batch, with no padding.
+
+    Args:
+        batch_bytes: for the running sequences, if that isn't what one window takes.
+    """
 
     capacity: int
 
-    def __init__(self, file: ModelFile, window: int, threads: int) -> None:
+    def __init__(
+        self, file: ModelFile, window: int, threads: int, batch_bytes: int | None = None
+    ) -> None:
         self.context, self._file = LlamaContext(file, window, threads), file
         self.width, self.capacity = file.width, window
+        self.shares_from = SHORTEST_TRUNK if self.context.croppable else None
         # This also shows that the model runs, and brings its weights into memory.
         chain, sizes = Chain(0, 0), []
         for _ in range(2):
@@ -105,6 +113,15 @@ class LlamaRunner(Runner):
             raise MaskingError(f"{file.path!r} is damaged: its logits are not numbers.")
         (one, own_of_one), (two, own_of_two) = sizes
         self._sizes = 2 * one - two, two - one, own_of_two - own_of_one
+        self._cells, self._batch_bytes = window, inf if batch_bytes is None else batch_bytes
+        if batch_bytes and (windows := batch_bytes / self.nbytes(window)) > 1:
+            self._cells = int(window * min(windows, self.context.most_chains))
+            del self.context  # Its memory is free before the larger one takes its own.
+            self.context = LlamaContext(file, self._cells, threads)
+
+    def fits(self, lengths: list[int]) -> bool:
+        has_room = len(lengths) <= self.context.most_chains and sum(lengths) <= self._cells
+        return has_room and sum(map(self.nbytes, lengths)) <= self._batch_bytes
 
     def nbytes(self, length: int) -> int:
         """What a chain of this length takes. Sliding layers hold no more than their window."""

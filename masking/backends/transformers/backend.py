@@ -11,7 +11,7 @@ from masking.backends.transformers.delegate import check_options
 from masking.backends.transformers.runner import TorchRunner
 from masking.backends.transformers.saving import identity
 from masking.engine.disk import DEFAULT_DISK_BYTES
-from masking.engine.local import LocalBackend
+from masking.engine.local import LocalBackend, read_size
 from masking.engine.options import Options, set_in
 
 
@@ -26,6 +26,7 @@ class Local(LocalBackend):
             quarter of what the weights leave there.
         cache_dir: a folder that keeps prefixes for later processes too.
         cache_dir_bytes: the most that they take there.
+        batch_bytes: the most memory for the caches of running turns. A turn waits for its share.
     """
 
     _assignable = ("window",)
@@ -37,8 +38,10 @@ class Local(LocalBackend):
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int = DEFAULT_DISK_BYTES,
+        batch_bytes: int | None = None,
     ) -> None:
-        runner = TorchRunner(model)
+        self._batch_bytes = None if batch_bytes is None else read_size("batch_bytes", batch_bytes)
+        runner = TorchRunner(model, self._batch_bytes)
         self._model, self.window = model, runner.traits.window
         weights = partial(identity, model, runner.traits.core)
         super().__init__(runner, weights, cache_bytes, cache_dir, cache_dir_bytes)
@@ -61,4 +64,5 @@ class Local(LocalBackend):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache."""
-        return partial(type(self), **self._cache_keywords), (self._model,)
+        keywords = {**self._cache_keywords, "batch_bytes": self._batch_bytes}
+        return partial(type(self), **keywords), (self._model,)

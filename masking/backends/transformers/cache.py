@@ -51,6 +51,18 @@ class TorchCache(KVCache):
         storages = [tensor.untyped_storage() for tensor in tensors]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of its recurrent states, and those of one token's keys and values."""
+        fixed = per_token = 0
+        for layer in self.past.layers:
+            for name, value in vars(layer).items():
+                for tensor in _tensors(value):
+                    if name in ("keys", "values") and tensor.numel():
+                        per_token += tensor.nbytes // tensor.shape[-2]
+                    else:
+                        fixed += tensor.nbytes
+        return fixed, per_token
+
     def reachable(self, length: int) -> int:
         length = super().reachable(length)
         return 0 if self._traits.rotation_changes(length, len(self)) else length

@@ -25,6 +25,7 @@ from masking.engine.memory import memory_beside
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
 
 _SHORT_PAST = 512  # Padding of this many tokens costs less than another call of the model.
+_SLACK = 2  # For room to grow, padding, a rotated head, and the copy that undoes a draft.
 _SHIFT = 1000  # Far enough to tell one rotation from another, and not so far as to round it.
 # What the probes have found, by model, since a bare one gets a runner per call.
 _splices: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -35,8 +36,9 @@ _probing = Lock()
 class TorchRunner(Runner):
     """Padding costs as tokens do, so only chunks of similar width and past share a call."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, batch_bytes: int | None = None) -> None:
         self.model, self.traits = model, Traits(model)
+        self._batch_bytes, self._sizes = batch_bytes, (0, 0)  # The first pass shows the sizes.
         core, config = self.traits.core, self.traits.core.config.get_text_config()
         self.width, self.capacity = config.vocab_size, self.traits.capacity
         self.short_chunk = SHORT_CHUNK if self.device.type == "cpu" else LONGEST_CHUNK
@@ -85,7 +87,9 @@ class TorchRunner(Runner):
 
     def spare_bytes(self) -> int:
         if self.device.type in ("cuda", "xpu"):  # Other devices share the machine's memory.
-            return int(torch.get_device_module(self.device).mem_get_info(self.device)[0])
+            gpu, device = torch.get_device_module(self.device), self.device
+            cached = gpu.memory_reserved(device) - gpu.memory_allocated(device)
+            return int(gpu.mem_get_info(device)[0] + cached)
         return memory_beside(self.traits.core.get_memory_footprint())
 
     def reach(self, cache: TorchCache, total: int, most: int) -> int:  # type: ignore[override]
@@ -95,6 +99,12 @@ class TorchRunner(Runner):
         # What is computed short of LongRoPE's threshold would be computed again beyond it.
         crosses = self.traits.rotation_changes(length, total)
         return (self.traits.long_after or 0) + 1 if crosses else length
+
+    def fits(self, lengths: list[int]) -> bool:
+        if self._batch_bytes is None:
+            self._batch_bytes = self.spare_bytes() // 4
+        fixed, per_token = self._sizes
+        return _SLACK * (fixed * len(lengths) + per_token * sum(lengths)) <= self._batch_bytes
 
     def shared_width(self, widths: list[int]) -> int:
         if not self._recurrent:
@@ -114,7 +124,9 @@ class TorchRunner(Runner):
         fresh = self.traits.needs_fresh_cache(longest)
         # Copies would take over keys that were rotated for the end of their turn.
         fresh |= bool(requests[1:]) and self.traits.rotation_changes(0, longest)
-        return generate(self, self.model, self.device, requests, None if fresh else caches)
+        turns = generate(self, self.model, self.device, requests, None if fresh else caches)
+        self._measure(caches[0])
+        return turns
 
     def score_tree(
         self, cache: TorchCache, ids: list[int], sees: npt.NDArray[np.bool_], keep: int
@@ -137,7 +149,12 @@ class TorchRunner(Runner):
         logits: dict[int, torch.Tensor] = {}
         for group in groups.values():
             logits |= zip((id(chunk) for chunk in group), self._run(group), strict=True)
+        self._measure(chunks[0].cache)
         return [logits[id(chunk)] for chunk in chunks]
+
+    def _measure(self, cache: TorchCache) -> None:
+        if not any(self._sizes):
+            self._sizes = cache.sizes()
 
     def _group(self, chunk: Chunk, widest_decoding: int, longest: int) -> Hashable:
         """Chunks with the same value can share a call."""
