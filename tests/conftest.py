@@ -1,10 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from masking.engine import local
+from masking.engine import scheduler
 from tests import support
 
 settings.register_profile(
@@ -17,9 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The test models are so small that threads only get in each other's way.
-local.perf_counter = lambda: (
-    0.0
-)  # How far the engine drafts would else depend on the machine's load.
+# How far the engine drafts would else depend on the machine's load.
+scheduler.perf_counter = lambda: 0.0
 
 # `pytest -m quick` runs these in about a minute: some of each layer, and none of the slow searches.
 QUICK = (
@@ -35,6 +35,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(QUICK):
             item.add_marker(pytest.mark.quick)
+
+
+def pytest_collection_finish():
+    """Or the collector walks all of torch's and transformers' objects, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Some extensions complain of leaks at exit otherwise.
 
 
 @pytest.fixture(scope="session")

@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.speed.workload import Json
-
 
 class Refused(Exception):
     """An engine can't take the workload. That is a result, and the run goes on."""
 
 
 def isolated(
-    timeout: float, job: Callable[..., Iterator[Json]], *args: Any, malloc: bool = False
-) -> Json:
+    timeout: float, job: Callable[..., Iterator[dict[str, Any]]], *args: Any, malloc: bool = False
+) -> dict[str, Any]:
     """What `job` yields in a new process, until one result takes longer than `timeout`."""
     context: Any = multiprocessing.get_context("spawn" if malloc else "forkserver")
     ours, theirs = context.Pipe()
@@ -24,7 +22,7 @@ def isolated(
     process.start()
     theirs.close()
     try:
-        results: Json = ours.recv()  # Its set-up is over, and the clock starts.
+        results: dict[str, Any] = ours.recv()  # Its set-up is over, and the clock starts.
         while ours.poll(timeout):
             if (result := ours.recv()) is None:
                 return results
@@ -35,7 +33,7 @@ def isolated(
         process.join()
 
 
-def _work(pipe: Connection, job: Callable[..., Iterator[Json]], *args: Any) -> None:
+def _work(pipe: Connection, job: Callable[..., Iterator[dict[str, Any]]], *args: Any) -> None:
     try:
         for result in job(*args):
             pipe.send(result)

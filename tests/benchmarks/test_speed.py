@@ -1,7 +1,5 @@
 """The speed benchmark's engines do the same job, and its report reads their results right."""
 
-import time
-
 import pytest
 import torch
 
@@ -9,6 +7,7 @@ from benchmarks.speed import report
 from benchmarks.speed.appliers import APPLIERS
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.isolation import Refused, isolated
+from tests.benchmarks.jobs import never_ends, refuses
 from tests.support import call
 
 COUNT = {
@@ -65,18 +64,16 @@ def test_steps_in_turns_are_shown_against_ours():
     assert "| xgrammar | 100 (2.0×) |" in table
 
 
-def _never_ends():
-    yield {"before": 1}
-    time.sleep(600)
-
-
-def _refuses():
-    yield {}
-    raise Refused("too many rules")
+def test_first_calls_are_shown_with_the_work_before_them():
+    steps = {"tool-masking": 5e-5, "xgrammar": 2e-4, "llguidance": 1e-4}
+    before = {"tool-masking": 0.1, "xgrammar": 0.2, "llguidance": 0.05}
+    table = report.first_calls({"10": {"after_prompt": steps, "at_once": steps, "before": before}})
+    assert "| Step after a prompt, µs | 10 | 50 | 200 | 100 | 2.00× |" in table
+    assert "| Work before the first step, ms | 10 | 100 | 200 | 50 | 0.50× |" in table
 
 
 def test_a_refusal_is_a_result_and_is_shown_as_one():
-    result = isolated(60, _refuses)
+    result = isolated(60, refuses)
     assert result == {"stopped": "refused", "why": "too many rules"}
     engines = {"tool-masking": {"10": {"first_mask": 0.002}}, "llguidance": {"10": result}}
     assert "| 10 | 2.0 | refused |" in report.tables({"engines": engines, "scaling": {}})
@@ -88,4 +85,4 @@ def test_a_grammar_that_llguidance_rejects_is_not_timed(granite):
 
 
 def test_a_time_out_keeps_the_results_before_it():
-    assert isolated(0.1, _never_ends) == {"before": 1, "stopped": "timed out"}
+    assert isolated(0.1, never_ends) == {"before": 1, "stopped": "timed out"}
