@@ -4,13 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
 from masking.engine.core import Request
 from masking.engine.options import Options
@@ -20,17 +13,19 @@ class Sampler:
     """The penalties, then temperature, top-k, top-p and min-p, by transformers' own processors."""
 
     def __init__(self, request: Request) -> None:
+        import transformers  # Late, so that it can be imported while llama.cpp reads a file.
+
         options = self._options = request.options
         self._seed = request.seed
         self._repetition: Any = None
         if (penalty := options.repetition_penalty or 1) != 1:
-            self._repetition = RepetitionPenaltyLogitsProcessor(penalty)
+            self._repetition = transformers.RepetitionPenaltyLogitsProcessor(penalty)
             self._in_prompt = list(set(request.prompt))
         warpers: list[tuple[Any, float | None, float]] = [
-            (TemperatureLogitsWarper, options.temperature, 1),
-            (TopKLogitsWarper, options.top_k, 0),
-            (TopPLogitsWarper, options.top_p, 1),
-            (MinPLogitsWarper, options.min_p, 0),
+            (transformers.TemperatureLogitsWarper, options.temperature, 1),
+            (transformers.TopKLogitsWarper, options.top_k, 0),
+            (transformers.TopPLogitsWarper, options.top_p, 1),
+            (transformers.MinPLogitsWarper, options.min_p, 0),
         ]
         self._warpers = [
             make(value)
@@ -45,7 +40,7 @@ class Sampler:
             rows = zip(scores.split(1), positions, strict=True)
             scores = torch.cat([self._penalised(row, turn[:at]) for row, at in rows])
         for warper in self._warpers:
-            if scores.is_cpu and isinstance(warper, TopPLogitsWarper):
+            if scores.is_cpu and hasattr(warper, "top_p"):
                 # It sorts, which for a whole vocabulary takes as long as a small model's pass.
                 left = torch.from_numpy(np.flatnonzero((scores.numpy() > -np.inf).any(0)))
                 scores = scores.index_copy(1, left, warper(None, scores[:, left]))

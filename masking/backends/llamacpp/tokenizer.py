@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
@@ -30,11 +31,16 @@ _SAMPLES = (
 
 def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     """The tokenizer as rebuilt from the file, if that splits text as llama.cpp does."""
-    file = ModelFile(path, gpu_layers=None)
+    with ThreadPoolExecutor(1) as pool:  # llama.cpp does without the GIL.
+        reading = pool.submit(ModelFile, path, gpu_layers=None)
+        from transformers import PreTrainedTokenizerFast
+    file = reading.result()
+    folder, name = os.path.split(os.path.abspath(file.path))
     try:
         tokenizer = read_bpe(file)
         if tokenizer is None:
-            tokenizer = _by_transformers(file)
+            # Not `from_pretrained`, which would also read any other model's files in that folder.
+            tokenizer = PreTrainedTokenizerFast(gguf_file=name, name_or_path=folder)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise _ask_for_name(file, str(error).partition("\n")[0].rstrip(".")) from error
     tokenizer.name_or_path, tokenizer.init_kwargs[_READ_FROM] = file.path, file.identity
@@ -47,14 +53,6 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     unused = tokenizer.convert_ids_to_tokens(file.tokens_with(file.api.LLAMA_TOKEN_ATTR_UNUSED))
     tokenizer.add_tokens([AddedToken(text, special=True, normalized=False) for text in unused])
     return tokenizer
-
-
-def _by_transformers(file: ModelFile) -> PreTrainedTokenizerBase:
-    from transformers import PreTrainedTokenizerFast
-
-    # Not `from_pretrained`, which would also read any other model's files in that folder.
-    folder, name = os.path.split(os.path.abspath(file.path))
-    return PreTrainedTokenizerFast(gguf_file=name, name_or_path=folder)
 
 
 def check_vocabulary(mask: MaskParts, file: ModelFile) -> None:
@@ -93,7 +91,7 @@ def _check_splits(tokenizer: PreTrainedTokenizerBase, file: ModelFile) -> None:
 
 def _ask_for_name(file: ModelFile, cause: str) -> MaskingError:
     return MaskingError(
-        f"transformers can't rebuild the tokenizer of {file.path!r}: {cause}. Name the model that "
+        f"Can't rebuild the tokenizer of {file.path!r}: {cause}. Name the model that "
         'the file was made from: ToolMask.from_pretrained("ORG/MODEL", tools), or on the command '
         "line --tokenizer ORG/MODEL."
     )
