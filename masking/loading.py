@@ -1,8 +1,10 @@
-"""Loading large libraries and tables without waiting for the garbage collector."""
+"""Loading large libraries and tables with less waiting."""
 
 import gc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 
 
 @contextmanager
@@ -22,3 +24,12 @@ def collector_paused() -> Iterator[None]:
             gc.freeze()  # These two make the new objects old, and walk none of them.
             gc.unfreeze()
         gc.enable()
+
+
+@contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Import a module on another core during a block that waits for C, and so needs no GIL."""
+    with collector_paused(), ThreadPoolExecutor(1) as pool:
+        imported = pool.submit(import_module, module)
+        yield
+        imported.result()

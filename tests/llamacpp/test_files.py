@@ -43,6 +43,14 @@ def test_a_common_tokenizer_is_the_one_that_transformers_would_build(tmp_path, r
     assert ours.encode(text) == theirs.encode(text) == deepcopy(ours).encode(text)
 
 
+def test_a_file_that_is_replaced_under_a_loaded_model_is_read_again(tmp_path):
+    model = LlamaCpp(path := write(tmp_path / "a.gguf"))
+    assert load_tokenizer(path).chat_template == TEMPLATE_WITH_EMPTY_THINK
+    tools_template = {"tokenizer.chat_template.tool_use": "{{ 1 }}"}
+    write(tmp_path / "b.gguf", **tools_template).replace(path)
+    assert load_tokenizer(path).chat_template == "{{ 1 }}" and model.window
+
+
 def test_a_file_without_types_of_tokens_is_left_to_transformers(tmp_path):
     settings = {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.token_type": None}
     path = write(tmp_path / "a.gguf", **settings, **{"tokenizer.chat_template": "{{ 1 }}"})

@@ -19,6 +19,7 @@ from masking.engine.local import LocalBackend, read_size
 from masking.engine.options import NAMES, Options
 from masking.engine.runner import PROBE_TOKENS
 from masking.errors import MaskingError, check_count, did_you_mean
+from masking.loading import importing
 from masking.tokenizer.vocabulary import Vocabulary
 
 # llama.cpp takes the memory for the whole window at once, and many models state 128k or more.
@@ -43,6 +44,7 @@ class LlamaCpp(LocalBackend):
             It is allocated at once, and is by default that of one window.
     """
 
+    @importing("transformers")  # The mask and the sampler will need it.
     def __init__(
         self,
         path: str | os.PathLike[str],

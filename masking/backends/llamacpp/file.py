@@ -34,6 +34,7 @@ class _Errors(threading.local):
 
 
 _errors = _Errors()
+_loaded: weakref.WeakValueDictionary[str, ModelFile] = weakref.WeakValueDictionary()
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
@@ -96,7 +97,8 @@ class ModelFile:
     def __init__(self, path: str | os.PathLike[str], gpu_layers: int | None) -> None:
         self.path = _checked_path(path)
         self.api = api = library()
-        self.identity = f"{api.__version__} {_stamps(self.path)}"
+        stamps = _stamps(self.path)
+        self.identity = f"{api.__version__} {stamps}"
         self.on_gpu = bool(gpu_layers and api.llama_supports_gpu_offload())
         settings = api.llama_model_default_params()
         settings.vocab_only, settings.n_gpu_layers = gpu_layers is None, gpu_layers or 0
@@ -112,6 +114,13 @@ class ModelFile:
             raise MaskingError(f"{self.path!r} has no vocabulary. Give a language model.")
         self.width: int = api.llama_vocab_n_tokens(self._vocabulary)
         self.adds_bos = bool(api.llama_vocab_get_add_bos(self._vocabulary))
+        _loaded[f"{self.path} {stamps}"] = self
+
+    @classmethod
+    def with_vocabulary(cls, path: str | os.PathLike[str]) -> ModelFile:
+        """The file as it is loaded already, or else without its weights."""
+        path = _checked_path(path)
+        return _loaded.get(f"{path} {_stamps(path)}") or cls(path, gpu_layers=None)
 
     def metadata(self, key: str) -> str | None:
         """A value of the header, as text."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
@@ -12,6 +11,7 @@ from masking.backends.llamacpp.bpe import read_bpe
 from masking.backends.llamacpp.file import ModelFile
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError
+from masking.loading import importing
 from masking.tokenizer.loaded import PROMPT_START
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ _SAMPLES = (
 
 def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     """The tokenizer as rebuilt from the file, if that splits text as llama.cpp does."""
-    with ThreadPoolExecutor(1) as pool:  # llama.cpp does without the GIL.
-        reading = pool.submit(ModelFile, path, gpu_layers=None)
-        from transformers import PreTrainedTokenizerFast
-    file = reading.result()
+    with importing("transformers"):
+        file = ModelFile.with_vocabulary(path)
+    from transformers import PreTrainedTokenizerFast
+
     folder, name = os.path.split(os.path.abspath(file.path))
     try:
         tokenizer = read_bpe(file)
