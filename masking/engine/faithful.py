@@ -43,6 +43,11 @@ class FaithfulWriter(TurnWriter):
     def read(self) -> list[int]:
         return self.wish.ids if self.wish else self.ids
 
+    @property
+    def may_go_back(self) -> bool:
+        """Whether it pursues a wish that the turn may not adopt."""
+        return self.wish is not None and self.wish.verdict is not Verdict.ADOPT
+
     def slot_at(self, state: State, position: int) -> Slot:
         slot = super().slot_at(state, position)
         if position == len(self._known) - 1 and (slot.token or 0) not in slot.allowed:

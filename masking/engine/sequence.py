@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -103,7 +104,7 @@ class Sequence:
         end = self._runner.reach(self.cache, boundary or known, most)
         reads = end < known or (len(unfed) > _LONGEST_TAIL and not (alone and self.cache.croppable))
         slots = self._slots = [] if reads else self._next_slots(min_likelihood)
-        if not self.writer.wish:  # A wish may yet be undone, with the pass in which it began.
+        if not self.writer.may_go_back:  # Else the pass in which a wish began stays undoable.
             self.cache.commit(undoable=len(slots) > 1 or any(slot.stake for slot in slots))
         if reads:
             return Chunk(self.cache, unfed[: min(end, known - 1) - len(self.cache)], 0)
@@ -120,8 +121,7 @@ class Sequence:
         """Write the tokens that a pass has decided, and then those that the mask forces."""
         events: list[Event] = []
         if self._slots:
-            wish = self.writer.wish
-            events = self.writer.pursue(logits[-1].float()) if wish else self._verify(logits)
+            events = self._pursue(logits) if self.writer.wish else self._verify(logits)
         if self._rewind() and not self.writer.done:
             self._keep_prompt()
         return events + self.jump_forward()
@@ -168,7 +168,7 @@ class Sequence:
         """The next positions, through forced and drafted tokens, up to one that is open."""
         writer, state = self.writer, self.writer.state
         if writer.wish:
-            return [writer.slot_at(state, len(writer.ids))]  # It only asks for the last logits.
+            return self._slots_of_wish(min_likelihood)
         drafter = self._current_drafter()
         slots: list[Slot] = []
         risked, budget = 0, max(self.request.draft_budget.tokens, 0)
@@ -192,6 +192,15 @@ class Sequence:
         while not slots[-1].needs_logits:
             slots.pop()
         return slots
+
+    def _slots_of_wish(self, min_likelihood: float) -> list[Slot]:
+        """The mask has no say in a wish, so these only hold its draft."""
+        writer, drafter, draft = self.writer, self._drafter, []
+        if drafter:
+            most = int(max(0, min(_LONGEST_PLAN - 1, self.request.draft_budget.tokens)))
+            draft = list(islice(drafter.look_up(writer.read, min_likelihood), most))
+        slot = writer.slot_at(writer.state, len(writer.ids))
+        return [replace(slot, token=token) for token in (*draft, None)]
 
     def _current_drafter(self) -> Drafter | None:
         """A drafter follows the turn through its constraint, which an adopted wish has left."""
@@ -227,6 +236,16 @@ class Sequence:
                 events += writer.write(token, slot, scores, self._unmasked)
             if token != slot.token or writer.done or writer.detours > detours:
                 self.request.draft_budget.tokens -= len(slots) - 1 - at
+                break
+        return events
+
+    def _pursue(self, logits: torch.Tensor) -> list[Event]:
+        """Add the likeliest tokens to the wish, up to the first that differs from its draft."""
+        wish, events = self.writer.wish, []
+        for at, (slot, row) in enumerate(zip(self._slots, logits, strict=True)):
+            events += self.writer.pursue(row.float())
+            if self.writer.wish is not wish or self.writer.read[-1] != slot.token:
+                self.request.draft_budget.tokens -= len(self._slots) - 1 - at
                 break
         return events
 

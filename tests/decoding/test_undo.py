@@ -10,7 +10,7 @@ from masking import Local
 from masking.engine.core import CacheKey
 from masking.engine.runner import Chunk
 from tests.decoding import models
-from tests.decoding.models import MASK, guess_everywhere, header
+from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, guess_everywhere, header, words
 from tests.faithful.models import Wants, made
 from tests.support import ASK, call
 
@@ -76,6 +76,22 @@ def test_a_call_takes_the_passes_that_it_takes_with_full_attention(
     cache = model.prefixes.match([*header(ASK), *turns[1].ids], CacheKey()).cache
     assert len(cache) >= len(header(ASK)) - 1
     del model.runner.forward  # Its own logits again.
+    assert_fresh(model.runner, cache, model.runner.score(cache, [1, 2], 2))
+
+
+@each_runtime
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wish_that_copies_the_request_is_drafted(runtime, kind):
+    """The copy departs from the request halfway, so one draft is wrong."""
+    said = ask(f"Kill {words(0, 80)}")
+    wish = call("shell_kill", {"pid": words(0, 80)[:50] + words(1, 10)})
+    model = (wants := Wants(MASK, wish, messages=said)).on(backend(runtime, kind))
+    turn = MASK.generate(model, said, "auto", seed=0, do_sample=True)
+    assert TOKENIZER.decode(turn.ids[:-1]) == wish and turn.rejected
+    assert wants.passes < len(turn.ids) - 30
+    cache = model.prefixes.match([*header(said), *turn.ids], CacheKey()).cache
+    assert len(cache) == len(header(said)) + len(turn.ids) - 1
+    del model.runner.forward
     assert_fresh(model.runner, cache, model.runner.score(cache, [1, 2], 2))
 
 

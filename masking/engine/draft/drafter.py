@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -67,6 +67,18 @@ class Drafter:
             return None
         self._likelihood *= likelihood
         return token if self._likelihood >= self._least else None
+
+    def look_up(self, ids: Sequence[int], min_likelihood: float) -> Iterator[int]:
+        """A draft for a turn that has left its constraint, from earlier text alone."""
+        text, joint = self._vocabulary.decode(ids[-_TAIL:]), 1.0
+        while True:
+            turn = text.decode(errors="ignore")
+            ahead = _lookup(turn, self._hints.recent) or _lookup(turn, self._escaped)
+            token, likelihood = self._first_token(ahead)
+            if token is None or (joint := joint * likelihood) < min_likelihood:
+                return
+            yield token
+            text += self._vocabulary.decode([token])
 
     def _extended(self, draft: _Draft, token: int) -> _Draft:
         before, text, call, earlier, last = draft
