@@ -29,4 +29,6 @@ saved no token. Differences under a tenth are within the noise of so short a tri
 `decoding` starts a `Conversation` and the plain processor from the same cache at each step.
 `restart` gives each process another request. Its first step runs from the loaded model to the
 call, and includes making the mask. Its whole process adds the imports and loading the model.
+
+`clients.py` and `prose.py` measure many clients at once, and each is a command of its own.
 """

@@ -9,6 +9,8 @@ from threading import Condition, get_ident
 from typing import Any
 from weakref import WeakSet
 
+import torch
+
 from masking.engine.core import Backend, Engine, MaskParts, Output, Request
 from masking.engine.disk import Disk
 from masking.engine.draft.cost import PassCost
@@ -71,7 +73,9 @@ class _Peers:
                 if engine.outputs:
                     return
                 self.stepping, lines = get_ident(), [one.line() for one in self._engines]
-            self.scheduler.step(lines)
+            # What one thread made in inference mode, the next could not change in place.
+            with torch.inference_mode(False), torch.no_grad():
+                self.scheduler.step(lines)
         finally:
             if self.stepping == get_ident():
                 with self._turn:

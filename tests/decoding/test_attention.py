@@ -35,10 +35,11 @@ LATENT |= {"v_head_dim": 8, "first_k_dense_replace": 2}
     [
         *((kind, {}) for kind in ("full", "sliding", "diffllama")),
         ("deepseek_v3", LATENT),  # It and diffllama change what the cache gives before attention.
-        ("full", {"_attn_implementation": "eager"}),  # Its pasts are padded, as on a GPU.
     ],
 )
-def test_rows_that_join_leave_and_advance_unevenly(kind, config):
+@pytest.mark.parametrize("ragged_from", [0, 35])  # Shorter pasts are padded, as all are on a GPU.
+def test_rows_that_join_leave_and_advance_unevenly(kind, config, ragged_from, monkeypatch):
+    monkeypatch.setattr("masking.backends.transformers.runner._LONG_PAST", ragged_from)
     model = build(kind, **config)
     runner, rows = Local(model).runner, [list(range(n, n + 70)) for n in (0, 9, 30)]
     caches = [runner.new_cache() for _ in rows]

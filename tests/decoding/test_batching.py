@@ -3,12 +3,14 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
 from itertools import groupby
 from unittest.mock import create_autospec
 from weakref import WeakSet
 
 import pytest
+import torch
 
 from masking import Local, MaskingError
 from masking.backends.transformers.runner import TorchRunner
@@ -95,7 +97,8 @@ def test_a_call_joins_a_stream_and_its_fault_is_its_own(kind, fault):
 
     model, first, second = build(kind), ask("A"), ask("B")
     expected, local = MASK.generate(model, [first, second], "none", **ENDLESS), Local(model)
-    next(stream := MASK.stream(local, first, "none", **ENDLESS))
+    with torch.inference_mode():
+        next(stream := MASK.stream(local, first, "none", **ENDLESS))
     with watching(model) as passes, model.model.layers[1].register_forward_pre_hook(fail):
         with pytest.raises(fault) if fault is KeyboardInterrupt else nullcontext():
             assert MASK.generate(local, second, "none", **ENDLESS) == expected[1]
@@ -133,12 +136,12 @@ def held(caches):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_sixteen_prompts_that_fill_the_window_stay_within_the_budget(attention, monkeypatch):
-    def new_cache(*arguments):
-        caches.add(cache := copy(*arguments))
+    def noted(*arguments):
+        caches.add(cache := fork(*arguments))
         return cache
 
-    caches, copy, seen = WeakSet(), KVCache.fork, []
-    monkeypatch.setattr(KVCache, "fork", new_cache)
+    caches, fork, seen = WeakSet(), KVCache.fork, []
+    monkeypatch.setattr(KVCache, "fork", noted)
     window = len(header(ask(words(0, 300)))) + 5
     model = build(num_hidden_layers=1, max_position_embeddings=window)
     model.set_attn_implementation(attention)
@@ -159,3 +162,11 @@ def test_a_turn_that_outgrows_the_memory_waits_and_goes_on(kind, monkeypatch):
         assert MASK.generate(local, batch, "none", **ENDLESS) == expected
     assert [rows for rows, _ in groupby(rows for rows, _ in passes)] == [1, 2, 1]
     assert fed(passes) > 2 * len(header(batch[0]))
+
+
+def test_a_budget_is_a_size_and_a_copy_keeps_it():
+    with pytest.raises(MaskingError, match="batch_bytes must be a number, 0 or more"):
+        Local(shared(), batch_bytes="1G")
+    with watching(shared()) as passes:
+        MASK.generate(copy(Local(shared(), batch_bytes=0)), [ask("A"), ask("B")], "none", **ENDLESS)
+    assert {rows for rows, _ in passes} == {1}

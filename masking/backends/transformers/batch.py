@@ -4,7 +4,7 @@
     row 1   [ past        ][ chunk     ]
 
 A past is padded on the left and a chunk on the right, so no row has a gap between its tokens.
-On a CPU, where that copy costs more than a call for each row, the pasts stay where they are.
+On a CPU, where that copy costs more than a call for each row, long pasts stay where they are.
 """
 
 from functools import partial

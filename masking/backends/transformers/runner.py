@@ -25,6 +25,7 @@ from masking.engine.memory import memory_beside
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
 
 _SHORT_PAST = 512  # Padding of this many tokens costs less than another call of the model.
+_LONG_PAST = 256  # To copy fewer tokens costs less than a call of attention for each row.
 _SLACK = 2  # For room to grow, padding, a rotated head, and the copy that undoes a draft.
 _SHIFT = 1000  # Far enough to tell one rotation from another, and not so far as to round it.
 # What the probes have found, by model, since a bare one gets a runner per call.
@@ -79,7 +80,7 @@ class TorchRunner(Runner):
 
     @property
     def _is_ragged(self) -> bool:
-        """Whether attention takes its shortcuts, and so reads each row's past where it lies."""
+        """Whether attention takes its shortcuts, and so can read each row's past where it lies."""
         return self._takes_shortcuts and self.model.device.type == "cpu"
 
     def new_cache(self, head: int | None = None) -> TorchCache:
@@ -202,9 +203,8 @@ class TorchRunner(Runner):
             "position_ids": np.array(starts)[:, None] + index,
         }
         if chunks[1:]:
-            past = BatchCache(
-                [chunk.cache.past for chunk in chunks], widths, ragged=self._is_ragged
-            )
+            ragged = self._is_ragged and lengths[0] >= _LONG_PAST
+            past = BatchCache([chunk.cache.past for chunk in chunks], widths, ragged=ragged)
         # A causal model never looks at the padding on the right, so that needs no mask.
         if len(set(lengths)) > 1 and not all(past.is_linear):
             padding = lengths[0] - np.array(lengths)[:, None]
