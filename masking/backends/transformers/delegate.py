@@ -11,6 +11,7 @@ from transformers import DynamicCache, GenerationMixin, LogitsProcessorList
 
 from masking.backends.transformers.cache import TorchCache, is_plain
 from masking.backends.transformers.processor import MaskProcessor
+from masking.backends.transformers.traits import evaluating
 from masking.engine.core import Request
 from masking.engine.options import NAMES, Options, config_names
 from masking.engine.runner import Runner
@@ -97,7 +98,7 @@ def generate(
         "attention_mask": (torch.arange(width) >= padding).long().to(device),
         "logits_processor": LogitsProcessorList(processors),
     }
-    with _seeded(options.seed, device), _naming_bad_options():
+    with _seeded(options.seed, device), _naming_bad_options(), evaluating(model):
         output = model.generate(**keywords)
     rows = {id(request.prompt): row for row, request in enumerate(distinct)}
     past: Any = getattr(output, "cache", None)

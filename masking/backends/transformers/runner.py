@@ -19,7 +19,7 @@ from masking.backends.transformers.batch import BatchCache, can_batch, is_recurr
 from masking.backends.transformers.cache import TorchCache
 from masking.backends.transformers.delegate import generate
 from masking.backends.transformers.rotation import Rotations, find_rotations
-from masking.backends.transformers.traits import Traits
+from masking.backends.transformers.traits import Traits, evaluating
 from masking.engine.core import Request
 from masking.engine.memory import memory_beside
 from masking.engine.runner import LONGEST_CHUNK, SHORT_CHUNK, Chunk, Runner, probe_ids
@@ -239,7 +239,8 @@ class TorchRunner(Runner):
             keywords.pop(name, None)
         if self._is_ragged:
             keywords["shortcuts"] = Shortcuts(keep, self._last_layer)
-        logits: torch.Tensor = self.model(**keywords, **cache).logits
+        with evaluating(self.model):
+            logits: torch.Tensor = self.model(**keywords, **cache).logits
         # A model that is spread over devices may answer from another one than it is fed on.
         return logits[:, -keep:].to(self.device)
 

@@ -1,5 +1,7 @@
 """What a transformers model does that a kept cache has to reckon with."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,19 @@ def language_model(model: Any) -> Any:
             "Use model.generate(..., logits_processor=[mask.processor(choice)]) with it."
         )
     return core
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """In training mode, a model adds dropout, and under checkpointing it ignores the cache."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 class Traits:
