@@ -16,8 +16,9 @@ from benchmarks.hallucination.cases import Json
 
 _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
 _NO_FLASH = "--flash-attn off --ubatch-size 128"  # Without it, a large batch only costs memory.
+_BFLOAT16 = f"{_NO_FLASH} -ctk bf16 -ctv bf16"  # As `LlamaCpp` runs, on a CPU that has the type.
 # What its users would try. Its prompt cache and flash attention are on without a flag.
-FLAGS = ("", "--cache-reuse 64", "--cache-ram 0", _NGRAMS, _NO_FLASH, f"{_NO_FLASH} {_NGRAMS}")
+FLAGS = ("", "--cache-reuse 64", _BFLOAT16, f"{_BFLOAT16} {_NGRAMS}")
 
 
 def llama_server(program: str, gguf: Path | str, threads: int) -> list[str]:

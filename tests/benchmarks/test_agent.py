@@ -40,7 +40,7 @@ def test_only_the_right_call_counts_and_both_ways_of_decoding_write_it():
 
 def test_the_server_gets_its_best_flags_and_a_study_resumes(monkeypatch):
     def run_of(arm, flags):
-        seconds = 8 - 2 * ("--cache-ram" in flags) + ("--flash" in flags) if arm == SERVER else 2
+        seconds = 8 - 2 * ("--cache-reuse" in flags) + ("--flash" in flags) if arm == SERVER else 2
         return Run(seconds=[seconds], right=[1], computed=[9], written=[1], flags=flags)
 
     def measure(pairs, task):
@@ -58,7 +58,7 @@ def test_the_server_gets_its_best_flags_and_a_study_resumes(monkeypatch):
     next(study.runs())
     list(study.runs())
     assert measured == [arms] * 3
-    assert {run["flags"] for run in results["runs"]["fixed"][SERVER]} == {"--cache-ram 0"}
+    assert {run["flags"] for run in results["runs"]["fixed"][SERVER]} == {"--cache-reuse 64"}
     assert "| llama.cpp + mask | 3 | 2.0 | 3.00× | 3 of 3 | 9 |" in tables(results)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-_TOLERANCE = 0.15  # Of a column's size, on average. A wrong guess is off by about 1.
+_TOLERANCE = 0.3  # Of a column's size, for rounding. One that is turned wrongly is off by about 1.
 
 
 class Rotation(NamedTuple):
@@ -65,6 +65,6 @@ def _guesses(speeds: set[tuple[float, ...]], columns: int) -> Iterator[Rotation]
 
 
 def _error(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """Each column counts alike, since a few that hardly turn are often far the largest."""
+    """That of the worst column. A few that hardly turn are often far the largest."""
     error, size = (x.flatten(0, -2).norm(dim=0) for x in (ours - theirs, theirs))
-    return (error / size.clamp(min=1e-12)).mean()
+    return (error / size.clamp(min=1e-12)).max()
