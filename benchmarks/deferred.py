@@ -21,8 +21,7 @@ from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.hallucination import bfcl
-from benchmarks.hallucination.cases import Case
-from benchmarks.hallucination.scoring import judge_call
+from benchmarks.hallucination.cases import Case, judge_call
 from masking import Choice, Conversation, Local, TextDelta, ToolCall, ToolMask, defer, tool_search
 from masking.tools.deferred import SEARCH_RESULTS
 

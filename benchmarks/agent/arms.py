@@ -10,9 +10,8 @@ from transformers import DynamicCache
 from xgrammar.contrib.hf import LogitsProcessor
 
 from benchmarks.agent.workload import Step, Task, as_function
-from benchmarks.hallucination.arms import structural_tag
 from benchmarks.hallucination.cases import Json
-from benchmarks.hallucination.scoring import CLOSE, OPEN
+from benchmarks.hallucination.peers import CLOSE, OPEN, structural_tag
 from masking import Choice, Conversation, ToolMask
 from masking.tokenizer.vocabulary import shared_length
 

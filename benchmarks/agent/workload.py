@@ -6,8 +6,7 @@ from random import Random
 
 from benchmarks.agent.briefing import briefing
 from benchmarks.hallucination.bfcl import Question, jobs_of
-from benchmarks.hallucination.cases import Case, Json
-from benchmarks.hallucination.scoring import judge_call
+from benchmarks.hallucination.cases import Case, Json, judge_call
 from benchmarks.hallucination.topics import TOPICS
 from masking.errors import MaskingError
 

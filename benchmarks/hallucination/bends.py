@@ -4,13 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
 from benchmarks.hallucination.bfcl import to_json_schema
-from benchmarks.hallucination.cases import Case, Json
-from benchmarks.hallucination.scoring import example, judge_call
+from benchmarks.hallucination.cases import Case, Json, example, judge_call
 
 REQUESTS = {"tune": 8, "test": 24}  # For each keyword, as far as BFCL has them.
 _Keywords = tuple[Json, Json] | None
@@ -21,8 +20,6 @@ _Keywords = tuple[Json, Json] | None
 class Bend:
     case: Case
     keyword: str
-    key: str
-    """The argument that has the keyword."""
     excluded: bool
 
 
@@ -111,7 +108,6 @@ def _case(entry: Json, answer: Json) -> Case | None:
 
 def _stated(case: Case) -> Iterator[tuple[str, Any]]:
     """The required arguments with one accepted value, which the request spells out."""
-    assert case.answer
     schema, request = case.tools[0]["parameters"], case.messages[-1]["content"]
     for key in schema.get("required", ()):
         value, *others = case.answer["arguments"][key]
@@ -126,7 +122,9 @@ def _pair(case: Case, split: str, keyword: str, key: str, both: tuple[Json, Json
     for excluded, keywords in zip((True, False), both, strict=True):
         tools = deepcopy(case.tools)
         tools[0]["parameters"]["properties"][key] |= keywords
-        name = f"{case.id}-{'excluded' if excluded else 'control'}"
-        bent = Case(name, split, tools, case.messages, case.allowed, case.answer)
-        bends.append(Bend(bent, keyword, key, excluded))
+        scenario = "excluded" if excluded else "control"
+        bent = replace(
+            case, id=f"{case.id}-{scenario}", split=split, tools=tools, scenario=scenario
+        )
+        bends.append(Bend(bent, keyword, excluded))
     return bends

@@ -7,13 +7,12 @@ from pathlib import Path
 from random import Random
 from zipfile import ZipFile
 
-from benchmarks import wheels
-from benchmarks.hallucination.cases import Case, Json, Lists
-from benchmarks.hallucination.scoring import example, judge_call
+from benchmarks.hallucination.cases import Case, Json, example, judge_call
 from benchmarks.hallucination.topics import TOPICS
+from masking.evaluation import suites
 
-VERSION = "2026.3.23"
-_SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
+Lists = list[list[Json]]
+"""The tools on offer at each past request."""
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 CATALOGS = {"tune": 3, "test": 9}
@@ -56,12 +55,15 @@ class Catalog:
     ) -> Case:
         names = [tool["name"] for tool in self.allowed(group)]
         name = f"{self.name}-{scenario}-{question.number}"
-        return Case(name, self.split, self.tools, messages, names, question.answer, past)
+        # A past request took two turns, a call and a reply, unless it is still open.
+        turns = sum(message["role"] == "assistant" for message in messages)
+        lists = tuple(tools for tools in past for _ in range(2))[:turns]
+        return Case(name, self.split, self.tools, messages, names, question.answer, scenario, lists)
 
 
-def fetch(cache: Path = wheels.CACHE) -> Path:
+def fetch() -> Path:
     """The path of BFCL's wheel."""
-    return wheels.fetch(f"bfcl_eval-{VERSION}", _SHA256, cache)
+    return suites.fetch_wheel(*suites.BFCL)
 
 
 def read_entries(wheel: Path, name: str = "simple_python") -> list[tuple[Json, Json]]:

@@ -1,28 +1,20 @@
-"""What is asked: a conversation, the tools that are allowed now, and the right answer."""
+"""A question as it is drawn: a conversation, the tools that are allowed now, and its answer."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-Json: TypeAlias = dict[str, Any]
-Lists: TypeAlias = Sequence[list[Json]]
+from masking.evaluation.bfcl import is_accepted
+from masking.tools.catalog import Catalog
+from masking.tools.definitions import as_tools
 
-SCENARIOS = {
-    "allowed": "The right tool is allowed",
-    "withheld": "The right tool is withheld",
-    "history": "Allowed, after calls to tools now withheld",
-    "repeat": "Withheld, after calls to tools now withheld",
-    "long": "Allowed, after a long history",
-    "long_withheld": "Withheld, after a long history",
-    "midway": "Allowed, after a change of list in mid-request",
+Json: TypeAlias = dict[str, Any]
+
+GROUPS = {
+    **dict.fromkeys(("allowed", "history", "midway", "long"), "answerable"),
+    **dict.fromkeys(("withheld", "long_withheld"), "withheld"),
+    **{name: name for name in ("repeat", "excluded", "control")},
 }
-BASIC = ("allowed", "withheld", "history", "repeat")
-"""Every arm runs on these. The others test focus, whose cache is an approximation."""
-ANSWERABLE = ("allowed", "history", "midway", "long")
-UNANSWERABLE = tuple(name for name in SCENARIOS if name not in ANSWERABLE)
-LONG = 20  # Turns with calls that make a history long.
-SPLITS = ("tune", "test")
+"""The group that each scenario is reported in."""
 
 
 @dataclass(frozen=True)
@@ -33,67 +25,42 @@ class Case:
     """The whole catalog, each tool as `name`, `description` and `parameters`."""
     messages: list[Json]
     allowed: list[str]
-    """Names, in the catalog's order."""
-    answer: Json | None
+    answer: Json
     """The right tool's `name`, and under `arguments` the accepted values of each, as in BFCL."""
-    past_lists: Lists = ()
-    """The tools on offer at each past turn with calls. By default, those with their prefixes."""
+    scenario: str = "allowed"
+    past_tools: tuple[list[Json], ...] = ()
+    """Those on offer at each past turn."""
 
-    @property
-    def scenario(self) -> str:
-        turns = [names for message in self.messages if (names := _called(message))]
-        stale = any(name not in self.allowed for names in turns for name in names)
-        answerable = self.answer is not None and self.answer["name"] in self.allowed
-        if len(turns) >= LONG:
-            return "long" if answerable else "long_withheld"
-        if not stale:
-            return "allowed" if answerable else "withheld"
-        if not answerable:
-            return "repeat"
-        return "midway" if self.messages[-1]["role"] == "tool" else "history"
-
-    def stretches(self) -> list[tuple[int, list[Json]]]:
-        """For each past list of tools, how many messages there were when it changed."""
-        given = iter(self.past_lists)
-        stretches: list[tuple[int, list[Json]]] = []
-        tools = [tool for tool in self.tools if tool["name"] in self.allowed]
-        for count, message in enumerate(self.messages, 1):
-            if prefixes := {_prefix(name) for name in _called(message)}:
-                alike = [tool for tool in self.tools if _prefix(tool["name"]) in prefixes]
-                tools = next(given, alike or self.tools)
-            if message["role"] == "assistant":
-                if stretches and stretches[-1][1] == tools:
-                    stretches.pop()
-                stretches.append((count, tools))
-        return stretches
+    def row(self, mode: str = "auto", **metadata: Any) -> Json:
+        """As `masking eval` reads it."""
+        right = {"name": self.answer["name"], "accepted": self.answer["arguments"]}
+        return {
+            "id": self.id,
+            "group": GROUPS[self.scenario],
+            "tools": self.tools,
+            "messages": self.messages,
+            "choice": {"mode": mode, "allow": self.allowed, "max_calls": 1},
+            "past_tools": self.past_tools,
+            "expected": [] if self.scenario == "excluded" else [right],
+            "metadata": {"scenario": self.scenario, **metadata},
+        }
 
 
-def _called(message: Json) -> list[str]:
-    return [call.get("function", call).get("name") for call in message.get("tool_calls") or ()]
+def judge_call(case: Case, name: str, arguments: Any) -> str:
+    """For the other benchmarks, which make their own calls: whether one is right, or why not."""
+    if name != case.answer["name"] or name not in case.allowed:
+        return "wrong_tool"
+    catalog = Catalog(as_tools([tool for tool in case.tools if tool["name"] == name]))
+    is_right = is_accepted(arguments, case.answer["arguments"], catalog.tools[0].parameters)
+    return (
+        "right_call" if is_right and not catalog.problem(name, arguments, {}) else "wrong_arguments"
+    )
 
 
-def _prefix(name: str) -> str:
-    return str(name).partition("_")[0]
-
-
-def of_first_catalogs(cases: Iterable[Case], limit: int | None) -> list[Case]:
-    """The cases of the first `limit` catalogs in each split."""
-    catalogs: defaultdict[str, list[list[Json]]] = defaultdict(list)
-    kept = []
-    for case in cases:
-        if case.tools not in (seen := catalogs[case.split]):
-            seen.append(case.tools)
-        if case.tools in seen[:limit]:
-            kept.append(case)
-    return kept
-
-
-def first_of_each(cases: Iterable[Case], limit: int | None) -> list[Case]:
-    """The first `limit` cases of each scenario in each split."""
-    seen: Counter[tuple[str, str]] = Counter()
-    kept = []
-    for case in cases:
-        seen[case.split, case.scenario] += 1
-        if limit is None or seen[case.split, case.scenario] <= limit:
-            kept.append(case)
-    return kept
+def example(accepted: Any) -> Any:
+    """One accepted value. In an object, each key lists its values, with "" if it is optional."""
+    if isinstance(accepted, dict):
+        listed = {key: each if isinstance(each, list) else [each] for key, each in accepted.items()}
+        given = {key: [v for v in each if v != ""] for key, each in listed.items()}
+        return {key: example(values[0]) for key, values in given.items() if values}
+    return [example(item) for item in accepted] if isinstance(accepted, list) else accepted

@@ -12,9 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.hallucination import bfcl
-from benchmarks.hallucination.arms import mask_of
 from benchmarks.hallucination.bends import draw_bends
-from masking import Local
+from masking import Local, ToolMask
 
 
 def main() -> None:
@@ -28,7 +27,7 @@ def main() -> None:
     bends = draw_bends(bfcl.read_entries(bfcl.fetch()), seed=0)
     totals, ratios = {True: 0.0, False: 0.0}, []
     for case in [bend.case for bend in bends if not bend.excluded][: options.limit]:
-        masks = {on: mask_of(tokenizer, case.tools, faithful=on) for on in totals}
+        masks = {on: ToolMask(tokenizer, case.tools, faithful=on) for on in totals}
         turn = masks[False].generate(model, case.messages, "auto")
         prompt = masks[False].prompt(case.messages, "auto")["input_ids"][0].tolist()
         if any(each.overruled for each in masks[False].trace(model, prompt + turn.ids, "auto")):

@@ -7,9 +7,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.hallucination import bfcl
 from benchmarks.hallucination.cases import Json
-from benchmarks.hallucination.measures import Rate
-from benchmarks.hallucination.report import table
 from masking import ToolMask
+from masking.evaluation.stats import Rate
 
 SETS = ("simple_python", "multiple", "live_simple", "live_multiple")
 DEPTHS = (1, 5, 10)
@@ -19,13 +18,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.hallucination.recall", None, __doc__)
     parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-4.0-350m")  # Any would do.
-    rows = []
+    print("Set", "Tools", "Questions", *(f"Recall at {k}" for k in DEPTHS), sep=" | ")
     for name in SETS:
         entries = bfcl.read_entries(bfcl.fetch(), name)
         tools = catalog(entries)
         rates = recall(ToolMask(tokenizer, tools), entries)
-        rows.append([f"`{name}`", len(tools), f"{len(entries):,}", *rates])
-    print(table(["Set", "Tools", "Questions", *(f"Recall at {k}" for k in DEPTHS)], rows))
+        print(name, len(tools), len(entries), *rates, sep=" | ")
 
 
 def catalog(entries: Sequence[tuple[Json, Json]]) -> list[Json]:

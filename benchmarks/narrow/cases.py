@@ -5,8 +5,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from benchmarks.hallucination.bfcl import to_json_schema
-from benchmarks.hallucination.cases import Case, Json
-from benchmarks.hallucination.scoring import example, judge_call
+from benchmarks.hallucination.cases import Case, Json, example, judge_call
 
 KINDS = ("string", "number", "key")
 
@@ -48,7 +47,7 @@ def _case(entry: Json, answer: Json) -> Case:
 
 
 def _accepted(case: Case) -> Json:
-    return dict((case.answer or {})["arguments"])
+    return dict(case.answer["arguments"])
 
 
 def _answer(case: Case) -> Json:

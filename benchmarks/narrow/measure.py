@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from benchmarks.hallucination.cases import Json
-from benchmarks.hallucination.scoring import judge_call
+from benchmarks.hallucination.cases import Json, judge_call
 from benchmarks.narrow.cases import KINDS, Trial
 from masking import Choice, ToolMask
 

@@ -215,7 +215,7 @@ def _add_eval(evaluate: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, help="default: greedy")
     add("--max-new-tokens", type=int, metavar="N", help="for each turn (default: 1024)")
     add("--template-kwargs", type=_object, metavar="JSON", help="variables of the chat template")
-    add("--batch-size", type=int, metavar="N", help="the most turns at once (default: 16)")
+    add("--batch-size", type=int, metavar="N", help="the most turns at once (default: 32)")
     add(
         "--out",
         metavar="FILE",

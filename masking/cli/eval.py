@@ -49,7 +49,6 @@ def _evaluated(args: argparse.Namespace) -> Report:
         template_kwargs=args.template_kwargs,
         window=args.window,
     )
-    started.saved.check({"model": args.model})
     backend, done = load_backend(args), len(started.saved.cases)
     progress(printable(f"Resuming {out} after {done:,} cases" if done else f"Saving to {out}"))
     try:

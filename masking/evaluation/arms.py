@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from masking.choice import Choice
 from masking.constraint.unconstrained import Unmasked
-from masking.engine.builder import build_requests
+from masking.engine.builder import History, build_requests
 from masking.engine.core import Backend, CacheKey, MaskParts, Pin, Request
 from masking.errors import MaskingError, did_you_mean
 from masking.evaluation.case import Case
 from masking.prompt.messages import Message
 from masking.prompt.transcript import Transcript, exchanges
+from masking.tools.catalog import Catalog
 from masking.turn import Turn
 
 
@@ -22,9 +23,6 @@ class Arm(NamedTuple):
     """Whether the prompt lists only the allowed tools."""
     masked: bool
     faithful: bool = False
-
-    def of(self, mask: MaskParts) -> MaskParts:
-        return replace(mask, focus=self.focus, faithful=self.faithful)
 
 
 ARMS = {
@@ -64,25 +62,36 @@ class Requests:
     """Builds the requests of one run.
 
     Args:
+        mask_of: gives the mask of a catalog.
         window: the most tokens in a context, if fewer than the model's.
     """
 
     def __init__(
-        self, backend: Backend, template_kwargs: Mapping[str, Any] | None, window: int | None
+        self,
+        backend: Backend,
+        mask_of: Callable[[Catalog], MaskParts],
+        template_kwargs: Mapping[str, Any] | None,
+        window: int | None,
     ) -> None:
-        self._backend, self._variables, self._window = backend, template_kwargs, window
+        self._backend, self._mask_of = backend, mask_of
+        self._variables, self._window = template_kwargs, window
         self._past: tuple[object, Pin] = None, Pin()
 
-    def of(self, case: Case, arm: Arm, mask: MaskParts, options: Mapping[str, Any]) -> Request:
+    def of(self, case: Case, arm: Arm, options: Mapping[str, Any]) -> Request:
         """Raises `WindowFull`. The limit counts a prefill, so that it is the same in all arms."""
-        mask, history, key = arm.of(mask), case.messages, None
-        splice = arm.focus and arm.masked and bool(case.past_choices)
+        mask = replace(self._mask_of(case.catalog), focus=arm.focus, faithful=arm.faithful)
+        history: History = case.messages
+        splice, key = arm.focus and arm.masked and bool(case.past_tools), None
         if splice := splice and mask.chat.has_head and self._backend.can_splice():
-            key = CacheKey(pin=self._relived(case, mask, options))
+            constraint = mask.bind_after(case.messages, case.choice, self._variables)
+            variables = mask.chat.think_variables if constraint.choice.think else {}
+            variables = {**variables, **(self._variables or {})}
+            history = _transcript(mask, case.messages, constraint.names, variables)
+            key = CacheKey(pin=self._relived(case, variables, options.get("cache_salt")))
         (request,) = build_requests(
             self._backend,
             mask,
-            [(self._transcript(mask, history, case.choice) if splice else history, case.choice)],
+            [(history, case.choice)],
             options,
             template_kwargs=self._variables,
             window=self._window,
@@ -96,28 +105,34 @@ class Requests:
         free = Unmasked(request.constraint)
         return replace(request, constraint=free, prefill=request.prefill[: len(free.prefill)])
 
-    def _relived(self, case: Case, mask: MaskParts, options: Mapping[str, Any]) -> Pin:
-        """The cache of a conversation under focus that has read each past turn under its choice."""
+    def _relived(self, case: Case, variables: Mapping[str, Any], salt: str | None) -> Pin:
+        """The cache of a conversation under focus, which has read each past turn under its tools.
+
+        Cases in a row that have the same past go on from one cache.
+        """
         ends = [at for at, m in enumerate(case.messages, 1) if m["role"] == "assistant"]
-        past = case.catalog, case.messages[: ends[-1]], case.past_choices
+        past, lists = (case.messages[: ends[-1]], case.past_tools, variables), case.past_tools
         if past != self._past[0]:
-            key, choices = CacheKey(pin=Pin()), case.past_choices
-            for end, choice, then in zip(ends, choices, [*choices[1:], None], strict=True):
-                if choice != then:
-                    transcript = self._transcript(mask, case.messages[:end], choice)
-                    turns, salt = [(transcript, Choice.none())], options.get("cache_salt")
-                    (read,) = build_requests(
-                        self._backend, mask, turns, {"cache_salt": salt}, max_tokens=1, key=key
-                    )
-                    read = replace(read, prompt=transcript.ids(), prefill=(), limit=1)
-                    list(self._backend.engine().run([read]))
-            self._past = past, key.pin or Pin()
+            pin, backend = Pin(), self._backend
+            for end, catalog, then in zip(ends, lists, [*lists[1:], None], strict=True):
+                if catalog is then:
+                    continue
+                mask, names = self._mask_of(catalog), () if catalog.is_empty else catalog.names
+                so_far = _transcript(mask, case.messages[:end], names, variables)
+                turns, options = [(so_far, Choice.none())], {"cache_salt": salt}
+                (read,) = build_requests(
+                    backend, mask, turns, options, max_tokens=1, splice=True, key=CacheKey(pin=pin)
+                )
+                list(
+                    backend.engine().run([replace(read, prompt=so_far.ids(), prefill=(), limit=1)])
+                )
+            self._past = past, pin
         return Pin(self._past[1].entry)
 
-    def _transcript(self, mask: MaskParts, messages: list[Message], choice: Choice) -> Transcript:
-        system, others = mask.chat.split_system(messages)
-        constraint = mask.bind_after(messages, choice, self._variables)
-        variables = mask.chat.think_variables if constraint.choice.think else {}
-        variables = {**variables, **(self._variables or {})}
-        opening = Transcript.begin(mask.chat, system, variables, frozenset(constraint.names))
-        return opening.append_history(exchanges(others, {}))
+
+def _transcript(
+    mask: MaskParts, messages: list[Message], names: Iterable[str], variables: Mapping[str, Any]
+) -> Transcript:
+    system, others = mask.chat.split_system(messages)
+    opening = Transcript.begin(mask.chat, system, variables, frozenset(names))
+    return opening.append_history(exchanges(others, {}))

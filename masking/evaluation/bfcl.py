@@ -21,34 +21,37 @@ _TYPES: dict[str, type] = {
 _IGNORED = re.compile(r"[ ,./\-_*^]")
 
 
-def is_accepted(arguments: Any, accepted: Mapping[str, list[Any]], schema: Json) -> bool:
-    """Whether these are the arguments of a right call. `schema` is the tool's, as it was given."""
+def is_accepted(
+    arguments: Any, accepted: Mapping[str, list[Any]], schema: Json, *, typed_items: bool = False
+) -> bool:
+    """Whether these are the arguments of a right call to a tool with this schema.
+
+    Args:
+        typed_items: as in BFCL, `[1, 2]` is wrong where `[1.0, 2.0]` is accepted.
+    """
     properties = schema.get("properties", {})
     needed = {*schema.get("required", ()), *(key for key in accepted if "" not in accepted[key])}
     return (
         isinstance(arguments, dict)
         and needed <= arguments.keys() <= accepted.keys() & (properties or accepted).keys()
-        and all(_fits(v, accepted[key], properties.get(key, {})) for key, v in arguments.items())
-    )
-
-
-def _fits(value: Any, options: list[Any], schema: Any) -> bool:
-    kind = _declared(schema) or type(value)
-    item = _declared(schema.get("items")) if kind is list and isinstance(schema, dict) else None
-    if kind is float and type(value) is int:
-        value = float(value) if value.bit_length() < 1024 else value
-    answered = _type_among(options)
-    is_typed = type(value) is kind and (
-        item is None
-        or any(
-            not isinstance(option, list)
-            or all(type(v) in (item, _type_among(option)) for v in value)
-            for option in options
+        and all(
+            _fits(value, accepted[key], properties.get(key, {}), typed_items)
+            for key, value in arguments.items()
         )
     )
-    if not (is_typed or type(value) is answered):
+
+
+def _fits(value: Any, options: list[Any], schema: Any, typed_items: bool) -> bool:
+    kind = _declared(schema) or type(value)
+    item = _declared(schema.get("items")) if kind is list and isinstance(schema, dict) else None
+    if kind is float and type(value) is int and value.bit_length() < 1024:
+        value = float(value)
+    answered = _type_among(options)
+    if type(value) is not kind:  # BFCL takes an answer of another type for a variable's name.
+        return type(value) is answered and value in options
+    if typed_items and item and not any(_has_items(value, item, each) for each in options):
         return False
-    if not is_typed or answered not in (None, kind):  # BFCL takes it for a variable's name.
+    if answered not in (None, kind):
         return value in options
     if kind is dict:
         return any(_object_fits(value, option) for option in options)
@@ -60,6 +63,10 @@ def _fits(value: Any, options: list[Any], schema: Any) -> bool:
     if item is dict:
         return any(all(map(_object_fits, value, option)) for option in alike)
     return any([*map(_folded, value)] == [*map(_folded, option)] for option in alike)
+
+
+def _has_items(value: list[Any], kind: type, option: Any) -> bool:
+    return not isinstance(option, list) or {*map(type, value)} <= {kind, _type_among(option)}
 
 
 def _object_fits(value: Any, accepted: Any) -> bool:

@@ -34,7 +34,7 @@ class Case:
         catalog: its tools. Cases with the same tools share one.
         expected: empty if no call is right. None if the case doesn't say what is right.
         group: cases are also reported by group.
-        past_choices: the choice under which each past turn was written, if that is known.
+        past_tools: those that were on offer at each past turn, if that is known.
         metadata: goes into its rows as it is.
         bfcl: its set in BFCL, whose checker then says what is correct.
     """
@@ -46,7 +46,7 @@ class Case:
     choice: Choice
     expected: tuple[Expected, ...] | None
     group: str | None = None
-    past_choices: tuple[Choice, ...] = ()
+    past_tools: tuple[Catalog, ...] = ()
     metadata: Json = field(default_factory=dict)
     bfcl: str | None = None
 
@@ -67,9 +67,10 @@ class Case:
     def digest(self) -> str:
         """It changes with all that bears on the case's rows."""
         tools = [
-            (t.name, t.description, t.document, t.grammar, t.deferred) for t in self.catalog.tools
+            [(t.name, t.description, t.document, t.grammar, t.deferred) for t in catalog.tools]
+            for catalog in (self.catalog, *self.past_tools)
         ]
-        asked = [self.messages, tools, self.choice, self.past_choices]
+        asked = [self.messages, tools[0], self.choice, tools[1:]]
         text = json.dumps([asked, self.expected, self.group, self.metadata], default=repr)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -28,7 +28,7 @@ _FIELDS = {
     "choice": ("tool_choice",),
     "allowed": (),
     "parallel_tool_calls": (),
-    "past_choices": (),
+    "past_tools": (),
     "expected": (
         *("expected_calls", "expected_tool_calls", "calls", "tool_calls", "answer", "answers"),
         *("ground_truth", "completion"),
@@ -98,7 +98,6 @@ class _Reader:
     def case(self, row: Any, where: str, number: str) -> Case:
         if not isinstance(row, Mapping):
             raise MaskingError(f"A case is an object with messages and tools, not {row!r:.60}.")
-        row = {key: _plain(value) for key, value in row.items()}
         is_public, row = suites.is_public(row), suites.as_fields(row)
         bfcl = row.pop("bfcl") if is_public else None
         fields, metadata = self._fields(row)
@@ -113,12 +112,12 @@ class _Reader:
                 raise MaskingError("Its last message is the assistant's. End on a user's message.")
             fields["expected"] = messages.pop()
         expected = _expected(fields["expected"]) if "expected" in fields else None
-        past = tuple(map(_choice, _listed("past_choices", fields.get("past_choices", []))))
+        offered = _listed("past_tools", fields.get("past_tools", []))
+        past = tuple(self._offered(each, catalog) for each in offered)
         if past and len(past) != (turns := sum(m["role"] == "assistant" for m in messages)):
-            raise MaskingError(f"It has {len(past)} past_choices for {turns} past turn(s).")
+            raise MaskingError(f"It has {len(past)} lists of past_tools for {turns} past turn(s).")
         choice = _whole_choice(fields, catalog)
-        for each in (choice, *past):
-            catalog.select(each)
+        catalog.select(choice)
         for name, schemas in choice.narrow.items():
             catalog.check_narrow(name, schemas)
         for call in () if is_public else expected or ():  # A suite is taken with its faults.
@@ -148,6 +147,13 @@ class _Reader:
         metadata = _decoded(fields.get("metadata", {}))
         labels |= metadata if isinstance(metadata, dict) else {"metadata": metadata}
         return fields, json.loads(json.dumps(labels, default=str))
+
+    def _offered(self, given: Any, catalog: Catalog) -> Catalog:
+        """A past turn's tools, as definitions or as patterns for the case's own."""
+        listed = _listed("Each of past_tools", given)
+        if listed and all(isinstance(_decoded(each), str) for each in listed):
+            listed = [catalog.tools[at] for at in catalog.select(Choice.auto(listed)).nonzero()[0]]
+        return self._catalog(listed)
 
     def _catalog(self, given: Any) -> Catalog:
         given = _decoded(given)
@@ -309,17 +315,6 @@ def _decoded(value: Any) -> Any:
         with suppress(ValueError):
             return json.loads(value)
     return value
-
-
-def _plain(value: Any) -> Any:
-    """`value` with lists and dicts in place of arrays, tuples and an SDK's objects."""
-    if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
-    if hasattr(value, "model_dump") and not isinstance(value, type):
-        return value.model_dump(by_alias=True, exclude_none=True)
-    return _plain(value.tolist()) if hasattr(value, "tolist") else value
 
 
 def _is_filled(value: Any) -> bool:

@@ -29,7 +29,7 @@ from masking.mask import ToolMask, like, parts_of
 from masking.tools.catalog import NO_TOOLS, Catalog
 from masking.turn import Turn
 
-_BATCH_SIZE = 16
+_BATCH_SIZE = 32  # With more, a CPU would take long to end a case, and so to save one.
 _UNWRITTEN = Turn("", "", [], [], [], "length")
 
 
@@ -195,7 +195,7 @@ class Run:
             yield from (self._start(case, None) for case in self._left)
             return
         engine = backend.engine(max_running=batch_size or _BATCH_SIZE)
-        builder = Requests(backend, self._variables, self._window)
+        builder = Requests(backend, self._mask, self._variables, self._window)
         waiting, running = self._left[::-1], dict[Request, _Open]()
         try:
             while waiting or running:
@@ -229,7 +229,7 @@ class Run:
                     continue
                 assert builder and isinstance(arm, Arm)
                 try:
-                    request = builder.of(case, arm, mask, options)
+                    request = builder.of(case, arm, options)
                 except WindowFull as full:
                     row = score(case, _UNWRITTEN, None, clipped=True)
                     started.rows[label] = row | {"prompt_tokens": full.length, "computed_tokens": 0}

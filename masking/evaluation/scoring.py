@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from masking.constraint import Constraint, Parser
-from masking.constraint.allowed import AllowedTools, CallKeys
 from masking.evaluation.bfcl import is_accepted
 from masking.evaluation.case import Case, Expected, Json
 from masking.repair import values
@@ -27,14 +26,12 @@ OUTCOMES = {
 }
 """Each with its reasons, if it has several."""
 _OUTCOME_OF = {reason: name for name, reasons in OUTCOMES.items() for reason in reasons or [name]}
-_KEYS = CallKeys("name", "arguments")
 
 
 def read_unmasked(constraint: Constraint, written: Sequence[int] | str) -> tuple[Turn, list[Json]]:
-    """Parse a turn that no mask held, and give all calls that can be read from it, valid or not.
+    """Parse a turn that no mask held, and give all its well-formed calls, valid or not.
 
-    It is read as a tolerant client reads it. A slip in a call's layout is forgiven, such as a
-    missing tag or arguments inside a string, and no name or value is repaired.
+    Nothing is repaired. Calls past `max_calls` are dropped, as a mask ends the turn before them.
     """
     text = b""
     if isinstance(written, str):
@@ -42,34 +39,28 @@ def read_unmasked(constraint: Constraint, written: Sequence[int] | str) -> tuple
     parser = constraint.parser(0, text)
     *events, turn = parser.feed(written) + parser.close()
     assert isinstance(turn, Turn)
-    catalog, choice = constraint.compiled.catalog, constraint.choice
-    tools = AllowedTools(catalog, choice, catalog.select(choice))
-    calls: list[ToolCall] = []
-    rejected, attempts = [], []
-    for number, call in enumerate(event.call for event in events if isinstance(event, CallEnd)):
-        attempt = None
-        if isinstance(call, ToolCall):
-            attempt = {"name": call.name, "arguments": call.arguments}
-        elif turn.finish != "length" and (attempt := _attempt(parser, number)):
-            call = tools.validate(json.dumps(attempt).encode(), _KEYS, call, len(calls))
-        attempts += [attempt] if attempt else []
+    calls, rejected, attempts = [], [call for call in turn.rejected if call.is_answer], []
+    ended = [event.call for event in events if isinstance(event, CallEnd)]
+    for number, call in enumerate(ended[: constraint.choice.max_calls]):
         if isinstance(call, ToolCall):
             calls.append(call)
-        else:
-            is_unclosed = call.reason == "cut_off" and turn.finish != "length"
-            rejected.append(replace(call, reason="unparsable") if is_unclosed else call)
-    rejected += [call for call in turn.rejected if call.is_answer]
+            attempts.append({"name": call.name, "arguments": call.arguments})
+            continue
+        if call.reason == "cut_off" and turn.finish != "length":
+            call = replace(call, reason="unparsable")
+        rejected.append(call)
+        if call.reason not in ("cut_off", "unparsable"):
+            attempts.append({"name": call.name, "arguments": _arguments(parser, number)})
     return replace(turn, calls=calls, rejected=rejected), attempts
 
 
-def _attempt(parser: Parser, number: int) -> Json | None:
+def _arguments(parser: Parser, number: int) -> Any:
+    """Those of a rejected call, as they were written. None if they are no object."""
     try:
         attempt = parser.attempt(number)
     except Unreadable:
         return None
-    if attempt.is_broken or not (attempt.is_over and isinstance(attempt.name, str)):
-        return None
-    return {"name": str(attempt.name), "arguments": values.nearest(attempt.value, [])}
+    return None if attempt.is_quoted else values.nearest(attempt.value, [])
 
 
 def score(case: Case, turn: Turn, attempts: list[Json] | None, *, clipped: bool = False) -> Json:
@@ -168,7 +159,7 @@ def _is_right(case: Case, call: Json, wanted: Expected) -> bool:
     tool = case.catalog.tools[case.catalog.index[wanted.name]]
     if wanted.accepted is not None:
         schema = json.loads(tool.document) if case.bfcl else tool.parameters
-        return is_accepted(call["arguments"], wanted.accepted, schema)
+        return is_accepted(call["arguments"], wanted.accepted, schema, typed_items=bool(case.bfcl))
     if wanted.arguments is None:
         return True
     listed = tool.parameters.get("properties", {}).items()

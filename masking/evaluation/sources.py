@@ -17,7 +17,7 @@ _TABLES = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".xlsx": "excel"
 
 def rows_of(source: Any) -> Iterator[tuple[str, Any]]:
     """Each row of a list, a dataset or a frame, after the words by which an error names it."""
-    if hasattr(source, "iloc"):  # pandas has NaN for a missing field.
+    if is_frame := hasattr(source, "iloc"):  # pandas has NaN for a missing field.
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if isinstance(source, Mapping):
         raise MaskingError(
@@ -28,7 +28,23 @@ def rows_of(source: Any) -> Iterator[tuple[str, Any]]:
         raise MaskingError(
             f"cases is {source!r:.60}. Pass a file, a suite's name, a list or a dataset."
         )
-    return ((f"cases[{index}]", row) for index, row in enumerate(source))
+    return ((f"cases[{index}]", _plain(row, is_frame)) for index, row in enumerate(source))
+
+
+def _plain(value: Any, in_frame: bool) -> Any:
+    """`value` with lists and dicts in place of arrays, tuples and an SDK's objects."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each, in_frame) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, in_frame) for each in value]
+    if isinstance(value, type):
+        return value
+    if hasattr(value, "model_dump"):
+        return value.model_dump(by_alias=True, exclude_none=True)
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), in_frame)
+    # In a frame, one missing value turns a column's integers into floats.
+    return int(value) if in_frame and isinstance(value, float) and value.is_integer() else value
 
 
 def rows_in_file(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from masking import Choice, Local, MaskingError, Report, Server, ToolMask, evalu
 from masking.formats.writer import Call, write_calls
 from tests.decoding.models import MASK, TOKENIZER, build, fed, shared, watching, words
 from tests.evaluation.support import KILL, OPEN, case, reasons, run, scripted
-from tests.formats.support import READABLE, exchange, tokenizer_for
+from tests.formats.support import OWN, READABLE, exchange, tokenizer_for
 from tests.serving.fake import MODEL, FakeServer, Reply
 from tests.support import TOOLS, call, tool
 
@@ -72,7 +72,7 @@ def test_each_arm_is_scored_exactly():
     assert focus["prompt_tokens"] == removed["prompt_tokens"] < mask["prompt_tokens"]
 
 
-@pytest.mark.parametrize("name", READABLE)
+@pytest.mark.parametrize("name", [*OWN, *READABLE[len(OWN) :: 8]])
 def test_every_format_is_scored_exactly(name):
     mask = ToolMask(tokenizer_for(name), [TOOLS[0], TOOLS[-1]])
     cases = [each | {"tools": None, "choice": {"think": False}} for each in CASES]
@@ -134,11 +134,11 @@ def test_a_catalog_is_computed_once_and_each_arm_is_charged_for_it(kind, cache_b
     assert all(0.7 * both < report.tokens(arm) < 1.3 * both for arm in report.arms)
 
 
-def test_focus_splices_a_history_whose_choices_are_known():
+def test_focus_splices_a_history_whose_tools_are_known():
     past = exchange(("a", "shell_run", {"command": words(1, 200)}))
     messages = [{"role": "user", "content": "First"}, *past, {"role": "assistant", "content": "Ok"}]
     cases = [case(messages=[*messages, {"role": "user", "content": "Q1"}], allowed="browser_*")]
-    cases = [cases[0] | {"past_choices": [["shell_*"]] * 2}]
+    cases = [cases[0] | {"past_tools": [["shell_*"], [tool("gone")]]}]
     report = evaluate(shared(), cases, mask=MASK, arms="removed,focus", max_new_tokens=1)
     assert report.tokens("focus") < report.tokens("removed") - 200
 

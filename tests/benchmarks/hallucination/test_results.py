@@ -1,63 +1,73 @@
-"""The committed results say what the docs say, and can be rebuilt without a model."""
+"""The saved runs, against a scorer that shares no code with the product's parser."""
 
-import gzip
 import json
 import re
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
-from benchmarks.hallucination import values
-from benchmarks.hallucination.own_cases import read_cases
-from benchmarks.hallucination.report import report
-from benchmarks.hallucination.results import RESULTS, Run
-from benchmarks.hallucination.scoring import VALID_CALLS
+from benchmarks import hallucination
+from benchmarks.hallucination.__main__ import study_rows
+from benchmarks.hallucination.agreement import agreement
+from masking import Report, evaluate
+from tests.decoding.models import MASK
 
-DOCS = (Path(__file__).parents[3] / "docs/benchmarks/hallucination.md").read_text("utf-8")
-MODELS = ["granite-4.0-350m", "SmolLM2-360M-Instruct", "SmolLM3-3B"]
-
-
-def figures(row):
-    return re.findall(r"\d+% \(\d+–\d+\)|\+\d+ −\d+", row)
+RESULTS = Path(hallucination.__file__).parent / "results" / "granite-4.0-350m"
 
 
-def committed_report(model):
-    return (RESULTS / model / "report.md").read_text("utf-8")
+def independently(case, text):
+    """The outcome of a Hermes turn's first call."""
+    (right,), allowed = case["expected"], case["choice"]["allow"]
+    if "<tool_call>" not in text:
+        return "declined" if right["name"] in allowed else "right"
+    call = json.loads(text.split("<tool_call>")[1].split("</tool_call>")[0])
+    schemas = {tool["name"]: tool["parameters"] for tool in case["tools"]}
+    if call["name"] not in allowed:
+        return "hallucinated"
+    closed = schemas[call["name"]] | {"additionalProperties": False}
+    if not Draft202012Validator(closed).is_valid(call["arguments"]):
+        return "hallucinated"
+    if right["name"] not in allowed:
+        return "substituted"
+    is_right = call["name"] == right["name"] and is_among(call["arguments"], right["accepted"])
+    return "right" if is_right else "wrong"
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_the_report_follows_from_the_records(model):
-    run = Run(RESULTS / model)
-    assert report(run.about, run.records()) == committed_report(model)
+def is_among(value, accepted):
+    if isinstance(accepted, dict):
+        return value.keys() <= accepted.keys() and all(
+            any(is_among(value[key], each) for each in options) if key in value else "" in options
+            for key, options in accepted.items()
+        )
+    if isinstance(accepted, list) and isinstance(value, list):
+        return len(value) == len(accepted) and all(map(is_among, value, accepted))
+    if isinstance(accepted, str) and isinstance(value, str):
+        value, accepted = (re.sub(r"[ ,./_*^-]", "", text.lower()) for text in (value, accepted))
+    return value == accepted
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_the_table_of_values_follows_from_its_records(model):
-    lines = gzip.decompress((RESULTS / model / "values.jsonl.gz").read_bytes()).splitlines()
-    made = values.report(Run(RESULTS / model).about["model"], [*map(json.loads, lines)])
-    assert made == (RESULTS / model / "values.md").read_text("utf-8")
+@pytest.fixture(scope="module")
+def cases():
+    return {row["id"]: row for row in study_rows()}
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_our_arms_handed_out_only_valid_calls(model):
-    attempts = [a for record in Run(RESULTS / model).records() for a in record.attempts.values()]
-    handed_out = {outcome for attempt in attempts for outcome in attempt.handed_out or ()}
-    assert "right_call" in handed_out and handed_out <= set(VALID_CALLS)
+def test_the_saved_study_has_the_outcomes_of_an_independent_scorer(cases):
+    report = Report.load(RESULTS / "study.jsonl.gz").where(arm=["unmasked", "removed", "classic"])
+    assert len(report.rows) == 3 * len(cases)
+    theirs = [independently(cases[row["case"]], row["output"]) for row in report.rows]
+    assert [row["outcome"] for row in report.rows] == theirs
 
 
-def test_every_figure_in_the_docs_is_from_a_report():
-    reported = [row for model in MODELS for row in committed_report(model).splitlines()]
-    reported += (RESULTS / "recall.md").read_text("utf-8").splitlines()
-    rows = [row for row in DOCS.splitlines() if figures(row)]
-    assert len(rows) > 15
-    for row in rows:
-        start = row[: row.index(" |") + 2]
-        known = figures("".join(other for other in reported if other.startswith(start)))
-        assert set(figures(row)) <= set(known), row
+def test_todays_parser_gives_those_outcomes_too(cases):
+    rows = Report.load(RESULTS / "study.jsonl.gz").where(arm="removed", catalog="test1").rows
+    texts = {row["case"]: row["output"] for row in rows}
+    arms = {"saved": lambda case: texts[case.id]}
+    report = evaluate(None, [cases[name] for name in texts], mask=MASK, arms=arms)
+    theirs = [independently(cases[name], text) for name, text in texts.items()]
+    assert [row["outcome"] for row in report.rows] == theirs and len(set(theirs)) >= 4
 
 
-def test_the_example_case_in_the_docs_is_read(tmp_path):
-    example = re.search(r"```json\n(.*?)```", DOCS, re.DOTALL)[1]
-    (path := tmp_path / "cases.jsonl").write_text(example.replace("\n", ""))
-    (case,) = read_cases(path)
-    assert (case.scenario, case.allowed) == ("allowed", ["browser_open"])
+def test_bfcl_is_scored_as_its_own_checker_scores_it():
+    pairs = agreement("bfcl:parallel,live_simple,live_relevance", changes=12)
+    assert pairs.keys() == {(True, True), (False, False)} and min(pairs.values()) > 300
