@@ -80,8 +80,10 @@ def _served(model: str, args: argparse.Namespace) -> Iterator[tuple[Write, Calla
 @contextmanager
 def _loaded(model: str, args: argparse.Namespace) -> Iterator[tuple[Write, Callable[[], float]]]:
     def write(messages: list[dict[str, str]], limit: int) -> int:
-        options = {"max_new_tokens": limit, "do_sample": False, "cache_salt": uuid4().hex}
-        return len(mask.generate(backend, messages, "none", **options).ids)
+        turn = mask.generate(
+            backend, messages, "none", max_new_tokens=limit, do_sample=False, cache_salt=uuid4().hex
+        )
+        return len(turn.ids)
 
     mask = ToolMask.from_pretrained(model, NO_TOOLS)
     backend = load_backend(argparse.Namespace(model=model, device=args.device, dtype=None))

@@ -5,7 +5,10 @@ from unittest.mock import patch
 import pytest
 
 from masking.backends.llamacpp.context import LlamaContext
+from masking.engine.builder import build_requests
+from masking.mask import parts_of
 from tests.decoding.models import MASK, ask, fed, header, words
+from tests.decoding.talk import CALLS, FOCUSED
 from tests.llamacpp.models import ROUNDING, build, watching
 
 OPTIONS = {"max_new_tokens": 6, "logprobs": True}
@@ -36,3 +39,22 @@ def test_turns_wait_for_cells_and_batch_bytes_adds_more(windows, most):
     batch = [[{"role": "system", "content": words(n, 500)}, *ask("Hi")] for n in range(4)]
     turns, _, rows = run(build(batch_bytes=size), batch)
     assert rows == most and len(turns) == 4
+
+
+@pytest.mark.parametrize("window", [2048, 4096])
+def test_agents_with_changing_lists_get_the_logits_that_each_would_alone(window):
+    """With one layer a splice is exact. In the smaller window they also wait for each other."""
+    model, fresh = build("one_layer", window=window, cache_bytes=2**30), build("one_layer")
+    histories, spliced = [[{"role": "system", "content": words(9, 600)}] for _ in range(5)], 0
+    for step in range(3):
+        for n, history in enumerate(histories):
+            history += ask(words(10 * step + n, 20 + 15 * n))
+        asked = [(history, CALLS[(n + step) % 2]) for n, history in enumerate(histories)]
+        each = (build_requests(model, parts_of(FOCUSED), [one], OPTIONS)[0] for one in asked)
+        turns = model.engine(short_steps=True).turns(enumerate(each))
+        for turn, (history, choice) in zip(turns, asked, strict=True):
+            alone = FOCUSED.generate(fresh, history, choice, **OPTIONS).logprobs[0]
+            assert turn.logprobs[0].raw == pytest.approx(alone.raw, abs=ROUNDING)
+            history.append({"role": "assistant", "content": words(step, 30)})
+            spliced += turn.usage.spliced
+    assert spliced == 10
