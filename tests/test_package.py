@@ -14,18 +14,22 @@ from masking.cli import main
 ROOT = Path(__file__).parents[1]
 
 
-def test_a_wheel_holds_the_whole_package_its_version_and_its_licence(tmp_path):
-    source = tmp_path / "source"
+def build_wheel(folder):
+    source = folder / "source"
     shutil.copytree(
         ROOT / "masking", source / "masking", ignore=shutil.ignore_patterns("__pycache__")
     )
-    files = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    held = set(zipfile.ZipFile(wheel).namelist())
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_a_wheel_holds_the_whole_package_its_version_and_its_licence(tmp_path):
+    held, source = set(zipfile.ZipFile(build_wheel(tmp_path)).namelist()), tmp_path / "source"
+    files = {p.relative_to(source).as_posix() for p in source.glob("masking/**/*") if p.is_file()}
     assert "masking/templates/prefill.jinja" in files and files <= held
     assert f"tool_masking-{masking.__version__}.dist-info/licenses/LICENSE" in held
 
