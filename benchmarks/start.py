@@ -26,7 +26,7 @@ import psutil
 
 HERE = Path(__file__).parents[1]
 WAYS = ("python", "call", "serve")
-_THINGS = ("order", "invoice", "ticket", "parcel", "refund", "review")
+_THINGS = ("order", "invoice", "ticket")
 TOOLS = [
     {
         "name": f"{verb}_{thing}",
