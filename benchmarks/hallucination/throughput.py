@@ -32,7 +32,7 @@ def main() -> None:
 
     started = process_time()
     cases = [{"messages": messages} for messages in histories]
-    report = evaluate(model, cases, mask=mask, arms=["unmasked"], **options)  # type: ignore[arg-type]
+    report = evaluate(model, cases, mask=mask, arms=["unmasked"], **options)
     ours = (process_time() - started) / len(cases)
     started, looped = process_time(), histories[:: args.every]
     for messages in looped:

@@ -208,7 +208,7 @@ def _add_eval(evaluate: argparse.ArgumentParser) -> None:
         default="unmasked,removed,mask,focus",
         help="default: %(default)s; there are also classic and classic-focus",
     )
-    add("--tools", action="append", **_FILES | {"help": "the tools of cases that have none"})
+    add("--tools", action="append", metavar=_FILES["metavar"], help="for cases that have none")
     add("--keep", action="append", default=[], metavar="FIELD", help="one that goes into the rows")
     add("--sample", type=int, metavar="N", help="run N cases of each group")
     add("--seed", type=int, default=0, help="for --sample and --temperature (default: 0)")

@@ -42,13 +42,13 @@ def is_accepted(
 
 
 def _fits(value: Any, options: list[Any], schema: Any, typed_items: bool) -> bool:
-    kind = _declared(schema) or type(value)
+    kind: Any = _declared(schema) or type(value)
     item = _declared(schema.get("items")) if kind is list and isinstance(schema, dict) else None
     if kind is float and type(value) is int and value.bit_length() < 1024:
         value = float(value)
-    answered = _type_among(options)
-    if type(value) is not kind:  # BFCL takes an answer of another type for a variable's name.
-        return type(value) is answered and value in options
+    written, answered = type(value), _type_among(options)
+    if written is not kind:  # BFCL takes an answer of another type for a variable's name.
+        return written is answered and value in options
     if typed_items and item and not any(_has_items(value, item, each) for each in options):
         return False
     if answered not in (None, kind):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
@@ -96,7 +96,7 @@ class _Reader:
         self._default = None if tools is None else self._catalog(tools)
 
     def case(self, row: Any, where: str, number: str) -> Case:
-        if not isinstance(row, Mapping):
+        if not isinstance(row, dict):
             raise MaskingError(f"A case is an object with messages and tools, not {row!r:.60}.")
         is_public, row = suites.is_public(row), suites.as_fields(row)
         bfcl = row.pop("bfcl") if is_public else None
@@ -261,7 +261,9 @@ def _expected_call(given: Any) -> Expected:
                     return Expected(name, accepted=_accepted(name, accepted))
                 case [(key, dict(arguments))] if key in _ARGUMENT_KEYS:
                     return Expected(name, _without_nulls(arguments))
-        case dict() if len(call) == 1 and isinstance(*call.values(), dict):  # As in BFCL.
+        case dict() if len(call) == 1 and isinstance(
+            next(iter(call.values())), dict
+        ):  # As in BFCL.
             ((name, accepted),) = call.items()
             return Expected(name, accepted=_accepted(name, accepted))
     raise MaskingError(

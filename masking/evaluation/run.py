@@ -270,7 +270,8 @@ class Run:
             | {key: rows[label].get(key) for key in unknown}
             for label in self._arms
         ]
-        return [row | {k: v for k, v in case.metadata.items() if k not in row} for row in made]
+        more = {f"case_{key}" if key in made[0] else key: v for key, v in case.metadata.items()}
+        return [row | more for row in made]
 
 
 def _row(

@@ -101,5 +101,5 @@ class Saved:
     def _refusal(self, difference: str) -> MaskingError:
         return MaskingError(
             f"{self._path} holds a run with {difference}. To resume it, use the same settings. "
-            "To start anew, save to another file."
+            "To start anew, name another file with out= or --out."
         )

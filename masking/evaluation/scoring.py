@@ -39,7 +39,8 @@ def read_unmasked(constraint: Constraint, written: Sequence[int] | str) -> tuple
     parser = constraint.parser(0, text)
     *events, turn = parser.feed(written) + parser.close()
     assert isinstance(turn, Turn)
-    calls, rejected, attempts = [], [call for call in turn.rejected if call.is_answer], []
+    calls, rejected = [], [call for call in turn.rejected if call.is_answer]
+    attempts: list[Json] = []
     ended = [event.call for event in events if isinstance(event, CallEnd)]
     for number, call in enumerate(ended[: constraint.choice.max_calls]):
         if isinstance(call, ToolCall):

@@ -24,7 +24,7 @@ def test_intervals_and_tests_are_scipys(count, total):
 
 @pytest.fixture(scope="module")
 def report():
-    cases = [case(expected=[OPEN], group="<b>$_$", metadata={"n": n}) for n in range(6)]
+    cases = [case(expected=[OPEN], group="<b>$_$", metadata={"n": n, "arm": n}) for n in range(6)]
     cases += [case(expected=[], group="none"), case(group="none")]
     arms = {
         "calls": lambda _: support.call(*OPEN.values()),
@@ -37,7 +37,7 @@ def test_rates_and_comparisons(report):
     assert report.rate("calls", "right") == Rate(6, 8)
     assert report.rate("calls", "correct") == Rate(6, 7)
     assert report.rate("zaps", "unknown_tool") == report.rate("zaps", "hallucinated") == Rate(8, 8)
-    assert report.where(n=[0, 1]).rate("calls", lambda row: row["n"] == 1) == Rate(1, 2)
+    assert report.where(case_arm=[0, 1]).rate("calls", lambda row: row["n"] == 1) == Rate(1, 2)
     assert report.compare("zaps", "calls") == Comparison(0, 6, 7)
     for ask in (lambda: report.rate("calls", "rihgt"), lambda: report.where(grup="none")):
         with pytest.raises(MaskingError, match="Did you mean"):
