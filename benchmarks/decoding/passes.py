@@ -58,6 +58,7 @@ def tiny(family: str, width: int) -> Any:
 
 def count(model: Any, mask: ToolMask, request: Request, turn: Turn, budget: float) -> Count:
     """What it takes a model to write this turn, if so many tokens may be drafted in vain."""
+    assert turn.usage
     local, widths = Local(model), list[int]()
     forward, start = local.runner.forward, turn.usage.prompt_tokens
 
