@@ -50,3 +50,24 @@ def test_rows_that_join_leave_and_advance_unevenly(kind, config, ragged_from, mo
         for logits, (row, at, n) in zip(runner.forward(chunks), fed, strict=True):
             torch.testing.assert_close(logits, expected[row, at : at + n], atol=2e-3, rtol=0)
         caches[1].crop(len(caches[1]) - (widths[1] > 1) * caches[1].croppable)
+
+
+def test_long_rows_of_a_model_whose_last_layers_share_keys(monkeypatch):
+    monkeypatch.setattr("masking.backends.transformers.runner._LONG_PAST", 0)
+    model = build(
+        "gemma4_text",
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=12,
+        vocab_size_per_layer_input=1000,
+        **dict.fromkeys(("head_dim", "global_head_dim", "hidden_size_per_layer_input"), 8),
+    )
+    runner, rows = Local(model).runner, [list(range(n, 40)) for n in (0, 5, 9)]
+    chunks = []
+    for ids, width, keep in zip(rows, (8, 6, 2), (1, 1, 0), strict=True):
+        runner.score(cache := runner.new_cache(), ids[:-width])
+        chunks.append(Chunk(cache, ids[-width:], keep))
+    for logits, ids in zip(runner.forward(chunks)[:2], rows, strict=False):
+        expected = model(input_ids=torch.tensor([ids])).logits[0, -1:]
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)

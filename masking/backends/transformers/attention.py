@@ -102,6 +102,9 @@ def _attend(
     if isinstance(key, Ragged) and isinstance(value, Ragged):
         whole = query.new_zeros(batch, width, heads, value.rows[0].shape[-1])
         for row, (k, v, n) in enumerate(zip(key.rows, value.rows, key.widths, strict=True)):
+            # A layer that shares another's keys, as in Gemma 4, asks for the last columns alone.
+            if (n := n - (max(key.widths) - width)) <= 0:
+                continue
             own = None if mask is None else shortcuts.mask_of(mask, row, n, k.shape[2])
             asks = query[row, None, :, :n]
             whole[row, :n] = _attend(module, asks, k, v, own, shortcuts=shortcuts, **kwargs)[0][0]
