@@ -227,7 +227,7 @@ class GrowingLayer(DynamicLayer):
 
     def _can_write(self, buffers: Buffers, start: int, end: int) -> bool:
         # Reordering the rows, as beams do, replaces the views with other tensors.
-        keys, pairs = self.keys, zip((self.keys, self.values), buffers, strict=False)
+        keys, pairs = self.keys, ((self.keys, buffers.keys), (self.values, buffers.values))
         in_place = not start or all(a.data_ptr() == b.data_ptr() for a, b in pairs)
         is_view = in_place and len(keys) == len(buffers.keys)
         is_free = all(viewer.get_seq_length() <= start for viewer in buffers.viewers)

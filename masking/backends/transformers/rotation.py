@@ -67,4 +67,4 @@ def _guesses(speeds: set[tuple[float, ...]], columns: int) -> Iterator[Rotation]
 def _error(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     """That of the worst column. A few that hardly turn are often far the largest."""
     error, size = (x.flatten(0, -2).norm(dim=0) for x in (ours - theirs, theirs))
-    return (error / size.clamp(min=1e-12)).max()
+    return torch.max(error / size.clamp(min=1e-12))
