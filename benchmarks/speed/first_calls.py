@@ -10,20 +10,20 @@ from time import process_time, thread_time
 
 import torch
 
-from benchmarks.speed.contenders import Contender, LLGuidance, Ours, XGrammar
+from benchmarks.speed.contenders import CONTENDERS, Contender, Ours
 from benchmarks.speed.measure import WORKING_SET, Bench
 from benchmarks.speed.workload import Json
 
 TOKENS_PER_SECOND = 5000  # How quickly the model is taken to read the list of tools.
 _CATALOGS = {10: 12, 100: 4}  # How many of each size, for each case. No tool is used twice.
-_ENGINES = {"tool-masking": Ours, "xgrammar": XGrammar, "llguidance": LLGuidance}
+_ENGINES = ("tool-masking", "xgrammar", "llguidance")
 
 
 def times() -> Iterator[Json]:
     """Mean seconds by size, measure and engine. The engines take turns on the same calls."""
     bench = Bench()
     spare, *unused = bench.workload.catalog(1 + 2 * sum(n * k for n, k in _CATALOGS.items()))
-    contenders = {name: kind(bench.tokenizer) for name, kind in _ENGINES.items()}
+    contenders = {name: CONTENDERS[name](bench.tokenizer) for name in _ENGINES}
     for contender in contenders.values():
         contender.load([spare])
         bench.steps(contender, bench.rows([spare], 1, 0), 1)

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from masking.cli.setup import load_backend, load_mask, printable
 from masking.errors import MaskingError
+from masking.loading import collector_paused
 
 _LONGEST_WARNING = 500
 
@@ -18,11 +19,12 @@ def run(args: argparse.Namespace) -> None:
     # uvicorn takes the signal over while it serves, and passes it on once it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        from masking.endpoint.server import HttpServer, base_url, listen
-        from masking.endpoint.service import Service
-        from masking.endpoint.settings import settings
-        from masking.engine.local import LocalBackend
-        from masking.tools.catalog import NO_TOOLS
+        with collector_paused():
+            from masking.endpoint.server import HttpServer, base_url, listen
+            from masking.endpoint.service import Service
+            from masking.endpoint.settings import settings
+            from masking.engine.local import LocalBackend
+            from masking.tools.catalog import NO_TOOLS
     except ModuleNotFoundError as error:
         remedy = "In a checkout of tool-masking, run pip install '.[serve]'."
         raise MaskingError(f"serve needs {error.name}. {remedy}") from None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -54,7 +54,7 @@ def read_bpe(file: ModelFile) -> PreTrainedTokenizerBase | None:
     from transformers import PreTrainedTokenizerFast
 
     # transformers makes a deep copy of what it is given, so the vocabulary goes in afterwards.
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
+    tokenizer: Any = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     backend = tokenizer.backend_tokenizer
     pairs = [merge.partition(" ")[::2] for merge in merges]
     backend.model = models.BPE(dict(zip(tokens, range(len(tokens)), strict=True)), pairs)
@@ -63,9 +63,9 @@ def read_bpe(file: ModelFile) -> PreTrainedTokenizerBase | None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
     named = {
-        name: int(token)
+        name: int(text)
         for name, key in _SPECIAL.items()
-        if (token := file.metadata(f"tokenizer.ggml.{key}_token_id"))
+        if (text := file.metadata(f"tokenizer.ggml.{key}_token_id"))
     }
     added = {*np.isin(types, (_CONTROL, _USER_DEFINED)).nonzero()[0].tolist(), *named.values()}
     special = (types != _USER_DEFINED).tolist()
@@ -75,7 +75,7 @@ def read_bpe(file: ModelFile) -> PreTrainedTokenizerBase | None:
     tokenizer.add_bos_token = file.metadata("tokenizer.ggml.add_bos_token") == "true"
     tokenizer.add_eos_token = file.metadata("tokenizer.ggml.add_eos_token") == "true"
     tokenizer.chat_template = file.metadata("tokenizer.chat_template")
-    return tokenizer
+    return cast("PreTrainedTokenizerBase", tokenizer)
 
 
 def _array(header: mmap.mmap, name: str, item_type: int) -> tuple[int, int]:
