@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer  # type: ignore[attr-defined]
 
 from masking import Choice, ToolMask, Turn
 
@@ -39,6 +39,9 @@ SAMPLING: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "repetitio
 
 class MaskedGRPOTrainer(GRPOTrainer):
     """GRPO's clipped objective, averaged over tokens and with no KL term, as TRL's default is."""
+
+    args: GRPOConfig
+    model: Any
 
     def __init__(self, model: Any, mask: ToolMask, choice: Choice, **options: Any) -> None:
         super().__init__(model, rollout_func=lambda prompts, _: self.sample(prompts), **options)
@@ -96,7 +99,7 @@ def trainer(model: Any, tokenizer: Any, **settings: Any) -> MaskedGRPOTrainer:
         {"prompt": [{"role": "user", "content": text}], "request": number}
         for number, (text, *_) in enumerate(REQUESTS)
     ]
-    defaults = {
+    defaults: dict[str, Any] = {
         "num_generations": 4,
         "per_device_train_batch_size": 16,
         "max_completion_length": 64,
@@ -119,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--out", default="grpo", help="the folder for the trained model")
+    parser.add_argument("--out", default="grpo", help="the folder for checkpoints")
     args = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -10,7 +10,7 @@ from masking import Choice, Conversation, MaskingError, ToolMask
 from masking.formats.writer import Call, write_calls
 from tests.decoding.models import MASK, TOKENIZER, ask, header, scripted, shared
 from tests.formats.support import READABLE, exchange, mask_for, tokenizer_for
-from tests.support import ASK, TEMPLATE_WITH_EMPTY_THINK, TOOLS, call
+from tests.support import ASK, TOOLS, call
 
 OPEN = call("browser_open", {"url": "café"})
 CALLS = [("browser_open", {"url": "café"})]
@@ -58,9 +58,12 @@ def test_text_whose_start_was_in_the_prompt():
         assert made(MASK.parse(OPEN.removeprefix(MASK.prefill(choice)), choice)) == CALLS
         assert made(MASK.parse(OPEN, choice)) == CALLS
         assert MASK.parse("I can't.", choice).text == "I can't."
-    thinking = ToolMask(TOKENIZER, TOOLS, template=TEMPLATE_WITH_EMPTY_THINK)
-    turn = thinking.parse(f"Not {call('browser_close', {})}.</think>\n\n{OPEN}")
-    assert made(turn) == CALLS and turn.reasoning.startswith("Not")
+    thinking = mask_for("tagged_always_thinking")
+    quoting = [("shell_run", {"command": "echo </think>"})]
+    first, second = (write_calls(thinking.format, [Call(*one)]) for one in CALLS + quoting)
+    turn = thinking.parse(f"Not {first}.</think>\n\n{second}")
+    assert made(turn) == quoting and turn.reasoning.startswith("Not")
+    assert made(thinking.parse(second)) == made(MASK.parse(call(*quoting[0]))) == quoting
 
 
 def test_a_pipelines_output():

@@ -73,7 +73,7 @@ class Context:
         self.written_under: Constraint | None = None
         self.recent: tuple[int, ...] = ()
         self._lent: tuple[tuple[int, ToolCall], ...] = ()
-        read = read_messages(messages) if as_list(messages) else []
+        read = read_messages(listed) if (listed := as_list(messages)) else []
         # A text is kept as it is, since its type says whether it is a result's JSON.
         copies = zip(_as_json(read, "messages", default=str), read, strict=True)
         first, past = mask.chat.split_system([c | {"content": m["content"]} for c, m in copies])

@@ -10,6 +10,7 @@ import numpy as np
 from masking.constraint import Constraint, Ids, parse_turn
 from masking.engine.core import MaskParts
 from masking.errors import MaskingError
+from masking.formats.call_format import CallFormat
 from masking.formats.writer import Call, write_calls
 from masking.prompt.messages import read_messages
 from masking.tokenizer.encoder import any_of
@@ -76,15 +77,21 @@ def _parse_text(
         return parse(ids, has_ended=not may_be_cut)
     _refuse_prompt(mask, constraint, text)
     start = _encode(mask, form.after_user.header)
-    thought, closer, _ = text.partition(form.think_close.strip() or "\0")
-    if closer and form.think_open.strip() not in thought:  # The prompt opened it.
-        return parse([*start, *_encode(mask, form.think_open), *ids])
-    turn = parse([*start, *ids])
+    turn, opened = parse([*start, *ids]), form.after_user.open_think
+    if opened and _closes_a_thought(form, text, turn):
+        return parse([*start, *_encode(mask, opened), *ids])
     if constraint.prefill and not (turn.calls or turn.rejected):  # It may have been sliced off.
         completed = parse([*start, *constraint.prefill, *ids])
         if completed.calls or any(call.name in constraint.names for call in completed.rejected):
             return completed
     return turn
+
+
+def _closes_a_thought(form: CallFormat, text: str, turn: Turn) -> bool:
+    """Whether the text has the end of a thought without its start, and not just in an argument."""
+    closer = form.think_close.strip()
+    quoted = "".join(str(call.arguments) for call in turn.calls).count(closer)
+    return text.count(closer) > quoted and form.think_open.strip() not in text.partition(closer)[0]
 
 
 def _encode(mask: MaskParts, text: str) -> list[int]:
