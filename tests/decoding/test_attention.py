@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from transformers import AttentionInterface
 
 from masking import Local
 from masking.backends.transformers import attention
 from masking.engine.runner import Chunk
-from tests.decoding.models import build
+from tests.decoding.models import MASK, ask, build
 
 
 @pytest.mark.parametrize("largest_mask", [0, 2**25])
@@ -71,3 +72,14 @@ def test_long_rows_of_a_model_whose_last_layers_share_keys(monkeypatch):
     for logits, ids in zip(runner.forward(chunks)[:2], rows, strict=False):
         expected = model(input_ids=torch.tensor([ids])).logits[0, -1:]
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_programs_own_attention_gets_plain_arguments(monkeypatch):
+    def own(module, query, key, value, mask, **keywords):
+        seen.append((type(key), "shortcuts" in keywords))
+        return usual(module, query, key, value, mask, **keywords)
+
+    local, seen, usual = Local(build()), [], AttentionInterface()["sdpa"]
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", own)
+    MASK.generate(local, [ask("A"), ask("BB")], "none", max_new_tokens=2)
+    assert set(seen) == {(torch.Tensor, False)}

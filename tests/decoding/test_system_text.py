@@ -6,21 +6,12 @@ import pytest
 import torch
 
 from masking import Conversation, Local, ToolMask
-from tests import support
+from tests.decoding.agents import TOOLS_FIRST, mask_with, run_agents
 from tests.decoding.models import KINDS, TOKENIZER, build, fed, watching, words
 from tests.decoding.talk import CALLS, FOCUSED, NAMES, cold, computed, same, started, step
 from tests.support import DEVICES, tool
 
 SYSTEM = words("system", 900)
-_, _LOOP, _REST = support.TEMPLATE_WITH_EMPTY_THINK.partition("{% for m in messages %}")
-TOOLS_FIRST = (
-    "{% if tools %}<|im_start|>system\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}"
-    "<|im_end|>\n{% endif %}" + _LOOP + _REST
-)
-
-
-def mask_with(template):
-    return ToolMask(TOKENIZER, list(map(tool, NAMES)), template=template, focus=True)
 
 
 def asking(text):
@@ -70,6 +61,38 @@ def test_a_batch_computes_it_once_for_all_its_lists():
     assert len(SYSTEM) < fed(passes) < 2 * len(SYSTEM)
 
 
+def test_a_conversation_can_move_what_a_batch_computed():
+    model = build(num_hidden_layers=1)
+    FOCUSED.generate(local := Local(model), [asking("Go.")] * 2, CALLS[:2], max_new_tokens=1)
+    turn, expected = after_a_change(model, local)
+    assert same(turn, expected) and turn.usage.spliced
+
+
+def test_no_other_list_overwrites_a_head_that_was_moved():
+    runner, ids = Local(build(num_hidden_layers=1)).runner, list(range(200))
+    assert runner.splices
+    runner.score(system := runner.new_cache(170), ids[:160])
+    runner.score(donor := runner.new_cache(5), ids[:30])
+    runner.score(head := system.fork(), ids[160:170])  # It fits in the same buffer.
+    expected = runner.score(head.fork(), [7])
+    head.splice(head.align(donor), 20)
+    runner.score(system.fork(), ids[:10])
+    torch.testing.assert_close(runner.score(head.fork(170), [7]), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "ragged_from"),
+    [("full", None, 10**6), ("sliding", TOOLS_FIRST, 0)],
+    ids=["padded", "ragged"],
+)
+def test_agents_side_by_side_with_little_memory(kind, template, ragged_from, tmp_path, monkeypatch):
+    monkeypatch.setattr("masking.backends.transformers.runner._LONG_PAST", ragged_from)
+    model = build(kind, num_hidden_layers=1)
+    local = Local(model, 600_000, cache_dir=tmp_path, batch_bytes=1_200_000)
+    turns = run_agents(local, model, mask_with(template), 0, rounds=3, rounding=2e-3)
+    assert any(turn.usage.spliced for turn in turns)
+
+
 def test_text_after_the_tools_is_not_taken_from_another_conversation():
     model, mask = build(), mask_with(TOOLS_FIRST)
     local, options = Local(model), {"max_new_tokens": 3, "logprobs": True, "top_logprobs": 5}
@@ -106,8 +129,8 @@ def test_keys_that_cannot_be_rotated_are_still_spliced():
     assert same(turn, expected) and turn.usage.spliced and computed(turn) > len(SYSTEM)
 
 
-def after_a_change(model):
-    conversation = started(model, system=SYSTEM)
+def after_a_change(model, local=None):
+    conversation = started(local or model, system=SYSTEM)
     step(conversation, CALLS[0], words(0, 30))
     step(conversation, max_new_tokens=1)
     expected = cold(conversation, model, CALLS[1])

@@ -5,6 +5,7 @@ them, and torch converts the mask again in each layer. Here the heads that share
 one head, the mask is converted once, and the last layer attends only where logits are read.
 
 This takes the place of transformers' "sdpa", to which it leaves every call but those of our passes.
+Where a program has put its own function there, before or since, that one gets our passes too.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward as _sdpa
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _LARGEST_MASK = 2**25  # Elements, once it is repeated for each head of a group.
-_sdpa = AttentionInterface()["sdpa"]
 
 
 @dataclass
@@ -130,4 +132,10 @@ def _attend(
     return whole, None
 
 
-AttentionInterface.register("sdpa", _attend)
+def has_shortcuts() -> bool:
+    """Whether a model that asks for "sdpa" gets ours."""
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is _attend
+
+
+if ALL_ATTENTION_FUNCTIONS["sdpa"] is _sdpa:
+    AttentionInterface.register("sdpa", _attend)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from threading import RLock
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -13,7 +12,6 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
-from masking.backends.transformers.rotation import Rotations
 from masking.backends.transformers.saving import dump_layers, load_layers
 from masking.backends.transformers.traits import Traits
 from masking.engine.runner import KVCache
@@ -32,21 +30,20 @@ class TorchCache(KVCache):
         start: the position of its first token.
     """
 
-    def __init__(self, traits: Traits, head: int | None, rotations: Rotations | None) -> None:
+    def __init__(self, traits: Traits, head: int | None) -> None:
         self.past: Any = DynamicCache(config=traits.core.config)
         whole = {DynamicLayer} if head is None else {DynamicLayer, DynamicSlidingWindowLayer}
         self.past.layers = [GrowingLayer() if type(x) in whole else x for x in self.past.layers]
-        self._traits, self._rotations = traits, rotations
+        self._traits = traits
         self._committed: tuple[int, dict[int, Any]] | None = None  # A length, and its snapshot.
-        self.start = -head if head and rotations is None else 0
-        self._unrotated: dict[tuple[int, str], torch.Tensor] = {}
+        self.start = -head if head and traits.rotations is None else 0
+        self._unrotated: list[GrowingLayer] = []  # The head's layers, before they were rotated.
         super().__init__(head, all(map(is_plain, self.past.layers)), self.start)
 
     @property
     def nbytes(self) -> int:
         saved = [layer for layers in self.checkpoints.values() for layer in layers.values()]
-        tensors = _tensors([vars(layer) for layer in (*self.past.layers, *saved)])
-        tensors = chain(tensors, self._unrotated.values())
+        tensors = _tensors([vars(layer) for layer in (*self.past.layers, *saved, *self._unrotated)])
         # A cropped tensor is a view, and keeps all of its storage alive.
         storages = [tensor.untyped_storage() for tensor in tensors]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -74,17 +71,16 @@ class TorchCache(KVCache):
 
     def align(self, donor: TorchCache) -> TorchCache:
         if by := donor.start + (donor.head or 0) - self.start - (self.head or 0):
-            assert self._rotations is not None
-            self._unrotated = {
-                (index, name): getattr(self.past.layers[index], name)
-                for index, name in self._rotations
-            }
+            assert self._traits.rotations is not None
+            # As copies, they keep other forks of their buffers from writing over them.
+            self._unrotated = [copy.copy(layer) for layer in self.past.layers]
             whole = len(donor) - (donor.head or 0) + (self.head or 0)
             for layer in self.past.layers:
                 if layer.is_initialized:
                     layer.move(new_buffer(layer.keys, whole), new_buffer(layer.values, whole))
-            for (index, name), states in self._unrotated.items():
-                self._rotations[index, name](states, by, getattr(self.past.layers[index], name))
+            for (index, name), rotate in self._traits.rotations.items():
+                old, new = self._unrotated[index], self.past.layers[index]
+                rotate(getattr(old, name), by, getattr(new, name))
             self.start += by
         return donor
 
@@ -102,8 +98,8 @@ class TorchCache(KVCache):
     def detach(self, length: int) -> None:
         self._committed = None
         if not length:
-            empty = TorchCache(self._traits, self.head, self._rotations)
-            self.past, self.start, self._unrotated = empty.past, empty.start, {}
+            empty = TorchCache(self._traits, self.head)
+            self.past, self.start, self._unrotated = empty.past, empty.start, []
             return
         saved = self.checkpoints[length] if length < len(self) and not self.croppable else {}
         layers = [saved.get(index, layer) for index, layer in enumerate(self.past.layers)]
@@ -143,9 +139,8 @@ class TorchCache(KVCache):
 
     def _truncate(self, length: int) -> None:
         if self._unrotated and length <= self.exact:
-            for (index, name), states in self._unrotated.items():
-                setattr(self.past.layers[index], name, states)
-            self.start, self._unrotated = 0, {}
+            self.past.layers = [copy.copy(layer) for layer in self._unrotated]
+            self.start, self._unrotated = 0, []
         for layer in filter(is_plain, self.past.layers):
             if layer.is_initialized:
                 layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from masking.backends.transformers.attention import Shortcuts
+from masking.backends.transformers.attention import Shortcuts, has_shortcuts
 from masking.backends.transformers.batch import BatchCache, can_batch, is_recurrent
 from masking.backends.transformers.cache import TorchCache
 from masking.backends.transformers.delegate import generate
@@ -81,10 +81,10 @@ class TorchRunner(Runner):
     @property
     def _is_ragged(self) -> bool:
         """Whether attention takes its shortcuts, and so can read each row's past where it lies."""
-        return self._takes_shortcuts and self.model.device.type == "cpu"
+        return self._takes_shortcuts and self.model.device.type == "cpu" and has_shortcuts()
 
     def new_cache(self, head: int | None = None) -> TorchCache:
-        return TorchCache(self.traits, head, None if head is None else _rotations.get(self.model))
+        return TorchCache(self.traits, head)
 
     def spare_bytes(self) -> int:
         if self.device.type in ("cuda", "xpu"):  # Other devices share the machine's memory.
@@ -251,6 +251,7 @@ class TorchRunner(Runner):
         with _probing:
             if self.model not in _splices:
                 _splices[self.model] = self.new_cache(0).croppable and self._probe_positions()
+            self.traits.rotations = _rotations.get(self.model)
             return _splices[self.model]
 
     def _probe_positions(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
+from masking.backends.transformers.rotation import Rotations
 from masking.errors import MaskingError
 
 
@@ -42,7 +43,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 class Traits:
-    """They are read from a model's config and modules, without running it.
+    """All but `rotations` are read from a model's config and modules, without running it.
 
     Attributes:
         window: the most tokens in a context, with what a scaled rotation adds to them.
@@ -53,7 +54,10 @@ class Traits:
         own_generate: whether its class overrides `generate`.
         reads_whole_input: whether a PEFT adapter acts on the input as a whole, by adding virtual
             tokens or by looking for its invocation. Such a model can't be fed piece by piece.
+        rotations: how to move its keys to other positions, once its runner has found a way.
     """
+
+    rotations: Rotations | None = None
 
     def __init__(self, model: Any) -> None:
         self.core = core = language_model(model)
