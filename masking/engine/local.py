@@ -59,13 +59,15 @@ class _Peers:
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+        self._scheduler = scheduler
         self.stepping: int | None = None
         self._engines: WeakSet[LocalEngine] = WeakSet()
         self._turn = Condition()
 
     def step(self, engine: LocalEngine) -> None:
         """Take a step, unless another thread's step gives `engine` something to read first."""
+        if self.stepping == get_ident():  # A call from a logits processor can't wait for its step.
+            return self._run([engine.line()])
         try:
             with self._turn:
                 self._engines.add(engine)
@@ -73,14 +75,17 @@ class _Peers:
                 if engine.outputs:
                     return
                 self.stepping, lines = get_ident(), [one.line() for one in self._engines]
-            # What one thread made in inference mode, the next could not change in place.
-            with torch.inference_mode(False), torch.no_grad():
-                self.scheduler.step(lines)
+            self._run(lines)
         finally:
             if self.stepping == get_ident():
                 with self._turn:
                     self.stepping = None
                     self._turn.notify_all()
+
+    def _run(self, lines: list[tuple[list[Job], int]]) -> None:
+        # What one thread made in inference mode, the next could not change in place.
+        with torch.inference_mode(False), torch.no_grad():
+            self._scheduler.step(lines)
 
 
 class LocalBackend(Backend, Fixed):
@@ -137,10 +142,7 @@ class LocalBackend(Backend, Fixed):
 
     def engine(self, *, max_running: int | None = None, short_steps: bool = False) -> LocalEngine:
         chunk = self.runner.short_chunk if short_steps else LONGEST_CHUNK
-        peers = self._peers
-        if peers.stepping == get_ident():  # A call from a logits processor can't wait for its step.
-            peers = _Peers(peers.scheduler)
-        return LocalEngine(peers, max_running or _MAX_RUNNING, chunk)
+        return LocalEngine(self._peers, max_running or _MAX_RUNNING, chunk)
 
     def can_splice(self) -> bool:
         return self.runner.splices

@@ -79,7 +79,12 @@ class Scheduler:
         # The first that has no place keeps hold of the start that it shares with those before it.
         unplaced = [next((job for job in jobs if job not in placed), None) for jobs, _ in lines]
         try:
-            self._admit(placed, [job for job in unplaced if job])
+            waiting: dict[str | None, list[Job]] = defaultdict(list)
+            for job in (*placed, *filter(None, unplaced)):
+                if not job.running:
+                    waiting[job.request.key.salt].append(job)
+            for jobs in waiting.values():
+                self._admit(jobs, placed)
             self._delegate(_running(placed))
             running = _running(placed)
             self._advance({job: one for job, one in running.items() if not one.isolated})
@@ -112,10 +117,8 @@ class Scheduler:
             job.sequence.release()
         job.running = False
 
-    def _admit(self, placed: dict[Job, None], next_in_line: list[Job]) -> None:
-        waiting = [job for job in (*placed, *next_in_line) if not job.running]
-        if not waiting:
-            return
+    def _admit(self, waiting: list[Job], placed: dict[Job, None]) -> None:
+        """Start jobs of one salt. Its `cached_tokens` would else tell of another's prompts."""
         prompts = [job.request.prompt for job in waiting]
         first, last = min(prompts), max(prompts)
         common = min(shared_length(first, last), min(map(len, prompts)) - 1)

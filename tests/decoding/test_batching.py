@@ -14,8 +14,10 @@ import torch
 
 from masking import Local, MaskingError
 from masking.backends.transformers.runner import TorchRunner
+from masking.engine.builder import build_requests
 from masking.engine.core import Request
 from masking.engine.runner import KVCache, Runner
+from masking.mask import parts_of
 from tests.decoding.models import KINDS, MASK, ask, build, fed, header, shared, watching, words
 from tests.decoding.talk import CALLS, FOCUSED, computed, head
 
@@ -114,6 +116,31 @@ def test_a_logits_processor_can_call_the_same_model():
     local, inner = Local(shared()), []
     MASK.generate(local, ask("A"), "none", max_new_tokens=1, logits_processor=[nested])
     assert len(inner) == 1
+
+
+def test_a_logits_processor_can_read_a_stream_of_the_same_model():
+    def nested(_, scores):
+        events.extend(stream)
+        return scores
+
+    local, events = Local(shared()), []
+    next(stream := MASK.stream(local, ask("B"), "none", **ENDLESS))
+    MASK.generate(local, ask("A"), "none", max_new_tokens=1, logits_processor=[nested])
+    assert events[-1] == MASK.generate(local, ask("B"), "none", **ENDLESS)
+
+
+def test_cached_tokens_tell_nothing_of_another_tenants_prompt():
+    def cached(secret):
+        backend, text = Local(shared()), words(0, 40)
+        asked = [(text + "A", "ours"), (text + "B", "ours"), (secret, "theirs")]
+        requests = (
+            build_requests(backend, parts_of(MASK), [(ask(one), "none")], keywords)[0]
+            for one, salt in asked
+            for keywords in [{"cache_salt": salt, "max_new_tokens": 1}]
+        )
+        return backend.engine().turns(enumerate(requests))[1].usage.cached_tokens
+
+    assert cached(words(0, 40)[:30] + "!") == cached(words(0, 40)[:35] + "!")
 
 
 def test_prompts_share_a_steps_tokens_and_the_shortest_goes_first(monkeypatch):
