@@ -132,6 +132,17 @@ class ModelFile:
         return text.value.decode(errors="replace")
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether any of its layers has a recurrent state."""
+        api, model = self.api, self.model
+        return bool(api.llama_model_is_hybrid(model) or api.llama_model_is_recurrent(model))
+
+    @property
+    def sliding_window(self) -> int:
+        """How many positions one holds, or 0 if it has none."""
+        return int(self.api.llama_model_n_swa(self.model))
+
+    @property
     def suits_bfloat16(self) -> bool:
         """Whether keys and values of that type make attention faster on this CPU, at no loss.
 

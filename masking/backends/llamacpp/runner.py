@@ -9,7 +9,8 @@ from math import inf
 
 import torch
 
-from masking.backends.llamacpp.context import SHORTEST_TRUNK, Chain, Commit, LlamaContext
+from masking.backends.llamacpp.cells import SHORTEST_TRUNK, Chain, Commit
+from masking.backends.llamacpp.context import LlamaContext
 from masking.backends.llamacpp.file import ModelFile
 from masking.engine.memory import memory_beside
 from masking.engine.runner import Chunk, KVCache, Runner, probe_ids
@@ -26,7 +27,8 @@ class LlamaCache(KVCache):
         start = 0 if head is None else runner.capacity - (0 if runner.shifts else head)
         super().__init__(head, runner.context.croppable, start)
         self.chain, self._runner, self._context = Chain(start, start), runner, runner.context
-        self._unmoved: Chain | None = None
+        self._cells = runner.context.cells
+        self._unmoved: Chain | None = None  # Its head, before `align` moved that.
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +43,7 @@ class LlamaCache(KVCache):
             chain.commit = Commit(chain.stop)
 
     def branch(self, length: int) -> None:
-        self._context.branch(self.chain, self.chain.start + length)
+        self._cells.branch(self.chain, self.chain.start + length)
 
     def align(self, donor: LlamaCache) -> LlamaCache:
         """The shorter of the two moves, as a copy.
@@ -65,28 +67,28 @@ class LlamaCache(KVCache):
         source = self.checkpoints.get(length, self.chain)
         if self._unmoved and length <= self.exact:
             source, self._unmoved = self._unmoved, None
-        self.chain = self._context.copy(source, source.start, source.start + length)
+        self.chain = self._cells.copy(source, source.start, source.start + length)
 
     def dump(self) -> dict[str, torch.Tensor]:
-        return {"state": torch.from_numpy(self._context.state(self.chain))}
+        return {"state": torch.from_numpy(self._cells.state(self.chain))}
 
     def load(self, length: int, state: Mapping[str, torch.Tensor]) -> bool:
         self.chain = Chain(
             self.chain.start, self.chain.start + length, parked=state["state"].numpy()
         )
-        return self._context.restore(self.chain)
+        return self._cells.restore(self.chain)
 
     def _undo(self, length: int) -> int:
-        return len(self.chain) if self._context.undo(self.chain, self.chain.start + length) else 0
+        return len(self.chain) if self._cells.undo(self.chain, self.chain.start + length) else 0
 
     def _truncate(self, length: int) -> None:
-        self._context.crop(self.chain, self.chain.start + length)
+        self._cells.crop(self.chain, self.chain.start + length)
 
     def _snapshot(self) -> Chain:
-        return self._context.copy(self.chain, self.chain.start, self.chain.stop)
+        return self._cells.copy(self.chain, self.chain.start, self.chain.stop)
 
     def _append_from(self, donor: LlamaCache, start: int, count: int) -> None:
-        self._context.splice(self.chain, donor.chain, count)
+        self._cells.splice(self.chain, donor.chain, count)
 
 
 class LlamaRunner(Runner):
@@ -108,7 +110,7 @@ class LlamaRunner(Runner):
         chain, sizes = Chain(0, 0), []
         for _ in range(2):
             (logits,) = self.context.feed([(chain, [0], 1)])
-            sizes.append(self.context.sizes(chain))
+            sizes.append(self.context.cells.sizes(chain))
         if torch.from_numpy(logits).isnan().any():
             raise MaskingError(f"{file.path!r} is damaged: its logits are not numbers.")
         (one, own_of_one), (two, own_of_two) = sizes
@@ -126,7 +128,7 @@ class LlamaRunner(Runner):
     def nbytes(self, length: int) -> int:
         """What a chain of this length takes. Sliding layers hold no more than their window."""
         fixed, per_token, in_windows = self._sizes
-        return fixed + per_token * length - in_windows * max(0, length - self.context.window)
+        return fixed + per_token * length - in_windows * max(0, length - self._file.sliding_window)
 
     def spare_bytes(self) -> int:
         file = self._file  # Chains are parked in ordinary memory, also from a GPU.
