@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from masking.backends.transformers.cache import GrowingLayer
+from masking.backends.transformers.layers import GrowingLayer
 
 
 def feed(layers, tokens, rows=1):

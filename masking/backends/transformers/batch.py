@@ -14,7 +14,7 @@ import torch
 from transformers import DynamicCache, cache_utils
 
 from masking.backends.transformers.attention import Ragged
-from masking.backends.transformers.cache import GrowingLayer, copy_layer, new_buffer
+from masking.backends.transformers.layers import GrowingLayer, copy_layer, new_buffer
 
 _ATTENTION = (GrowingLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 _RECURRENT = (

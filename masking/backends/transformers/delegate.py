@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin, LogitsProcessorList
 
-from masking.backends.transformers.cache import TorchCache, is_plain
+from masking.backends.transformers.cache import TorchCache
+from masking.backends.transformers.layers import is_plain
 from masking.backends.transformers.processor import MaskProcessor
 from masking.backends.transformers.traits import evaluating
 from masking.engine.core import Request
