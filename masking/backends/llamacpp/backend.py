@@ -76,7 +76,8 @@ class LlamaCpp(LocalBackend):
         self.window = window = window or min(trained, DEFAULT_WINDOW)
         self._accepted: WeakSet[Vocabulary] = WeakSet()
         runner = LlamaRunner(file, window, threads or torch.get_num_threads(), batch_bytes)
-        identity = f"{file.identity} {window} {gpu_layers}"
+        # Under LongRoPE, llama.cpp takes its rotation from the size of the context.
+        identity = f"{file.identity} {window} {runner.size} {gpu_layers}"
         super().__init__(runner, lambda: identity, cache_bytes, cache_dir, cache_dir_bytes)
 
     @property

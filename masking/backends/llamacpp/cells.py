@@ -153,6 +153,9 @@ class Cells:
         """Extend `chain` by what `other` holds at its next `count` positions."""
         with self.lock:
             part = self._copy(other, chain.stop, chain.stop + count)
+            if part.trunk:  # With the other list in it, that may have no room beside `chain`.
+                self._fetch([part])
+                part.trunk = None
             self._fetch([part, chain])
             self._api.llama_memory_seq_cp(self._memory, part.slot, chain.slot, -1, -1)
             chain.stop += count

@@ -96,6 +96,9 @@ class LlamaRunner(Runner):
 
     Args:
         batch_bytes: for the running sequences, if that isn't what one window takes.
+
+    Attributes:
+        size: how many tokens its context holds.
     """
 
     capacity: int
@@ -115,14 +118,14 @@ class LlamaRunner(Runner):
             raise MaskingError(f"{file.path!r} is damaged: its logits are not numbers.")
         (one, own_of_one), (two, own_of_two) = sizes
         self._sizes = 2 * one - two, two - one, own_of_two - own_of_one
-        self._cells, self._batch_bytes = window, inf if batch_bytes is None else batch_bytes
+        self.size, self._batch_bytes = window, inf if batch_bytes is None else batch_bytes
         if batch_bytes and (windows := batch_bytes / self.nbytes(window)) > 1:
-            self._cells = int(window * min(windows, self.context.most_chains))
+            self.size = int(window * min(windows, self.context.most_chains))
             del self.context  # Its memory is free before the larger one takes its own.
-            self.context = LlamaContext(file, self._cells, threads)
+            self.context = LlamaContext(file, self.size, threads)
 
     def fits(self, lengths: list[int]) -> bool:
-        has_room = len(lengths) <= self.context.most_chains and sum(lengths) <= self._cells
+        has_room = len(lengths) <= self.context.most_chains and sum(lengths) <= self.size
         return has_room and sum(map(self.nbytes, lengths)) <= self._batch_bytes
 
     def nbytes(self, length: int) -> int:
