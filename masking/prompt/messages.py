@@ -184,7 +184,9 @@ def _fields(given: object) -> dict[str, Any]:
         given.update(lists)  # So that the history still holds them at the next step.
     elif used := [key for key, items in lists.items() if not items]:
         raise _Unfit(f"has an iterator that is used up as its {used[0]!r}. Make that a list.")
-    return {key: as_list(value) for key, value in {**fields, **lists}.items() if value is not None}
+    # pandas holds a list of calls or parts as an array of objects.
+    lists |= {k: as_list(v) for k, v in fields.items() if str(getattr(v, "dtype", "")) == "object"}
+    return {key: value for key, value in {**fields, **lists}.items() if value is not None}
 
 
 def _messages(fields: dict[str, Any], is_last: bool) -> list[Message]:
