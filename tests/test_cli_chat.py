@@ -36,7 +36,7 @@ def chat(tmp_path, monkeypatch, capsys):
             return line
 
         model = following(*turns, mask=ToolMask(support.tokenizer("bytes"), mcp_server.TOOLS))
-        monkeypatch.setattr("masking.cli.setup.load_model", lambda *_: model)
+        monkeypatch.setattr("masking.backends.models.load_model", lambda *_: model)
         monkeypatch.setattr("builtins.input", read)
         monkeypatch.setattr(sys.stdin, "isatty", lambda: terminal)
         # The SDK keeps the `sys.stderr` of its import, which pytest may since have closed.

@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.grounding import measure
 from benchmarks.hallucination.__main__ import study_rows
 from masking import Report, evaluate, load_cases
+from masking.backends.models import load_model
 from masking.cli import DEFAULT_MODEL
-from masking.cli.setup import load_model
 from masking.evaluation import suites
 
 STUDY = Path(__file__).parents[1] / "hallucination" / "results"

@@ -14,8 +14,8 @@ from benchmarks.hallucination.bends import draw_bends
 from benchmarks.hallucination.cases import Json
 from benchmarks.hallucination.peers import Peers
 from masking import Report, evaluate
+from masking.backends.models import load_model
 from masking.cli import DEFAULT_MODEL
-from masking.cli.setup import load_model
 
 LIMIT = 128
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -44,7 +45,44 @@ def runner_of(backend: Backend) -> Runner:
     return backend.runner
 
 
-def auto_class(name: str) -> Any:
+def load_backend(name: str, window: int | None = None) -> Backend:
+    """The model of this name or path: a GGUF file in llama.cpp, and any other in transformers."""
+    if not is_gguf(name):
+        return as_backend(load_model(name))
+    from masking.backends.llamacpp.backend import LlamaCpp
+
+    return LlamaCpp(name, window=window)
+
+
+@collector_paused()
+def load_model(
+    name: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    announce: Callable[[str], object] = str,
+) -> PreTrainedModel:
+    """A transformers model, by default on the accelerator if there is one."""
+    import torch
+    from safetensors import SafetensorError
+
+    try:
+        target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.empty(0, device=target)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = _first_line(error)
+        raise MaskingError(f"Can't use the device {device!r}: {cause} Try --device cpu.") from None
+    announce(f"Loading {name} on {target}")
+    try:
+        # Most CPUs have no half-precision arithmetic, and emulate it slowly.
+        dtype = dtype or ("float32" if target.type == "cpu" else "auto")
+        model: PreTrainedModel = _auto_class(name).from_pretrained(name, dtype=dtype)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
+    model.to(target)
+    return model
+
+
+def _auto_class(name: str) -> Any:
     """The class that loads a checkpoint. Some image-text models have no causal one."""
     import transformers
     from transformers.models.auto import modeling_auto as auto
@@ -89,3 +127,7 @@ def _template_in(file: Path) -> str:
         raise MaskingError(
             f"{file} holds no 'chat_template' ({error}). Download it again."
         ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."

@@ -74,10 +74,11 @@ def load_backend(args: argparse.Namespace, *, stepwise: bool = False) -> Backend
             warnings.warn(f"--{name} has no effect with --server.", stacklevel=1)
         return Server(args.server, args.model)
     if not is_gguf(args.model):
+        from masking.backends import models
         from masking.backends.transformers.backend import Local
         from masking.backends.transformers.traits import Traits
 
-        model = load_model(args.model, args.device, args.dtype)
+        model = models.load_model(args.model, args.device, args.dtype, progress)
         if stepwise and (dropped := _drop_slow_defaults(model)):
             warnings.warn(
                 f"Ignoring {', '.join(dropped)} in the model's generation config, under which a "
@@ -114,30 +115,6 @@ def _drop_slow_defaults(model: PreTrainedModel) -> list[str]:
     return dropped
 
 
-@collector_paused()
-def load_model(name: str, device: str | None, dtype: str | None = None) -> PreTrainedModel:
-    import torch
-    from safetensors import SafetensorError
-
-    from masking.backends.models import auto_class
-
-    try:
-        target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-        torch.empty(0, device=target)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = _first_line(error)
-        raise MaskingError(f"Can't use the device {device!r}: {cause} Try --device cpu.") from None
-    progress(f"Loading {name} on {target}")
-    try:
-        # Most CPUs have no half-precision arithmetic, and emulate it slowly.
-        dtype = dtype or ("float32" if target.type == "cpu" else "auto")
-        model: PreTrainedModel = auto_class(name).from_pretrained(name, dtype=dtype)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise MaskingError(f"Can't load a model from {name!r}: {_first_line(error)}") from None
-    model.to(target)
-    return model
-
-
 def progress(message: str) -> None:
     print(f"{message} ...", file=sys.stderr, flush=True)
 
@@ -160,7 +137,3 @@ def describe(turn: Turn) -> list[str]:
 
 def labelled(label: str, text: str) -> str:
     return f"{label:<9}" + printable(text).replace("\n", "\n" + " " * 9)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") + "."

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from masking import MaskingError, ToolMask
+from masking.backends.models import load_model
 from masking.cli import main
-from masking.cli.setup import load_model
 from tests import support
 from tests.drive import prompt_ids
 from tests.prompt.templates import with_template
