@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from masking.evaluation.bfcl import is_accepted
+from masking.evaluation.scoring import is_listed
 from masking.tools.catalog import Catalog
 from masking.tools.definitions import as_tools
 
@@ -51,10 +51,9 @@ def judge_call(case: Case, name: str, arguments: Any) -> str:
     if name != case.answer["name"] or name not in case.allowed:
         return "wrong_tool"
     catalog = Catalog(as_tools([tool for tool in case.tools if tool["name"] == name]))
-    is_right = is_accepted(arguments, case.answer["arguments"], catalog.tools[0].parameters)
-    return (
-        "right_call" if is_right and not catalog.problem(name, arguments, {}) else "wrong_arguments"
-    )
+    if catalog.problem(name, arguments, {}) or not is_listed(arguments, case.answer["arguments"]):
+        return "wrong_arguments"
+    return "right_call"
 
 
 def example(accepted: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +43,12 @@ _LABELS = ("name", "description", "note", "notes", "comment", "tags", "source", 
 _CHOICE_KEYS = ("mode", "allow", "deny", "max_calls", "think", "narrow", "answer")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
 _SPEAKERS = {"gpt": "assistant", "observation": "tool"}
+_CALL_IN_TEXT = re.compile(
+    r"""[<\[]\|?(?:tool_?call|function_?call|function=|python_tag)"""  # A format's opener,
+    r"""|["']name["']\s*:[^{}]{1,300}["'](?:arguments|parameters)["']\s*:"""  # JSON,
+    r"""|\A\s*\[[\w.]+\((?:\w+=|\))""",  # or a list of Python's calls.
+    re.IGNORECASE,
+)
 
 
 def load_cases(
@@ -239,6 +246,11 @@ def _expected(given: Any) -> tuple[Expected, ...]:
     for each in _listed("expected", given):
         if isinstance(each, dict) and ("role" in each or "tool_calls" in each):
             (message, *_) = read_messages([{"role": "assistant"} | each])
+            if "tool_calls" not in message and (found := _CALL_IN_TEXT.search(message["content"])):
+                raise MaskingError(
+                    f"Its expected reply holds a call as text, at {found[0]!r:.60}, and so would "
+                    "mean that no call is right. Give its calls as 'tool_calls', or as 'expected'."
+                )
             calls += message.get("tool_calls", [])
         else:
             calls.append(each)

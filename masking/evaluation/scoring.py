@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from masking.constraint import Constraint, Parser
-from masking.evaluation.bfcl import is_accepted
+from masking.evaluation.bfcl import folded, is_accepted
 from masking.evaluation.case import Case, Expected, Json
 from masking.repair import values
 from masking.repair.lenient import Unreadable
@@ -75,8 +75,10 @@ def score(case: Case, turn: Turn, attempts: list[Json] | None, *, clipped: bool 
     faults = [call for call in turn.rejected if not call.is_answer]
     if turn.finish == "length":
         reason = "window" if clipped else "limit"
-    elif attempts is not None and turn.rejected:
-        reason = min((each.reason for each in turn.rejected), key=_gravity)
+    elif turn.rejected and not faults:
+        reason = "invalid_answer"
+    elif faults and attempts is not None:
+        reason = min((each.reason for each in faults), key=OUTCOMES["hallucinated"].index)
     elif turn.rejected and not calls:
         reason = "rejected"
     else:
@@ -98,10 +100,6 @@ def score(case: Case, turn: Turn, attempts: list[Json] | None, *, clipped: bool 
         "rejected_calls": [*map(_described, turn.rejected)],
         "text": turn.text,
     }
-
-
-def _gravity(reason: str) -> int:
-    return [*OUTCOMES["hallucinated"], "invalid_answer"].index(reason)
 
 
 def _described(call: RejectedCall) -> Json:
@@ -145,22 +143,32 @@ def _passes_bfcl(case: Case, calls: list[Json]) -> bool:
 
 def _are_matched(case: Case, calls: list[Json], expected: Sequence[Expected]) -> bool:
     """Whether the calls are the expected ones, in any order."""
-    left = list(calls)
-    for wanted in sorted(expected, key=lambda call: call.arguments is call.accepted is None):
-        at = next((at for at, call in enumerate(left) if _is_right(case, call, wanted)), None)
-        if at is None:
-            return False
-        del left[at]
-    return not left
+    if len(calls) != len(expected):
+        return False
+    fitting = [[at for at, c in enumerate(calls) if _is_right(case, c, one)] for one in expected]
+    meets: dict[int, int] = {}
+
+    def place(wanted: int, tried: set[int]) -> bool:
+        """Give it a free call, or one whose holder can take another. BFCL never goes back."""
+        for at in sorted(fitting[wanted], key=meets.__contains__):
+            if at not in tried:
+                tried.add(at)
+                if at not in meets or (not case.bfcl and place(meets[at], tried)):
+                    meets[at] = wanted
+                    return True
+        return False
+
+    return all(place(wanted, set()) for wanted in range(len(expected)))
 
 
 def _is_right(case: Case, call: Json, wanted: Expected) -> bool:
     if call["name"] != wanted.name or wanted.name not in case.catalog.index:
         return False
     tool = case.catalog.tools[case.catalog.index[wanted.name]]
+    if wanted.accepted is not None and case.bfcl:
+        return is_accepted(call["arguments"], wanted.accepted, json.loads(tool.document))
     if wanted.accepted is not None:
-        schema = json.loads(tool.document) if case.bfcl else tool.parameters
-        return is_accepted(call["arguments"], wanted.accepted, schema, typed_items=bool(case.bfcl))
+        return is_listed(call["arguments"], wanted.accepted)
     if wanted.arguments is None:
         return True
     listed = tool.parameters.get("properties", {}).items()
@@ -169,6 +177,27 @@ def _is_right(case: Case, call: Json, wanted: Expected) -> bool:
         defaults | _comparable(each) for each in (call["arguments"], wanted.arguments)
     )
     return bool(_comparable(written) == _comparable(right))
+
+
+def is_listed(arguments: Json, accepted: Mapping[str, Any]) -> bool:
+    """Whether each value is among its accepted ones, where "" stands for none at all."""
+    listed = {key: each if isinstance(each, list) else [each] for key, each in accepted.items()}
+    return all(
+        any(_is_like(arguments.get(key), option) for option in listed.get(key, [""]))
+        and (key in listed or arguments[key] is None)
+        for key in arguments.keys() | listed.keys()
+    )
+
+
+def _is_like(value: Any, option: Any) -> bool:
+    """An accepted object is written as it is, or lists the values of each key, as in BFCL."""
+    if isinstance(value, dict) and isinstance(option, dict):
+        return any(is_listed(value, each) for each in (option, {k: [v] for k, v in option.items()}))
+    if isinstance(value, list) and isinstance(option, list):
+        return len(value) == len(option) and all(map(_is_like, value, option))
+    if option == "" and value in (None, []):
+        return True
+    return bool(_comparable(folded(value)) == _comparable(folded(option)))
 
 
 def _comparable(value: Any) -> Any:

@@ -132,6 +132,10 @@ def test_a_larger_sample_holds_a_smaller_one():
         (case(messages=[]), "one or more messages"),
         (case(messages=[{"role": "usr", "content": "Go"}]), "role 'usr'"),
         (case(messages=[ASKED, REPLY], expected=[]), "last message"),
+        *(
+            (case(messages=[ASKED, {"role": "assistant", "content": text}]), "a call as text")
+            for text in ("<tool_call>\nf", f"Sure: {json.dumps(OPEN)}", "[shell_kill(pid=4)]")
+        ),
         (case(tools="[{"), "no valid JSON"),
         (case(tools=[*TOOLS, TOOLS[0]]), "duplicate"),
         (case(tools=[tool("f", {"a": {"type": "strung"}})]), "'f' has a schema"),

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from masking import Choice
+from tests.decoding.models import MASK
 from tests.evaluation.support import KILL, OPEN, judged
 from tests.support import call, tool
 
@@ -72,15 +74,38 @@ def test_a_call_that_narrow_excludes_is_withheld():
         ({"a": "new-york"}, {"accepted": {"a": ["NYC", "New York"], "unit": ["", "C"]}}, True),
         ({"a": "Oslo"}, {"accepted": {"a": ["Oslo"], "unit": ["C"]}}, False),
         ({"a": 5.0}, {"accepted": {"a": [5]}}, True),
+        ({"n": 5.0}, {"accepted": {"n": [5]}}, True),
+        ({"a": True}, {"accepted": {"a": [1]}}, False),
+        ({"a": [0]}, {"accepted": {"a": [[False]]}}, False),
+        ({"a": None}, {"accepted": {"a": ["", 1]}}, True),
+        ({"a": None}, {"accepted": {"a": [1]}}, False),
+        ({"a": ""}, {"accepted": {}}, False),
+        ({"unit": "c"}, {"accepted": {"unit": [None, "C"]}}, True),
+        ({"a": {"tags": ["x", "y"]}}, {"accepted": {"a": [{"tags": ["x", "y"]}]}}, True),
+        ({"a": {"b": {"c": "X"}}}, {"accepted": {"a": [{"b": [{"c": ["x", "y"]}]}]}}, True),
+        ({"a": {"b": "z"}}, {"accepted": {"a": [{"b": ["x", "y"]}]}}, False),
     ],
 )
 def test_how_arguments_are_compared(written, expected, is_right):
-    tools = [tool("f", {"a": {}, "unit": {"type": "string", "default": "C"}}, [])]
+    unit = {"type": "string", "default": "C"}
+    tools = [tool("f", {"a": {}, "n": {"type": "integer"}, "unit": unit}, [])]
     row = judged(call("f", written), tools=tools, expected={"name": "f"} | expected)
     assert (row["reason"], row["correct"]) == (
         ["wrong_arguments", "right_call"][is_right],
         is_right,
     )
+
+
+def test_calls_that_several_answers_accept_are_right_in_any_order():
+    expected = [{"name": "shell_kill", "accepted": {"pid": pids}} for pids in ([1, 2], [1])]
+    turns = ("\n".join(call("shell_kill", {"pid": n}) for n in p) for p in ([1, 2], [2, 1], [2, 2]))
+    assert [judged(text, expected=expected)["correct"] for text in turns] == [True, True, False]
+
+
+def test_an_invalid_answer_is_wrong_under_a_mask_too():
+    choice = Choice.none(answer={"type": "string"})
+    row = judged(MASK.parse("5", choice), choice=choice, expected=[])
+    assert (row["reason"], row["correct"]) == ("invalid_answer", False)
 
 
 def test_bfcl_passes_a_call_that_its_checker_passes_even_if_the_schema_does_not():
