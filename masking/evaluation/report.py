@@ -165,6 +165,7 @@ def _outcomes(report: Report) -> list[str]:
 
 def _title(report: Report, group: str | None) -> str:
     count = len({row["case"] for row in report.rows})
+    group = group if not group or group.isprintable() else ascii(group)  # It may steer a terminal.
     return f"{f'{group}: ' if group else ''}{count:,} case{'s' * (count != 1)}"
 
 

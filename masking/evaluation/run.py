@@ -13,13 +13,13 @@ from zlib import crc32
 
 from tqdm.auto import tqdm
 
-from masking.backends.models import Model, as_backend, load_tokenizer
+from masking.backends.models import Model, as_backend, load_backend, load_tokenizer
 from masking.constraint import Constraint
 from masking.engine.builder import WindowFull, lay_out
 from masking.engine.core import Backend, MaskParts, Request
 from masking.engine.options import Options
 from masking.errors import MaskingError, check_count
-from masking.evaluation.arms import DEFAULT_ARMS, Arm, OwnArm, Requests, read_arms
+from masking.evaluation.arms import ARMS, DEFAULT_ARMS, Arm, OwnArm, Requests, read_arms
 from masking.evaluation.case import Case, Json
 from masking.evaluation.reader import load_cases
 from masking.evaluation.report import Report
@@ -34,7 +34,7 @@ _UNWRITTEN = Turn("", "", [], [], [], "length")
 
 
 def evaluate(
-    model: Model | None,
+    model: Model | str | os.PathLike[str] | None,
     cases: Any,
     *,
     arms: Iterable[str] | Mapping[str, str | OwnArm] = DEFAULT_ARMS,
@@ -53,8 +53,8 @@ def evaluate(
     """Have a model answer each case in each arm, and report what became of its turns.
 
     Args:
-        model: a transformers model, a `Local`, a `LlamaCpp` or a `Server`. None if all arms are
-            functions.
+        model: a transformers model, a `Local`, a `LlamaCpp`, a `Server`, or a name or path to load
+            as `masking eval` does. None if all arms are functions.
         cases: a file of JSON Lines, a list, a dataset, a frame, "bfcl", "bfcl:SET" or "when2call".
         arms: any of "unmasked", "removed", "mask", "focus", "classic" and "classic-focus". In a
             dict, an arm can also be a function from a case to a turn's text.
@@ -71,11 +71,6 @@ def evaluate(
     """
     if mask is not None and tokenizer is not None:
         raise MaskingError("A mask has its own tokenizer. Pass either mask or tokenizer.")
-    if isinstance(model, str | os.PathLike):
-        raise MaskingError(
-            f"Load the model first, as with AutoModelForCausalLM.from_pretrained({str(model)!r}) "
-            "or LlamaCpp(path), or use the command `masking eval`."
-        )
     catalog = None if mask is None else parts_of(mask).catalog
     read = load_cases(
         cases,
@@ -85,10 +80,16 @@ def evaluate(
         seed=options.get("seed") or 0,
         extra_keys=bool(catalog and catalog.extra_keys),
     )
-    backend = None if model is None else as_backend(model)
+    name, backend = None, None
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+    elif model is not None:
+        backend = as_backend(model)
     if mask is None:
-        mask = ToolMask(_tokenizer(tokenizer, backend), NO_TOOLS)
+        mask = ToolMask(_tokenizer(name if tokenizer is None else tokenizer, backend), NO_TOOLS)
     run = Run(read, mask, arms, options, out=out, template_kwargs=template_kwargs, window=window)
+    if name is not None:  # Only now that the cases and the saved run have been checked.
+        backend = load_backend(name, window)
     return run.finish(backend, batch_size=batch_size, progress=progress)
 
 
@@ -142,7 +143,7 @@ class Run:
         template = parts.chat.given or parts.tokenizer.chat_template
         self.saved.check(
             {
-                "arms": [*self._arms],
+                "arms": [_described(*each) for each in self._arms.items()],
                 "options": {k: v for k, v in self._options.items() if k != "cache_salt"},
                 "template_kwargs": template_kwargs or {},
                 "window": window,
@@ -303,6 +304,12 @@ def _with_defaults(given: Mapping[str, Any]) -> Json:
         )
     options |= {"max_new_tokens": read.max_new_tokens} if read.max_new_tokens else {}
     return options | {"do_sample": read.do_sample} | ({"seed": read.seed} if read.do_sample else {})
+
+
+def _described(label: str, arm: Arm | OwnArm) -> str:
+    """An arm's label, and its name too if it has another."""
+    name = next((name for name, each in ARMS.items() if each is arm), "a function")
+    return label if name == label else f"{label}: {name}"
 
 
 def _digest(value: object) -> str:

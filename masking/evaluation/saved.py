@@ -53,12 +53,14 @@ class Saved:
             return
         if self._path.suffix == ".gz":
             raise MaskingError(f"{path} can't be added to. Save to a .jsonl file.")
-        if self._path.exists() and self._path.stat().st_size:
+        self._size_left = _size(self._path)
+        if self._size_left:
             self._settings, self.cases = read_saved(self._path)
         nearest = next(
             each for each in (self._path, *self._path.absolute().parents) if each.exists()
         )
-        if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == self._path):
+        is_fit = nearest.is_file() if nearest == self._path else nearest.is_dir()
+        if not (is_fit and os.access(nearest, os.W_OK)):
             raise MaskingError(f"Can't write {path}. Save to another file.")
         digests = {case.id: case.digest for case in cases}
         for name, line in self.cases.items():
@@ -80,14 +82,24 @@ class Saved:
     def add(self, case: Case, number: int, rows: list[Json]) -> None:
         line = {"case": case.id, "digest": case.digest, "number": number, "rows": rows}
         try:
-            if self._path and not self._is_open:
-                self._rewrite(self._path)
             if self._path:
-                with self._path.open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(line) + "\n")
+                self._append(self._path.resolve(), line)
         except OSError as error:
             raise MaskingError(f"Can't write {self._path}: {error.strerror}.") from None
         self.cases[case.id] = line
+
+    def _append(self, path: Path, line: Json) -> None:
+        """Of two runs on one file, the first to write keeps it. Their rows would mix."""
+        if _size(path) != self._size_left:
+            raise MaskingError(
+                f"{self._path} has changed during this run, as if another run writes to it. "
+                "Wait for that one to end, or name another file with out= or --out."
+            )
+        if not self._is_open:
+            self._rewrite(path)
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+        self._size_left = _size(path)
 
     def _rewrite(self, path: Path) -> None:
         """Start from whole lines, whatever an interrupted run has left."""
@@ -95,7 +107,7 @@ class Saved:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
         partial.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
-        partial.replace(path.resolve())
+        partial.replace(path)
         self._is_open = True
 
     def _refusal(self, difference: str) -> MaskingError:
@@ -103,3 +115,8 @@ class Saved:
             f"{self._path} holds a run with {difference}. To resume it, use the same settings. "
             "To start anew, name another file with out= or --out."
         )
+
+
+def _size(path: Path) -> int:
+    """Every write of a run changes the size. A folder that syncs can change the time and inode."""
+    return path.stat().st_size if path.is_file() else 0

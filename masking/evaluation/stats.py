@@ -34,7 +34,10 @@ class Rate:
 
     def __str__(self) -> str:
         low, high = self.interval
-        return f"{self.share:.0%} ({100 * low:.0f}-{100 * high:.0f})" if self.total else "-"
+        share = f"{self.share:.0%}"
+        if 0 < self.count < self.total:  # Rounding must not turn some into none, or into all.
+            share = {"0%": "<1%", "100%": ">99%"}.get(share, share)
+        return f"{share} ({100 * low:.0f}-{100 * high:.0f})" if self.total else "-"
 
 
 @dataclass(frozen=True)

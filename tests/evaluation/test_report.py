@@ -22,6 +22,17 @@ def test_intervals_and_tests_are_scipys(count, total):
     assert Comparison(count, total - count, total + 5).p == pytest.approx(test.pvalue)
 
 
+def test_a_rate_is_never_rounded_to_none_or_all():
+    shares = [str(Rate(count, 500)).split()[0] for count in (0, 2, 5, 498, 500)]
+    assert shares == ["0%", "<1%", "1%", ">99%", "100%"]
+
+
+def test_a_group_cannot_steer_a_terminal():
+    cases = [case(group="\x1b[2J\n"), case(group="été")]
+    text = str(evaluate(None, cases, mask=MASK, arms={"own": lambda _: "No."}))
+    assert r"'\x1b[2J\n': 1 case" in text and "été: 1 case" in text
+
+
 @pytest.fixture(scope="module")
 def report():
     cases = [case(expected=[OPEN], group="<b>$_$", metadata={"n": n, "arm": n}) for n in range(6)]
@@ -85,6 +96,13 @@ def test_the_command_saves_resumes_and_reports(command, tmp_path):
     assert "overrun" in (tmp_path / "plot.svg").read_text()
     code, _, err = command("cases.jsonl --keep level --arms mask")
     assert code == 1 and "holds a run with arms" in err and "Loading" not in err
+
+
+def test_a_model_given_by_name_resumes_the_commands_run(command):
+    table = command("cases.jsonl --keep level --out run.jsonl")[1]
+    given = {"tools": support.TOOLS, "keep": "level", "max_new_tokens": 3}
+    for out in ("run.jsonl", None):
+        assert str(evaluate("tiny", "cases.jsonl", out=out, **given)) == table.rstrip()
 
 
 def test_a_bad_case_is_named_before_a_model_loads(command, tmp_path):

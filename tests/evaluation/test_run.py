@@ -1,6 +1,8 @@
 """`evaluate` on models whose answers are known."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
@@ -87,6 +89,8 @@ def test_llama_cpp_is_scored_exactly_and_brings_its_tokenizer():
     mask = ToolMask.from_pretrained((model := build()).name, TOOLS)
     model = scripted(script_for(mask), mask, model)
     assert_known(evaluate(model, CASES, arms="unmasked,mask", max_new_tokens=100))
+    by_path = evaluate(Path(model.name), CASES[:1], arms="mask", max_new_tokens=1)
+    assert by_path.settings["model"] == model.name and reasons(by_path, "mask") == ["limit"]
 
 
 def test_a_server_gets_no_tag_for_an_unmasked_turn():
@@ -183,6 +187,7 @@ def test_an_interrupted_run_resumes(tmp_path):
         ({"max_new_tokens": 3}, "options"),
         ({"temperature": 0.5}, "options"),
         ({"arms": ["mask"]}, "arms"),
+        ({"arms": dict.fromkeys(["unmasked", "removed", "mask", "focus"], "mask")}, "arms"),
         ({"window": 9000}, "window"),
         ({"template_kwargs": {"a": 1}}, "template_kwargs"),
         ({"mask": ToolMask(TOKENIZER, TOOLS, key_order="schema")}, "key_order"),
@@ -207,6 +212,18 @@ def test_another_file_is_never_overwritten(tmp_path):
         with pytest.raises(MaskingError, match=message):
             run(SCRIPT, file, out=out)
     assert file.read_text() == text
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(MaskingError, match="Can't write"):
+        run(SCRIPT, file, out=pipe)
+
+
+def test_of_two_runs_on_one_file_the_first_to_write_keeps_it(tmp_path):
+    def start(label, arm):
+        return evaluate(None, CASES, mask=MASK, arms={label: arm}, out=tmp_path / "run.jsonl")
+
+    with pytest.raises(MaskingError, match="another run"):
+        start("slow", lambda _: start("fast", lambda _: "No.") and "Yes.")
+    assert [row["text"] for row in Report.load(tmp_path / "run.jsonl").rows] == ["No."] * 7
 
 
 @pytest.mark.parametrize(
@@ -220,7 +237,7 @@ def test_another_file_is_never_overwritten(tmp_path):
         ({"max_tokens": 5}, "max_tokens"),
         ({"do_sample": True, "num_return_sequences": 2}, "one turn"),
         ({"mask": None}, "tokenizer="),
-        ({"model": "a/name"}, "Load the model"),
+        ({"model": Path(__file__).parent}, "^Can't load a model"),
         ({"model": None}, "without a model"),
     ],
 )
