@@ -191,6 +191,14 @@ def test_a_turn_that_outgrows_the_memory_waits_and_goes_on(kind, monkeypatch):
     assert fed(passes) > 2 * len(header(batch[0]))
 
 
+def test_the_budget_holds_before_any_pass_has_shown_a_caches_size():
+    model, batch = shared(), [ask(words(n, 9)) for n in range(6)]
+    local = Local(model, batch_bytes=5 * len(header(batch[0])) * 256)  # 256 for a token.
+    with watching(model) as passes:
+        MASK.generate(local, batch, "none", max_new_tokens=2, no_repeat_ngram_size=9)
+    assert max(rows for rows, _ in passes) == 2
+
+
 def test_a_budget_is_a_size_and_a_copy_keeps_it():
     with pytest.raises(MaskingError, match="batch_bytes must be a number, 0 or more"):
         Local(shared(), batch_bytes="1G")

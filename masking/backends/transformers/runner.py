@@ -39,7 +39,7 @@ class TorchRunner(Runner):
 
     def __init__(self, model: Any, batch_bytes: int | None = None) -> None:
         self.model, self.traits = model, Traits(model)
-        self._batch_bytes, self._sizes = batch_bytes, (0, 0)  # The first pass shows the sizes.
+        self._batch_bytes = batch_bytes
         core, config = self.traits.core, self.traits.core.config.get_text_config()
         self.width, self.capacity = config.vocab_size, self.traits.capacity
         self.short_chunk = SHORT_CHUNK if self.device.type == "cpu" else LONGEST_CHUNK
@@ -71,6 +71,9 @@ class TorchRunner(Runner):
         layers = len(empty.past.layers)
         is_simple = self._batches and not self._recurrent and layers == config.num_hidden_layers
         self._last_layer = (config, layers - 1) if is_simple else None
+        # Until a pass shows what a cache takes, each head is taken to have keys of its own.
+        self._sizes = 0, 2 * layers * getattr(config, "hidden_size", 0) * core.dtype.itemsize
+        self._is_measured = False
 
     @property
     def device(self) -> torch.device:
@@ -154,8 +157,8 @@ class TorchRunner(Runner):
         return [logits[id(chunk)] for chunk in chunks]
 
     def _measure(self, cache: TorchCache) -> None:
-        if not any(self._sizes):
-            self._sizes = cache.sizes()
+        if not self._is_measured and any(sizes := cache.sizes()):
+            self._sizes, self._is_measured = sizes, True
 
     def _group(self, chunk: Chunk, widest_decoding: int, longest: int) -> Hashable:
         """Chunks with the same value can share a call."""
