@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 from masking.choice import Choice
+from masking.constraint import Constraint
 from masking.constraint.unconstrained import Unmasked
 from masking.engine.builder import History, build_requests
 from masking.engine.core import Backend, CacheKey, MaskParts, Pin, Request
+from masking.engine.outputs import id_array, parse_output
 from masking.errors import MaskingError, did_you_mean
 from masking.evaluation.case import Case
 from masking.prompt.messages import Message
@@ -56,6 +59,29 @@ def read_arms(given: Any) -> dict[str, Arm | OwnArm]:
             )
         arms[label] = arm if callable(arm) else ARMS[arm]
     return arms
+
+
+def own_ids(mask: MaskParts, constraint: Constraint, written: Any) -> tuple[list[int], int | None]:
+    """The whole turn in another system's text or ids, and how many tokens it wrote, if known.
+
+    As for `mask.parse`, it may have its prompt or its end token, and lack the start of a thought.
+    """
+    compiled, count, has_ended = constraint.compiled, None, True
+    if not isinstance(written, str):
+        if (given := id_array(written)) is None or given.shape[:-1] not in ((), (1,)):
+            raise MaskingError(f"An arm gave {written!r:.60}. Return text, its ids or a Turn.")
+        given, spill = given.reshape(-1), b""
+        if compiled.header.is_in_prompt(given):
+            span = compiled.header.locate(given)
+            given, spill = given[span.turn :], span.spill
+        spoken = [*takewhile(lambda token: token not in compiled.ends, given.tolist())]
+        has_ended = len(spoken) < len(given)
+        count = len(spoken) + has_ended
+        written = (spill + compiled.vocabulary.decode(spoken)).decode(errors="replace")
+    ids = parse_output(mask, Unmasked(constraint), written, compiled.end).ids
+    return [token for token in ids if token not in compiled.ends] + [
+        compiled.end
+    ] * has_ended, count
 
 
 class Requests:

@@ -19,7 +19,7 @@ from masking.engine.builder import WindowFull, lay_out
 from masking.engine.core import Backend, MaskParts, Request
 from masking.engine.options import Options
 from masking.errors import MaskingError, check_count
-from masking.evaluation.arms import ARMS, DEFAULT_ARMS, Arm, OwnArm, Requests, read_arms
+from masking.evaluation.arms import ARMS, DEFAULT_ARMS, Arm, OwnArm, Requests, own_ids, read_arms
 from masking.evaluation.case import Case, Json
 from masking.evaluation.reader import load_cases
 from masking.evaluation.report import Report
@@ -243,13 +243,9 @@ class Run:
         constraint = mask.bind_after(case.messages, case.choice, self._variables)
         if isinstance(written, Turn):
             return _row(case, constraint, written, masked=True)
-        if isinstance(written, str):
-            return score(case, *read_unmasked(constraint, written)) | {"output": written}
-        if not (isinstance(written, list) and all(type(token) is int for token in written)):
-            raise MaskingError(
-                f"An arm gave {written!r:.60}. Return text, a list of ids or a Turn."
-            )
-        return _row(case, constraint, Turn("", "", [], [], written, "stop"), masked=False)
+        ids, count = own_ids(mask, constraint, written)
+        row = _row(case, constraint, Turn("", "", [], [], ids, "stop"), masked=False)
+        return row | {"completion_tokens": count}
 
     def _rows(self, ended: _Open) -> list[Json]:
         case, rows = ended.case, ended.rows

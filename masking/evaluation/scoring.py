@@ -28,16 +28,13 @@ OUTCOMES = {
 _OUTCOME_OF = {reason: name for name, reasons in OUTCOMES.items() for reason in reasons or [name]}
 
 
-def read_unmasked(constraint: Constraint, written: Sequence[int] | str) -> tuple[Turn, list[Json]]:
+def read_unmasked(constraint: Constraint, ids: Sequence[int]) -> tuple[Turn, list[Json]]:
     """Parse a turn that no mask held, and give all its well-formed calls, valid or not.
 
     Nothing is repaired. Calls past `max_calls` are dropped, as a mask ends the turn before them.
     """
-    text = b""
-    if isinstance(written, str):
-        text, written = written.encode(errors="replace"), [constraint.compiled.end]
-    parser = constraint.parser(0, text)
-    *events, turn = parser.feed(written) + parser.close()
+    parser = constraint.parser(0)
+    *events, turn = parser.feed(ids) + parser.close()
     assert isinstance(turn, Turn)
     calls, rejected = [], [call for call in turn.rejected if call.is_answer]
     attempts: list[Json] = []

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from masking import Choice, Local, MaskingError, Report, Server, ToolMask, evaluate
 from masking.formats.writer import Call, write_calls
@@ -80,6 +81,22 @@ def test_every_format_is_scored_exactly(name):
     cases = [each | {"tools": None, "choice": {"think": False}} for each in CASES]
     model = scripted(script_for(mask), mask)
     assert_known(evaluate(model, cases, mask=mask, arms="unmasked,mask", max_new_tokens=300))
+
+
+@pytest.mark.parametrize("name", ["addressed", "json_bare", "name_then_json", "key_value"])
+def test_another_systems_turn_is_read_as_it_was_decoded(name):
+    mask = ToolMask(tokenizer := tokenizer_for(name), TOOLS)
+    form, choice = mask.format, Choice.auto(think=99 if name == "key_value" else False)
+    other, written = (write_calls(form, [Call(*each.values(), "a")]) for each in (OPEN, KILL))
+    thought = f"Not {other}{form.think_close}" if choice.think else ""
+    text = thought + written + (form.end_of_calls or form.end)
+    prompt = mask.prompt(CASES[0]["messages"], choice).input_ids[0].tolist()
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    given = [text, tokenizer.decode(prompt) + text, ids, torch.tensor([prompt + ids]), ids[:-1]]
+    arms = {str(at): lambda _, turn=turn: turn for at, turn in enumerate(given)}
+    rows = evaluate(None, [CASES[0] | {"choice": choice}], mask=mask, arms=arms).rows
+    assert [row["reason"] for row in rows] == [*["right_call"] * 4, "limit"]
+    assert [row["completion_tokens"] for row in rows[1:4]] == [None, len(ids), len(ids)]
 
 
 def test_llama_cpp_is_scored_exactly_and_brings_its_tokenizer():
