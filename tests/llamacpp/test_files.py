@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from masking import LlamaCpp, MaskingError, ToolMask
 from masking.backends.llamacpp.bpe import SPLITS
+from masking.backends.llamacpp.file import ModelFile
 from masking.backends.models import load_tokenizer
 from masking.cli import main
 from tests.decoding.models import MASK, TOKENIZER
@@ -41,6 +42,14 @@ def test_a_common_tokenizer_is_the_one_that_transformers_would_build(tmp_path, r
     assert ours.chat_template == theirs.chat_template and len(ours) == len(theirs)
     text = "<tool_call>It's 東京 <|im_end|>"
     assert ours.encode(text) == theirs.encode(text) == deepcopy(ours).encode(text)
+
+
+@pytest.mark.parametrize("rule", SPLITS)
+def test_a_word_that_no_merges_lead_to_is_split_as_llama_cpp_splits_it(tmp_path, rule):
+    settings = {"tokenizer.ggml.pre": rule, "tokenizer.ggml.merges": ["i d"]}
+    ours = load_tokenizer(path := write(tmp_path / "a.gguf", **settings))
+    theirs = ModelFile(path, gpu_layers=None).encode("browser")
+    assert ours.encode("browser", add_special_tokens=False) == theirs
 
 
 def test_a_file_that_is_replaced_under_a_loaded_model_is_read_again(tmp_path):

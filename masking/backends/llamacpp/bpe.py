@@ -1,7 +1,7 @@
 """The byte-level tokenizers of the common model families, straight from a GGUF file's header.
 
-transformers builds the same ones, but takes several times as long to import, read and copy its way
-there. It is left with all other kinds.
+transformers builds nearly the same ones, but takes several times as long to import, read and copy
+its way there. It is left with all other kinds.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ SPLITS = {
     "gpt-4o": (*(f"{word}{_CONTRACTION}?" for word in _CASED), _DIGITS, _SIGNS + r"[\r\n/]*"),
 }
 """For each name of a rule for splitting text, the kinds of piece that it tries before spaces."""
+_WHOLE_WORDS = ("llama-bpe", "lfm2", "tekken")  # A piece that is a token needs no merges there.
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _INT32, _STRING, _ARRAY = 5, 8, 9  # Types of a value in the header.
 _CONTROL, _USER_DEFINED = 3, 4  # Types of a token.
@@ -40,7 +41,7 @@ _CONTROL, _USER_DEFINED = 3, 4  # Types of a token.
 
 def read_bpe(file: ModelFile) -> PreTrainedTokenizerBase | None:
     """The file's tokenizer, or None if it is of another kind."""
-    kinds = SPLITS.get(file.metadata("tokenizer.ggml.pre") or "")
+    kinds = SPLITS.get(rule := file.metadata("tokenizer.ggml.pre") or "")
     if not kinds or file.metadata("tokenizer.ggml.model") != "gpt2":
         return None
     with open(file.path, "rb") as opened:
@@ -57,7 +58,8 @@ def read_bpe(file: ModelFile) -> PreTrainedTokenizerBase | None:
     tokenizer: Any = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     backend = tokenizer.backend_tokenizer
     pairs = [merge.partition(" ")[::2] for merge in merges]
-    backend.model = models.BPE(dict(zip(tokens, range(len(tokens)), strict=True)), pairs)
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    backend.model = models.BPE(ids, pairs, ignore_merges=rule in _WHOLE_WORDS)
     words = pre_tokenizers.Split(Regex("|".join([*kinds, _SPACE])), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
