@@ -100,7 +100,8 @@ def on_saved_run(path: str) -> Counter[tuple[bool, bool]]:
     for row in (row for row in report.rows if row["outcome"] != "overrun"):
         calls = row["calls"]
         if row["outcome"] == "hallucinated":  # A client gets the invalid calls too.
-            calls = read_unmasked(mask.bind("auto"), row["output"])[1]
+            ids = mask.tokenizer.encode(row["output"], add_special_tokens=False)
+            calls = read_unmasked(mask.bind("auto"), [*ids, mask.compiled.end])[1]
         pairs[row["correct"], verdict(entries[row["case"]], calls)] += 1
     return pairs
 

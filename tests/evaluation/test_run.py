@@ -160,7 +160,9 @@ def test_focus_splices_a_history_whose_tools_are_known():
     messages = [{"role": "user", "content": "First"}, *past, {"role": "assistant", "content": "Ok"}]
     cases = [case(messages=[*messages, {"role": "user", "content": "Q1"}], allowed="browser_*")]
     cases = [cases[0] | {"past_tools": [["shell_*"], [tool("gone")]]}]
-    report = evaluate(shared(), cases, mask=MASK, arms="removed,focus", max_new_tokens=1)
+    cases.insert(0, case(allowed="browser_*"))  # Its cache is made before any splice.
+    model, keywords = build(), {"mask": MASK, "max_new_tokens": 1, "batch_size": 1}
+    report = evaluate(model, cases, arms="removed,focus", **keywords)
     assert report.tokens("focus") < report.tokens("removed") - 200
 
 
