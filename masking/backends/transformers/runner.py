@@ -72,7 +72,8 @@ class TorchRunner(Runner):
         is_simple = self._batches and not self._recurrent and layers == config.num_hidden_layers
         self._last_layer = (config, layers - 1) if is_simple else None
         # Until a pass shows what a cache takes, each head is taken to have keys of its own.
-        self._sizes = 0, 2 * layers * getattr(config, "hidden_size", 0) * core.dtype.itemsize
+        hidden = getattr(config, "hidden_size", 0)
+        self._sizes: tuple[int, int] = 0, 2 * layers * hidden * core.dtype.itemsize
         self._is_measured = False
 
     @property
