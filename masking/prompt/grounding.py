@@ -27,7 +27,7 @@ _NAMED = {
     **{word: 10 * n for n, word in enumerate(_TENS.split(), 2)},
 } | {"twice": 2, "pair": 2, "couple": 2, "dozen": 12, "noon": 12, "midnight": 0, "hundred": 100}
 _SCALES = {"%": -2, "percent": -2, "k": 3, "thousand": 3, "million": 6, "billion": 9}
-_SCALED = re.compile(rf"([\d.]*\d|[a-z]+) ?({'|'.join(_SCALES)})(?![a-z])")
+_SCALED = re.compile(rf"((?<![\d.])[\d.]*\d|(?<![a-z])[a-z]+) ?({'|'.join(_SCALES)})(?![a-z])")
 _RELATIVE = re.compile(r"\b(tomorrow|ago|next|(yester|mon|tues|wednes|thurs|fri|satur|sun)day)\b")
 _STEM = 5  # Words that share so many first letters count as one.
 
