@@ -79,9 +79,8 @@ def own_ids(mask: MaskParts, constraint: Constraint, written: Any) -> tuple[list
         count = len(spoken) + has_ended
         written = (spill + compiled.vocabulary.decode(spoken)).decode(errors="replace")
     ids = parse_output(mask, Unmasked(constraint), written, compiled.end).ids
-    return [token for token in ids if token not in compiled.ends] + [
-        compiled.end
-    ] * has_ended, count
+    ids = [token for token in ids if token not in compiled.ends]
+    return [*ids, compiled.end] if has_ended else ids, count
 
 
 class Requests:

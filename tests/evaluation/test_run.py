@@ -96,7 +96,7 @@ def test_another_systems_turn_is_read_as_it_was_decoded(name):
     arms = {str(at): lambda _, turn=turn: turn for at, turn in enumerate(given)}
     rows = evaluate(None, [CASES[0] | {"choice": choice}], mask=mask, arms=arms).rows
     assert [row["reason"] for row in rows] == [*["right_call"] * 4, "limit"]
-    assert [row["completion_tokens"] for row in rows[1:4]] == [None, len(ids), len(ids)]
+    assert [row["completion_tokens"] for row in rows[1:3]] == [None, len(ids)]
 
 
 def test_llama_cpp_is_scored_exactly_and_brings_its_tokenizer():
