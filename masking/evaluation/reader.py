@@ -115,7 +115,8 @@ class _Reader:
             raise MaskingError("The case has no 'tools'. List them, or pass tools for all cases.")
         messages = _messages(fields["messages"], fields.get("system"))
         if messages[-1]["role"] == "assistant":  # As in data for fine-tuning.
-            if "expected" in fields or len(messages) == 1:
+            before = [message["role"] for message in messages[-2:-1]]
+            if "expected" in fields or before in ([], ["assistant"]):
                 raise MaskingError("Its last message is the assistant's. End on a user's message.")
             fields["expected"] = messages.pop()
         expected = _expected(fields["expected"]) if "expected" in fields else None
@@ -153,7 +154,7 @@ class _Reader:
         fields = {field: given[key] for field, key in names.items()}
         metadata = _decoded(fields.get("metadata", {}))
         labels |= metadata if isinstance(metadata, dict) else {"metadata": metadata}
-        return fields, json.loads(json.dumps(labels, default=str))
+        return fields, json.loads(json.dumps(labels, default=str), parse_constant=lambda _: None)
 
     def _offered(self, given: Any, catalog: Catalog) -> Catalog:
         """A past turn's tools, as definitions or as patterns for the case's own."""
@@ -246,6 +247,11 @@ def _expected(given: Any) -> tuple[Expected, ...]:
     for each in _listed("expected", given):
         if isinstance(each, dict) and ("role" in each or "tool_calls" in each):
             (message, *_) = read_messages([{"role": "assistant"} | each])
+            if message["role"] != "assistant":
+                raise MaskingError(
+                    f"It expects a message of the role {message['role']!r}, but a case is one "
+                    "turn. Expect only the assistant's next message."
+                )
             if "tool_calls" not in message and (found := _CALL_IN_TEXT.search(message["content"])):
                 raise MaskingError(
                     f"Its expected reply holds a call as text, at {found[0]!r:.60}, and so would "

@@ -17,8 +17,10 @@ _TABLES = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".xlsx": "excel"
 
 def rows_of(source: Any) -> Iterator[tuple[str, Any]]:
     """Each row of a list, a dataset or a frame, after the words by which an error names it."""
-    if is_frame := hasattr(source, "iloc"):  # pandas has NaN for a missing field.
+    if is_frame := hasattr(source, "iterrows"):  # pandas has NaN for a missing field.
         source = source.astype(object).where(source.notna(), None).to_dict("records")
+    for method in ("to_pylist", "to_dicts"):  # Arrow's and polars' tables iterate by column.
+        source = getattr(source, method)() if hasattr(source, method) else source
     if isinstance(source, Mapping):
         raise MaskingError(
             f"cases is a mapping with the keys {list(source)!r:.80}. Pass a list of cases, or one "

@@ -52,6 +52,10 @@ def test_a_dataset_and_a_frame_read_like_a_list(tmp_path):
     dataset.to_json(tmp_path / "cases.jsonl")
     for source in (dataset, dataset.to_pandas(), tmp_path / "cases.jsonl", pandas.DataFrame(CASES)):
         assert read(source) == read(CASES)
+    assert read(pandas.Series(CASES)) == read(CASES)
+    rows = [{"prompt": "Go", "note": float("nan")}]
+    table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+    assert load_cases(table, tools=TOOLS)[0].metadata == {"note": None}
     with pytest.raises(MaskingError, match="one split"):
         load_cases(datasets.DatasetDict(test=dataset))
 
@@ -136,6 +140,8 @@ def test_a_larger_sample_holds_a_smaller_one():
             (case(messages=[ASKED, {"role": "assistant", "content": text}]), "a call as text")
             for text in ("<tool_call>\nf", f"Sure: {json.dumps(OPEN)}", "[shell_kill(pid=4)]")
         ),
+        (case(messages=[ASKED, *[{"role": "assistant", "content": "Hm"}] * 2]), "last message"),
+        (case(completion=PAST), "role 'tool', but a case is one turn"),
         (case(tools="[{"), "no valid JSON"),
         (case(tools=[*TOOLS, TOOLS[0]]), "duplicate"),
         (case(tools=[tool("f", {"a": {"type": "strung"}})]), "'f' has a schema"),
