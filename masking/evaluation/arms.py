@@ -104,7 +104,8 @@ class Requests:
 
     def of(self, case: Case, arm: Arm, options: Mapping[str, Any]) -> Request:
         """Raises `WindowFull`. The limit counts a prefill, so that it is the same in all arms."""
-        mask = replace(self._mask_of(case.catalog), focus=arm.focus, faithful=arm.faithful)
+        focus = arm.focus or case.catalog.is_empty  # Or the prompt would list a stand-in.
+        mask = replace(self._mask_of(case.catalog), focus=focus, faithful=arm.faithful)
         history: History = case.messages
         splice, key = arm.focus and arm.masked and bool(case.past_tools), None
         if splice := splice and mask.chat.has_head and self._backend.can_splice():

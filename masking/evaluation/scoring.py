@@ -46,6 +46,8 @@ def read_unmasked(constraint: Constraint, ids: Sequence[int]) -> tuple[Turn, lis
             continue
         if call.reason == "cut_off" and turn.finish != "length":
             call = replace(call, reason="unparsable")
+        if call.reason == "forbidden_tool" and constraint.compiled.catalog.is_empty:
+            call = replace(call, reason="unknown_tool")
         rejected.append(call)
         if call.reason not in ("cut_off", "unparsable"):
             attempts.append({"name": call.name, "arguments": _arguments(parser, number)})

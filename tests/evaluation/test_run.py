@@ -129,6 +129,14 @@ def test_the_unmasked_arm_is_what_generate_writes():
         assert report.rows[0]["output"] == TOKENIZER.decode(ids).removesuffix(TOKENIZER.eos_token)
 
 
+def test_a_case_without_tools_is_shown_none():
+    report = run({"Go": [call("none", {}), "No."]}, [case(tools=[], expected=[])], arms=ALL)
+    plain = ToolMask(TOKENIZER, TOOLS, focus=True).prompt(case()["messages"], "none").input_ids[0]
+    assert "tool" not in TOKENIZER.decode(plain)
+    assert {row["prompt_tokens"] for row in report.rows} == {len(plain)}
+    assert [row["reason"] for row in report.rows] == [*["unknown_tool"] * 2, *["right_reply"] * 3]
+
+
 def test_an_overrun_counts_as_such():
     script = {"Long": "Well, " * 50, "Call": call("shell_run", {"command": "ls " * 50})}
     cases = [case(request, expected=[]) for request in ("Long", "Call", "Long" + words(0, 400))]
