@@ -204,7 +204,7 @@ class ToolMask(Fixed):
         """The mask that each token of the last turn met, as booleans: (tokens, vocabulary)."""
         from masking.backends.transformers.tensors import allowed
 
-        return allowed(one_sequence(ids), self._parts.bind(choice))
+        return allowed(one_sequence(ids), self._bind(choice))
 
     def logprobs(
         self,
@@ -238,7 +238,7 @@ class ToolMask(Fixed):
         runner = runner_of(backend := as_backend(model, cache_bytes=0))
         backend.accept(self._parts)
         sequence = one_sequence(ids).tolist()
-        return trace(runner, sequence, self._parts.bind(choice), self._pad, backend.window)
+        return trace(runner, sequence, self._bind(choice), self._pad, backend.window)
 
     def rank(
         self,

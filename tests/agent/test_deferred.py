@@ -49,6 +49,13 @@ def test_a_message_with_its_definition_loads_it():
     assert "shell_run" in str(MASK.structural_tag(MASK.available(messages, "auto")))
 
 
+def test_the_masks_of_a_turn_are_those_that_the_processor_applied():
+    turn = MASK.generate(following(SEARCH, mask=MASK), ASK, "auto")
+    ids = MASK.prompt(ASK, "auto").input_ids[0].tolist() + turn.ids
+    assert MASK.allowed(ids, "auto").equal(MASK.allowed(ids, Choice.auto(*LISTED)))
+    assert not MASK.allowed(ids, "auto").equal(MASK.allowed(ids, Choice.auto(*LISTED, "shell_run")))
+
+
 def test_another_definition_or_the_models_own_words_load_nothing():
     text = MASK.load("shell_run")
     assert allowed([*ASK, {"role": "assistant", "content": text}, *ASK]) == LISTED
