@@ -3,7 +3,7 @@
 import pytest
 
 from masking import Local
-from masking.engine import local as engine
+from masking.engine import scheduler
 from masking.engine.draft.cost import PassCost
 from tests.decoding.models import MASK, ask, fed, scripted, watching
 from tests.support import call
@@ -57,7 +57,7 @@ def test_the_engine_wastes_less_where_tokens_are_costly_unless_it_is_seeded(monk
         local = Local(model)
         with watching(model) as shapes:
             monkeypatch.setattr(
-                engine, "perf_counter", lambda: fixed * len(shapes) + each * fed(shapes)
+                scheduler, "perf_counter", lambda: fixed * len(shapes) + each * fed(shapes)
             )
             for _ in range(8):
                 before = fed(shapes)
