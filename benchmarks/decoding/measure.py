@@ -11,7 +11,7 @@ import torch
 from benchmarks.decoding.requests import Request
 from masking import Choice, Local, ToolMask, Turn
 from masking.engine.builder import build_requests
-from masking.engine.core import CacheKey, DraftBudget, Pin
+from masking.engine.core import CacheKey, DraftBudget
 from masking.mask import parts_of
 from masking.prompt.messages import read_messages
 
@@ -42,13 +42,14 @@ def measure(model: Any, tokenizer: Any, request: Request, turn: int, clock: Cloc
     """`turn` rotates the order of the arms. Each has a new mask, and pays for its compilations."""
     masks = {arm: ToolMask(tokenizer, request.tools, faithful=False) for arm in ARMS}
     prompt = masks[ARMS[0]].prompt(request.messages, CHOICE, prefill=False)["input_ids"][0].tolist()
-    local, pin = Local(model, cache_bytes=0), Pin()
-    cache = local.runner.new_cache()
+    runner = Local(model).runner
+    cache = runner.new_cache()
     with watch(model, clock) as reading:
-        local.runner.score(cache, prompt[:-1]).argmax().tolist()
-    local.prefixes.insert(cache, CacheKey(), len(prompt), [pin], save=False)
+        runner.score(cache, prompt[:-1]).argmax().tolist()
     runs = {}
     for arm in ARMS[turn % len(ARMS) :] + ARMS[: turn % len(ARMS)]:
+        local = Local(model)
+        local.prefixes.insert(cache, CacheKey(), len(prompt), [], save=False)
         with watch(model, clock) as seen:
             runs[arm] = _run(arm, masks[arm], model, local, request, prompt), seen
     arms = {

@@ -17,6 +17,7 @@ def test_the_arms_write_the_same_call_in_ever_fewer_passes():
     free, plain, forced, fast = row["arms"].values()
     assert all(arm["same"] for arm in row["arms"].values())
     assert free["passes"] == plain["passes"] == plain["tokens"]
+    assert plain["fed"] == forced["fed"] < row["prompt_tokens"]  # No arm reads the prompt again.
     assert plain["passes"] > forced["passes"] > fast["passes"] == 1
     assert f"| 1 | {plain['passes']}.0× |" in table([row])
 
