@@ -20,12 +20,14 @@ from masking.engine.runner import KVCache, Runner
 from masking.mask import parts_of
 from tests.decoding.models import KINDS, MASK, ask, build, fed, header, shared, watching, words
 from tests.decoding.talk import CALLS, FOCUSED, computed, head
+from tests.support import DEVICES
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [1, 3])
-def test_later_waves_compute_no_list_again(kind, size):
-    model, options = shared(kind), {"max_new_tokens": 2}
+def test_later_waves_compute_no_list_again(kind, size, device):
+    model, options = build(kind).to(device), {"max_new_tokens": 2}
     batch, choices = [ask(words(n, 20)) for n in range(10)], [CALLS[0], CALLS[1]] * 5
     with watching(model) as passes:
         turns = FOCUSED.generate(model, batch, choices, batch_size=size, **options)
@@ -81,9 +83,10 @@ def test_no_row_of_a_batch_takes_anothers_history():
 ENDLESS = {"max_new_tokens": 12, "temperature": 5.0, "seed": 1}
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_threads_get_the_turns_that_each_would_alone(kind):
-    local, batch = Local(build(kind)), [ask(words(n, 9 * n + 1)) for n in range(6)]
+def test_threads_get_the_turns_that_each_would_alone(kind, device):
+    local, batch = Local(build(kind).to(device)), [ask(words(n, 9 * n + 1)) for n in range(6)]
     write = partial(MASK.generate, local, choice="none", **ENDLESS)
     with ThreadPoolExecutor(6) as pool:
         together = list(pool.map(write, batch))

@@ -12,18 +12,19 @@ from masking.engine.runner import Chunk
 from tests.decoding import models
 from tests.decoding.models import KINDS, MASK, TOKENIZER, ask, guess_everywhere, header, words
 from tests.faithful.models import Wants, made
-from tests.support import ASK, call
+from tests.support import ASK, DEVICES, call
 
 each_kind = pytest.mark.parametrize("kind", ["sliding", "hybrid"])
-each_runtime = pytest.mark.parametrize("runtime", ["transformers", "llamacpp"])
+each_runtime = pytest.mark.parametrize("runtime", [*DEVICES, "llamacpp"])
 # The first draft is wrong in the name, and a later one in the value.
 SCROLL = call("browser_scroll", {"direction": "down"})
 REPAIRED = call("shell_kill", {"pid": "4"})
 
 
 def backend(runtime, kind):
-    if runtime == "transformers":
-        return Local(models.shared(kind))
+    """`runtime` is llama.cpp, or a device of transformers."""
+    if runtime in DEVICES:
+        return Local(models.build(kind).to(runtime))
     return import_module("tests.llamacpp.models").build(kind, cache_bytes=2**24)
 
 
