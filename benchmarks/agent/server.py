@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import torch
 
 from benchmarks.agent.arms import LIMIT, Ask, Reply
 from benchmarks.agent.hosts import Host, hosting
@@ -16,7 +17,8 @@ from benchmarks.hallucination.cases import Json
 
 _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
 _NO_FLASH = "--flash-attn off --ubatch-size 128"  # Without it, a large batch only costs memory.
-_BFLOAT16 = f"{_NO_FLASH} -ctk bf16 -ctv bf16"  # As `LlamaCpp` runs, on a CPU that has the type.
+_VALUES = " -ctv bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else ""
+_BFLOAT16 = f"{_NO_FLASH} -ctk bf16{_VALUES}"  # As `LlamaCpp` runs.
 # What its users would try. Its prompt cache and flash attention are on without a flag.
 FLAGS = ("", "--cache-reuse 64", _BFLOAT16, f"{_BFLOAT16} {_NGRAMS}")
 

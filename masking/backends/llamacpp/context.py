@@ -60,8 +60,12 @@ class LlamaContext:
         if not file.on_gpu:
             # On a CPU, flash attention has no fast kernel for the narrow passes that decode a turn.
             settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-            if file.suits_bfloat16:
-                settings.type_k = settings.type_v = _BFLOAT16
+            # Attention is faster in bfloat16, which rounds no more than such a model does already.
+            features = api.llama_print_system_info() if file.is_coarse else b""
+            if b"AVX2 = 1" in features:
+                settings.type_k = _BFLOAT16
+            if b"AVX512_BF16 = 1" in features:
+                settings.type_v = _BFLOAT16
         self._context = created(
             lambda: api.llama_init_from_model(file.model, settings),
             f"Can't run {file.path!r} with a window of {cells:,} tokens",

@@ -143,13 +143,9 @@ class ModelFile:
         return int(self.api.llama_model_n_swa(self.model))
 
     @property
-    def suits_bfloat16(self) -> bool:
-        """Whether keys and values of that type make attention faster on this CPU, at no loss.
-
-        Unless the weights are float32 or float16, activations are rounded as coarsely already.
-        """
-        is_coarse = self.metadata("general.file_type") not in (None, "0", "1")
-        return is_coarse and b"AVX512_BF16 = 1" in self.api.llama_print_system_info()
+    def is_coarse(self) -> bool:
+        """Whether the weights are neither float32 nor float16, so activations get few bits too."""
+        return self.metadata("general.file_type") not in (None, "0", "1")
 
     def sampling(self) -> dict[str, Any]:
         """The generation options that the file has. As in llama.cpp, they turn sampling on."""
