@@ -4,8 +4,8 @@ Each agent has a `coding` task of its own, and all have the same system prompt. 
 send their next request at once, and the round ends with the last reply. The servers start cold and
 take turns round by round. The first round reads the system prompt, so it is also given apart.
 
-llama-server's slots each have their own cells. Its other defaults read these prompts at least as
-fast as `--flash-attn off` does, with keys in float16 or in bfloat16.
+llama-server's slots each have their own cells. It isn't tuned here: give `--flags` those that the
+agent run found for `coding`.
 """
 
 import argparse

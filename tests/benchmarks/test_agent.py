@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.agent import __main__ as command
+from benchmarks.agent import clients, prose
 from benchmarks.agent.arms import Reply, ours
 from benchmarks.agent.decoding import OURS, PLAIN, compare
 from benchmarks.agent.measure import SERVER, Bench, Run
@@ -88,8 +89,13 @@ def test_flags_are_chosen_for_the_whole_run_and_not_for_its_first_step():
 
 def test_every_row_of_figures_in_the_docs_follows_from_the_committed_results():
     root = Path(__file__).parents[2]
-    results = json.loads((root / "benchmarks/agent/results/granite-q8-wall.json").read_bytes())
+    agent, many, writers = (
+        json.loads((root / f"benchmarks/agent/results/{name}.json").read_bytes())
+        for name in ("granite-q8-wall", "clients", "prose")
+    )
+    printed = [tables(agent), clients.table(many["runs"], 8), prose.table(writers["models"], 8)]
     page = (root / "docs/benchmarks/speed.md").read_text("utf-8")
-    found = re.findall(r"^\| (?:subsets|fixed|72 tools|Decoding) \|.*?\n\n", page, re.M | re.S)
+    titles = "coding|subsets|fixed|8 clients|Tokens a second|72 tools|Decoding"
+    found = re.findall(rf"^\| (?:{titles}) \|.*?\n\n", page, re.M | re.S)
     rows = {row for table in found for row in table.strip().splitlines()}
-    assert len(found) == 4 and rows <= set(tables(results).splitlines())
+    assert len(found) == 7 and rows <= set("\n".join(printed).splitlines())
