@@ -23,10 +23,10 @@ at least as fast as llama.cpp in Q8_0, whose gain is memory: 378 MB of weights a
 
 To tune llama-server, four servers take turns on the first six steps of a separate task: the
 defaults, `--cache-reuse 64`, and the settings of `LlamaCpp` with and without n-gram drafts. Those
-are flash attention off, `--ubatch-size 128` and keys in bfloat16. The flags that promise the fastest
-whole run are kept, and the results name them: for each workload, those with drafts. `--cache-reuse`
-saved no token. Differences under a tenth are within the noise of so short a trial. Its steps also
-read less than later ones do, so it underrates flash attention.
+are flash attention off, `--ubatch-size 128` and keys in bfloat16. The flags that promise the
+fastest whole run are kept: for each workload, those with drafts. `--cache-reuse` saved no token.
+Differences under a tenth are within the noise of so short a trial. Its steps also read less than
+later ones do, so it underrates flash attention.
 
 `decoding` starts a `Conversation` and the plain processor from the same cache at each step.
 `restart` gives each process another request. Its first step runs from the loaded model to the
