@@ -54,6 +54,8 @@ def test_the_masks_of_a_turn_are_those_that_the_processor_applied():
     ids = MASK.prompt(ASK, "auto").input_ids[0].tolist() + turn.ids
     assert MASK.allowed(ids, "auto").equal(MASK.allowed(ids, Choice.auto(*LISTED)))
     assert not MASK.allowed(ids, "auto").equal(MASK.allowed(ids, Choice.auto(*LISTED, "shell_run")))
+    counts = [position.allowed for position in MASK.trace(build(), ids, "auto")]
+    assert counts == MASK.allowed(ids, "auto").sum(1).tolist()
 
 
 def test_another_definition_or_the_models_own_words_load_nothing():

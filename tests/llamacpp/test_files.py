@@ -177,3 +177,8 @@ def test_a_quantized_file_gives_the_models_own_logprobs(tmp_path):
         for one in (model, shared())
     )
     assert ours.raw == pytest.approx(theirs.raw, abs=8 * ROUNDING)
+
+
+def test_a_quantized_files_keys_can_be_moved(tmp_path):
+    model = LlamaCpp(write(tmp_path / "q8.gguf", **{"general.file_type": 7}), window=2048)
+    assert model.runner.shifts
